@@ -1,0 +1,38 @@
+"""The whole plugin contract.
+
+A plugin is a module named in the `tilecore` entry-point group. It marks its functions with `hookimpl`, and
+implements only the hooks that it needs. Results are gathered from every plugin and ranked by their own merit and
+then by name, so the order in which plugins load never decides anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from .backend import Backend
+    from .target import Target
+
+hookspec = pluggy.HookspecMarker("tilecore")
+hookimpl = pluggy.HookimplMarker("tilecore")
+
+
+@hookspec
+def tilecore_targets() -> Sequence[Target]:  # type: ignore[empty-body]
+    """The targets that this plugin adds."""
+
+
+@hookspec
+def tilecore_backends() -> Sequence[Backend]:  # type: ignore[empty-body]
+    """The back ends that this plugin adds. A target names its own in `Target.backend`."""
+
+
+@hookspec
+def tilecore_intrinsic(name: str, constants: tuple[Any, ...], target: Target) -> Any:
+    """The definition of an instruction (`ir.Call`) or a function (`ir.call`), or None if it is not this plugin's.
+
+    What a definition is, the target's back end says. One that a plugin gives replaces the back end's own.
+    """

@@ -1,0 +1,119 @@
+"""Reasoning about integer indices: symbolically through TVM's analyzer, and by enumeration through NumPy."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ._tvm import ir, sym
+from .expr import Expr, Var, as_expr, const, dtype_of, make, op_of, operands, subexpressions, value_of, with_operands
+
+
+def _truncated_division(left: Any, right: Any) -> Any:
+    return (left - np.fmod(left, right)) // right
+
+
+_EVALUATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul,
+    "floordiv": operator.floordiv, "floormod": operator.mod, "div": _truncated_division, "mod": np.fmod,
+    "min": np.minimum, "max": np.maximum,
+    "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge, "eq": operator.eq, "ne": operator.ne,
+    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
+    "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor, "bitnot": operator.invert,
+    "shl": operator.lshift, "shr": operator.rshift, "cast": lambda value: value,
+}  # fmt: skip
+_INDEX_TYPES = ("int32", "int64", "bool")
+
+
+def is_index_arithmetic(expr: Expr) -> bool:
+    """Whether it is made of signed 32- and 64-bit integers and conditions alone, with no load or call.
+
+    Only such expressions mean what they do in mathematics, so only they are simplified or enumerated.
+    """
+    return all(_is_index_node(node) for node in subexpressions(expr))
+
+
+def _is_index_node(node: Expr) -> bool:
+    op, dtype = op_of(node), dtype_of(node)
+    return dtype in _INDEX_TYPES and op not in ("load", "call") and (op, dtype) != ("cast", "bool")
+
+
+def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
+    """The value of index arithmetic, given an int or a NumPy array for each variable."""
+    if isinstance(expr, int):
+        return expr
+    op = op_of(expr)
+    if op == "const":
+        return value_of(expr)
+    if op == "var":
+        return values[expr]
+    return _EVALUATORS[op](*(evaluate(child, values) for child in operands(expr)))
+
+
+class Facts:
+    """What is known about variables at one place in a program. It assumes that no index overflows."""
+
+    def __init__(self) -> None:
+        self._analyzer = sym.Analyzer()
+
+    def bind_range(self, variable: Var, extent: Expr | int, start: int = 0) -> None:
+        """Record that start <= variable < start + extent."""
+        extent = as_expr(extent)
+        if is_index_arithmetic(extent):
+            bounds = ir.Range.from_min_extent(const(start, dtype_of(extent)), extent)
+            self._analyzer.bind(variable, bounds, True)
+        else:
+            self.bind_range(variable, (1 << 31) - 1 - start, start)
+
+    @contextmanager
+    def assuming(self, condition: Expr) -> Iterator[None]:
+        if op_of(condition) == "and":
+            left, right = operands(condition)
+            with self.assuming(left), self.assuming(right):
+                yield
+        elif is_index_arithmetic(condition):
+            with self._analyzer.constraint_scope(condition):
+                yield
+        else:
+            yield
+
+    def simplify(self, expr: Expr | int) -> Expr:
+        """Simplify the index arithmetic within an expression. Floats and loads stay as they are written."""
+        expr = as_expr(expr)
+        rebuilt, is_index = self._simplify_below(expr)
+        return self._simplify_index(rebuilt) if is_index else rebuilt
+
+    def _simplify_index(self, expr: Expr) -> Expr:
+        return expr if op_of(expr) == "const" else self._analyzer.simplify(expr)
+
+    def _simplify_below(self, expr: Expr) -> tuple[Expr, bool]:
+        children = [self._simplify_below(child) for child in operands(expr)]
+        if _is_index_node(expr) and all(is_index for _, is_index in children):
+            return expr, True
+        return with_operands(expr, [self._simplify_index(child) if index else child for child, index in children]), False
+
+    def proves(self, condition: Expr | bool) -> bool:
+        if isinstance(condition, bool):
+            return condition
+        return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(condition))
+
+    def bounds(self, expr: Expr | int) -> tuple[int, int]:
+        """A least and a greatest value, both included."""
+        if isinstance(expr, int):
+            return expr, expr
+        if not is_index_arithmetic(expr):
+            return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
+        found = self._analyzer.const_int_bound(expr)
+        return int(found.min_value), int(found.max_value)
+
+    def is_multiple(self, expr: Expr | int, factor: int) -> bool:
+        if isinstance(expr, int) or factor == 1:
+            return factor == 1 or expr % factor == 0
+        found = self._analyzer.modular_set(expr)
+        if found.coeff % factor == 0 and found.base % factor == 0:
+            return True
+        return self.proves(make("eq", make("floormod", expr, factor), 0))

@@ -1,0 +1,80 @@
+"""What statements read and write. Barriers, pipelining and storage reuse all rest on this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from .buffers import Buffer, Mode, Ref, Region
+from .expr import Expr, buffer_of, loads_in, operands, value_of
+from .stmt import Atomic, Copy, Gemm, Reduce, Stmt, Store
+from .walk import exprs_of, operands_of, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """One mention of a buffer. With `indices` it touches that element alone; else the `region`, or else any part."""
+
+    buffer: Buffer
+    mode: Mode
+    indices: tuple[Expr, ...] | None = None
+    region: Region | None = None
+    atomic: bool = False
+
+    @property
+    def reads(self) -> bool:
+        return "r" in self.mode
+
+    @property
+    def writes(self) -> bool:
+        return "w" in self.mode
+
+
+_known: WeakKeyDictionary[Stmt, tuple[Access, ...]] = WeakKeyDictionary()
+
+
+def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
+    """The accesses of the statement itself, apart from those in its bodies. Reads come first."""
+    if (found := _known.get(stmt)) is None:
+        loads = (load for expr in exprs_of(stmt) for load in loads_in(expr))
+        found = _known[stmt] = (*(Access(buffer_of(load), "r", operands(load)) for load in loads), *_declared(stmt))
+    return found
+
+
+def _declared(stmt: Stmt) -> Iterator[Access]:
+    def of(region: Region, mode: Mode) -> Access:
+        return Access(region.buffer, mode, region=region)
+
+    if isinstance(stmt, Store):
+        yield Access(stmt.buffer, "w", stmt.indices)
+    elif isinstance(stmt, Atomic):
+        yield Access(stmt.buffer, "r" if stmt.op == "load" else "rw", stmt.indices, atomic=True)
+    elif isinstance(stmt, Copy):
+        yield from (of(stmt.src, "r"), of(stmt.dst, "w"))
+    elif isinstance(stmt, Reduce):
+        yield from (of(stmt.src, "r"), of(stmt.dst, "w" if stmt.clear else "rw"))
+    elif isinstance(stmt, Gemm):
+        yield from (of(stmt.a, "r"), of(stmt.b, "r"), of(stmt.c, "w" if value_of(stmt.clear) else "rw"))
+    else:
+        refs = [operand for operand in operands_of(stmt) if isinstance(operand, Ref)]
+        yield from (Access(ref.buffer, ref.mode) for ref in sorted(refs, key=lambda ref: "w" in ref.mode))
+
+
+def accesses(body: Iterable[Stmt]) -> Iterator[Access]:
+    """Every access, at any depth, in the order of the text."""
+    for stmt in walk(body):
+        yield from own_accesses(stmt)
+
+
+def roots_read(body: Iterable[Stmt]) -> set[Buffer]:
+    return {access.buffer.root for access in accesses(body) if access.reads}
+
+
+def roots_written(body: Iterable[Stmt]) -> set[Buffer]:
+    return {access.buffer.root for access in accesses(body) if access.writes}
+
+
+def buffers_in(body: Iterable[Stmt]) -> list[Buffer]:
+    """Each buffer or view that is accessed, once, in the order of first mention."""
+    return list(dict.fromkeys(access.buffer for access in accesses(body)))

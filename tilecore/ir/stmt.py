@@ -1,0 +1,300 @@
+"""Statements, kernels and programs. All are immutable, and compare by identity.
+
+The tracer makes *tile IR*. Lowering turns it into *thread IR*, which a back end prints. Thread IR has
+
+- no Parallel, Copy, Gemm, Reduce, Assume or Wait, and no fragment;
+- one index in each access (none for a variable): the offset, in elements of the buffer's own dtype, from the
+  start of its root. Strides and layouts are applied, and every bounds check is explicit;
+- every barrier that it needs.
+
+4-bit elements lie two to a byte in global and shared memory, the even one low, and a Store of one leaves its
+neighbour intact even if another thread stores that at the same time. A local array keeps one to a byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from ..errors import Location
+from .buffers import Buffer, HiddenParameter, IndexMap, Ref, Region, ThreadMap
+from .expr import Expr, Var
+
+ReduceOp = Literal["sum", "max", "min", "abssum", "absmax", "bitand", "bitor", "bitxor"]
+Argument: TypeAlias = "Expr | Ref | HiddenParameter"
+
+
+@dataclass(frozen=True, eq=False)
+class Stmt:
+    location: Location | None = field(default=None, kw_only=True)
+
+
+Body = tuple[Stmt, ...]
+
+
+# What one thread does. Outside a Parallel, every thread does it.
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """Names a value for the rest of the enclosing body."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Stmt):
+    """Starts a buffer's life, which lasts for the rest of the enclosing body.
+
+    A global buffer begins at the int64 `address`. A local one has undefined contents each time this is reached;
+    locals that are never declared live as long as the kernel.
+    """
+
+    buffer: Buffer
+    address: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr  # of the buffer's dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Stmt):
+    """Thread IR only: copies `count` consecutive elements, a power of two, converting to the destination's dtype.
+
+    A side in global or shared memory is whole bytes, aligned to its own size or to 16 bytes if that is less, and
+    is moved in accesses of that width. A local side needs no alignment.
+    """
+
+    dst: Ref
+    src: Ref
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Stmt):
+    """An atomic operation on one element of global or shared memory. `result` names the value found there."""
+
+    op: Literal["add", "max", "min", "bitand", "bitor", "bitxor", "load", "store"]
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr | None  # of the buffer's dtype; None for "load"
+    result: Var | None = None
+    order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Stmt):
+    """An instruction with effects: one of `intrinsics.INSTRUCTIONS`, or one that a plugin defines.
+
+    It touches memory only through its Ref arguments. `constants` pick a variant at compile time.
+    """
+
+    name: str
+    args: tuple[Argument, ...] = ()
+    constants: tuple[Any, ...] = ()
+    result: Var | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """Waits for `threads` threads at hardware barrier `number`, and orders their memory accesses.
+
+    In tile IR, None stands for all the user's threads; in thread IR, for the whole block.
+    """
+
+    number: int = 0
+    threads: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Assume(Stmt):
+    """The user's promise that a condition holds for the rest of the enclosing body."""
+
+    condition: Expr
+
+
+# Control flow
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """Runs `var` from 0 to extent - 1. The extent holds no load, and may be zero or negative.
+
+    Kinds other than "serial" are hints. "rolled" asks that the loop not be unrolled.
+    """
+
+    var: Var
+    extent: Expr
+    body: Body
+    kind: Literal["serial", "unroll", "rolled", "vectorized"] = "serial"
+    stages: int = 0  # of a pipelined loop: how many versions of a tile its copies may fill ahead
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    condition: Expr  # evaluated afresh before each pass
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Jump(Stmt):
+    kind: Literal["break", "continue", "return"]
+
+
+# Tile operations, shared out among the threads
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(Stmt):
+    """Independent iterations. The body holds no tile operation, no Parallel and no barrier."""
+
+    vars: tuple[Var, ...]
+    extents: tuple[int | Expr, ...]
+    body: Body
+    thread_map: ThreadMap | None = None  # the user's `loop_layout`
+    label: str = ""  # what the user wrote, such as "fill acc", where that was no loop
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Stmt):
+    """Between regions of one shape, neither of them local, converting to the destination's dtype."""
+
+    src: Region
+    dst: Region
+    hints: Mapping[str, Any] = field(default_factory=dict)  # T.copy's keywords, where the user gave them
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Stmt):
+    """c += op(a) @ op(b), or c = op(a) @ op(b) if `clear` holds. Each region has two axes; c is a fragment."""
+
+    a: Region
+    b: Region
+    c: Region
+    transpose_a: bool
+    transpose_b: bool
+    clear: Expr
+    policy: Literal["square", "rows", "columns"] = "square"  # how the user would split c among the warps
+    asks_tf32: bool = False  # an operand was declared tfloat32
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        return self.c.shape[0], self.c.shape[1], self.a.shape[0 if self.transpose_a else 1]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stmt):
+    """Combines src along `axis` of its region, in dst's dtype. dst's shape is src's without that axis.
+
+    Each side is shared or a fragment. Unless `clear`, the old dst is combined with the result, once.
+    """
+
+    op: ReduceOp
+    src: Region
+    dst: Region
+    axis: int
+    clear: bool = True
+    propagates_nan: bool = False
+
+
+# Structure that lowering adds
+
+
+@dataclass(frozen=True, eq=False)
+class Token:
+    """Stands for an asynchronous operation, from its issue to its Wait."""
+
+    name: str
+    wait: Body  # returns once all operations of the queue are complete, but for the newest `pending`
+    pending: Var
+    queue: str  # operations of one queue complete in the order of their issue
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Stmt):
+    """What one tile operation was lowered to. It is printed under `label`, as a comment, and orders itself inside.
+
+    With a token it only starts the operation: its accesses, to registers too, last until the Wait for that token.
+    `fence` is what a thread must run between its ordinary accesses to this block's shared memory and the barrier
+    that precedes this block.
+    """
+
+    label: str
+    body: Body
+    token: Token | None = None
+    fence: Call | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Stmt):
+    """Completes the operations in the token's queue, but for the `pending` that were issued last."""
+
+    token: Token
+    pending: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Role(Stmt):
+    """Only the threads first to first + count - 1 run the body. Roles that follow each other share no thread."""
+
+    name: str
+    first: int
+    count: int
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch. A thread has one index; the language's second and third axes are digits of it."""
+
+    name: str
+    grid: tuple[Expr, Expr, Expr]  # index arithmetic on scalar parameters and dynamic sizes
+    block_vars: tuple[Var, Var, Var]
+    threads: int
+    thread_var: Var
+    body: Body
+    location: Location | None = None
+    layouts: Mapping[Buffer, IndexMap | ThreadMap] = field(default_factory=dict)  # T.annotate_layout
+    safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)  # what a read out of range gives, if not 0
+    panel: tuple[int, Literal["row", "column"]] | None = None  # T.use_swizzle
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    cooperative: bool = False  # all blocks must run together, for a grid barrier
+
+    # Lowering sets the rest.
+    # The launcher gives this variable the number of such blocks that the device holds at once: a whole number of
+    # clusters, and at least one. The grid may depend on it.
+    resident_blocks: Var | None = None
+    min_blocks: int = 0  # registers are to be limited so that this many blocks fit a processor; 0 leaves it open
+    parameters: tuple[Buffer | Var | HiddenParameter, ...] = ()  # root buffers, scalars and sizes that the body uses
+    offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each shared root, in bytes
+    shared_bytes: int = 0  # the block's shared memory, whose start is aligned to 1,024 bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A traced function: launches that run one after another.
+
+    A dynamic size is a variable in a parameter's shape or strides. It is no parameter itself: it stands alone as
+    some dimension or stride of an input, and is read from there.
+    """
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    kernels: tuple[Kernel, ...]
+    outputs: tuple[int, ...] = ()  # the parameters that T.empty made, in the order in which they are returned
+    workspaces: tuple[Buffer, ...] = ()  # global scratch that each call allocates; shapes may be dynamic
+    sources: tuple[str, ...] = ()  # the user's own device code, to go before the kernels
+    location: Location | None = None

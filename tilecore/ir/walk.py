@@ -1,0 +1,122 @@
+"""Visiting and rebuilding statements. These work from the dataclass fields, so a new statement needs no case here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+from .buffers import Buffer, Ref, Region
+from .expr import Expr, Var, free_vars, is_expr, substitute
+from .stmt import Atomic, Body, Call, For, Let, Parallel, Stmt
+
+S = TypeVar("S", bound=Stmt)
+
+_BODY_FIELDS = ("body", "then", "otherwise")
+_NO_OPERAND_FIELDS = (*_BODY_FIELDS, "location", "var", "vars", "result", "constants", "token", "fence", "hints")
+
+
+@cache
+def _fields(kind: type, bodies: bool) -> tuple[str, ...]:
+    names = [field.name for field in dataclasses.fields(kind)]
+    return tuple(name for name in names if (name in _BODY_FIELDS if bodies else name not in _NO_OPERAND_FIELDS))
+
+
+def bodies_of(stmt: Stmt) -> list[Body]:
+    return [getattr(stmt, name) for name in _fields(type(stmt), True)]  # type: ignore[arg-type]
+
+
+def map_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
+    """The statement with each body that it holds directly replaced. It is the same object if none changes."""
+    changed: dict[str, Any] = {}
+    for name in _fields(type(stmt), True):  # type: ignore[arg-type]
+        old = getattr(stmt, name)
+        if (new := tuple(change(old))) != old:
+            changed[name] = new
+    return dataclasses.replace(stmt, **changed) if changed else stmt
+
+
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement, in the order of the text."""
+    for stmt in body:
+        yield stmt
+        for inner in bodies_of(stmt):
+            yield from walk(inner)
+
+
+def rewrite(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
+    """Replace statements, outermost first. Where `change` gives None the statement stays, and its bodies are visited."""
+    result: list[Stmt] = []
+    for stmt in body:
+        replacement = change(stmt)
+        result += [map_bodies(stmt, lambda inner: rewrite(inner, change))] if replacement is None else replacement
+    return tuple(result)
+
+
+def operands_of(stmt: Stmt) -> Iterator[Any]:
+    """What the statement itself names, apart from its bodies: expressions, buffers, regions, refs and the like."""
+    for name in _fields(type(stmt), False):  # type: ignore[arg-type]
+        value = getattr(stmt, name)
+        if type(value) is tuple:
+            yield from value
+        elif value is not None:
+            yield value
+
+
+def exprs_of(stmt: Stmt) -> Iterator[Expr]:
+    """The expressions that the statement itself evaluates, apart from those in its bodies."""
+    for operand in operands_of(stmt):
+        if isinstance(operand, Region):
+            yield from operand.origin
+        elif isinstance(operand, Ref):
+            yield from operand.indices
+        elif is_expr(operand):
+            yield operand
+
+
+def map_operands(
+    stmt: S, on_expr: Callable[[Expr], Expr], on_buffer: Callable[[Buffer], Buffer] = lambda buffer: buffer
+) -> S:
+    """The statement with its own expressions and the buffers that it names outside them replaced."""
+
+    def change(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(change, value))
+        if isinstance(value, Buffer):
+            return on_buffer(value)
+        if isinstance(value, Region):
+            return Region(on_buffer(value.buffer), change(value.origin), value.axes, value.shape)
+        if isinstance(value, Ref):
+            return Ref(on_buffer(value.buffer), change(value.indices), value.mode)
+        return on_expr(value) if is_expr(value) else value
+
+    names = _fields(type(stmt), False)  # type: ignore[arg-type]
+    return dataclasses.replace(stmt, **{name: change(getattr(stmt, name)) for name in names})
+
+
+def map_exprs(
+    body: Iterable[Stmt], on_expr: Callable[[Expr], Expr], on_buffer: Callable[[Buffer], Buffer] = lambda buffer: buffer
+) -> Body:
+    """`map_operands` on every statement, at any depth."""
+    return tuple(
+        map_bodies(map_operands(stmt, on_expr, on_buffer), lambda inner: map_exprs(inner, on_expr, on_buffer))
+        for stmt in body
+    )
+
+
+def substitute_in(body: Iterable[Stmt], values: Mapping[Var, Expr | int]) -> Body:
+    return map_exprs(body, lambda expr: substitute(expr, values))
+
+
+def defined_by(stmt: Stmt) -> tuple[Var, ...]:
+    if isinstance(stmt, Let | For):
+        return (stmt.var,)
+    if isinstance(stmt, Call | Atomic):
+        return () if stmt.result is None else (stmt.result,)
+    return stmt.vars if isinstance(stmt, Parallel) else ()
+
+
+def vars_used(body: Iterable[Stmt]) -> set[Var]:
+    """Every variable that is read, whether or not the body also defines it."""
+    return {variable for stmt in walk(body) for expr in exprs_of(stmt) for variable in free_vars(expr)}

@@ -1,0 +1,35 @@
+"""What lowering hands to the runtime and to a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .errors import Location
+from .ir import Buffer, Expr, Program
+
+
+@dataclass(frozen=True)
+class Note:
+    """A decision that `kernel.explain()` reports."""
+
+    topic: str  # "product", "copy", "conversion", "schedule" or "memory"
+    text: str
+    location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A program in thread IR, with what it takes for granted about a call.
+
+    Lowering can assume that a call is ordinary: aligned tensors, dynamic rows of whole vectors, offsets that fit
+    32 bits. A call that misses `alignments` or `requires` is served by a second lowering that assumes nothing.
+    """
+
+    program: Program  # its parameters are those of the traced program, the very same objects
+    alignments: Mapping[Buffer, int]  # in bytes, for the tensors that need more than their element's size
+    requires: tuple[Expr, ...]  # conditions on dynamic sizes and scalar parameters
+    touched: frozenset[Buffer]  # the tensors that some kernel reads or writes; any other may be None
+    written: frozenset[Buffer]
+    notes: tuple[Note, ...]
+    history: tuple[tuple[str, Program], ...]  # the program after each pass, by the pass's name

@@ -1,0 +1,1 @@
+"""From tile IR to thread IR."""

@@ -1,0 +1,36 @@
+"""What a program is compiled for, and how."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device, as data. Strategies look at the features and limits, never at the name."""
+
+    name: str
+    backend: str  # the name of the back end that prints, assembles and launches for it
+    version: tuple[int, int]  # on CUDA, the compute capability
+    features: frozenset[str]
+    shared_bytes: int  # the most that one block can have
+    aliases: tuple[str, ...] = ()
+    max_threads: int = 1024
+    max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
+    warp_size: int = 32  # threads that can shuffle among themselves; 1 if there are no shuffles
+    vector_bytes: int = 16  # the widest access to memory
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's `pass_configs` and `compile_flags`, as far as they have an effect."""
+
+    fast_math: bool = False
+    tf32: bool = True  # float32 products may round their operands to TF32
+    automatic_barriers: bool = True
+    disabled: frozenset[str] = frozenset()  # techniques that are turned off, such as "tma" or "warp_specialization"
+    register_usage_level: int | None = None
+    compile_flags: tuple[str, ...] = ()
+
+    def allows(self, technique: str) -> bool:
+        return technique not in self.disabled
