@@ -11,11 +11,10 @@ from tilecore import ir
 class TensorMap(ir.HiddenParameter):
     """The arguments of cuTensorMapEncodeTiled, innermost dimension first. Loads give zero outside the tensor.
 
-    The kernel takes it as `const __grid_constant__ TensorMap`. Extents and strides are index arithmetic on
-    dynamic sizes; `Lowered.requires` sees to it that they are valid whenever the grid is not empty.
+    Its base is the tensor's first byte. The kernel takes it as `const __grid_constant__ TensorMap`. Extents and
+    strides are index arithmetic on dynamic sizes; `Lowered.requires` sees to it that they are valid.
     """
 
-    tensor: ir.Buffer  # a parameter or a workspace, whose first byte is the map's base
     element: ir.DType  # of 1, 2, 4 or 8 bytes; not always the tensor's own
     extents: tuple[int | ir.Expr, ...]
     byte_strides: tuple[int | ir.Expr, ...]  # of every dimension but the innermost

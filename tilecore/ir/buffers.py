@@ -106,9 +106,14 @@ class Ref:
 
 @dataclass(frozen=True, eq=False)
 class HiddenParameter:
-    """A kernel parameter that the launcher makes, such as a copy engine's descriptor. Back ends subclass it."""
+    """A kernel parameter that the launcher makes for a tensor, such as a copy engine's descriptor.
+
+    Back ends subclass it.
+    """
 
     name: str
+    tensor: Buffer  # a parameter or a workspace
+    mode: Mode  # what an instruction that is given this does to the tensor
 
 
 @dataclass(frozen=True, eq=False)

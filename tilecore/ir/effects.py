@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from .buffers import Buffer, Mode, Ref, Region
+from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
 from .stmt import Atomic, Copy, Gemm, Reduce, Stmt, Store
 from .walk import exprs_of, operands_of, walk
@@ -57,6 +57,8 @@ def _declared(stmt: Stmt) -> Iterator[Access]:
     elif isinstance(stmt, Gemm):
         yield from (of(stmt.a, "r"), of(stmt.b, "r"), of(stmt.c, "w" if value_of(stmt.clear) else "rw"))
     else:
+        hidden = [operand for operand in operands_of(stmt) if isinstance(operand, HiddenParameter)]
+        yield from (Access(parameter.tensor, parameter.mode) for parameter in hidden)
         refs = [operand for operand in operands_of(stmt) if isinstance(operand, Ref)]
         yield from (Access(ref.buffer, ref.mode) for ref in sorted(refs, key=lambda ref: "w" in ref.mode))
 

@@ -13,7 +13,7 @@ neighbour intact even if another thread stores that at the same time. A local ar
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -92,7 +92,7 @@ class Atomic(Stmt):
 class Call(Stmt):
     """An instruction with effects: one of `intrinsics.INSTRUCTIONS`, or one that a plugin defines.
 
-    It touches memory only through its Ref arguments. `constants` pick a variant at compile time.
+    It touches memory only through its Refs and hidden parameters. `constants` pick a variant at compile time.
     """
 
     name: str
@@ -218,8 +218,7 @@ class Token:
     """Stands for an asynchronous operation, from its issue to its Wait."""
 
     name: str
-    wait: Body  # returns once all operations of the queue are complete, but for the newest `pending`
-    pending: Var
+    wait: Callable[[int], Body]  # code that waits for all operations of the queue but the newest so many
     queue: str  # operations of one queue complete in the order of their issue
 
 
