@@ -1,16 +1,22 @@
-"""The interface of a back end: what turns thread IR into something that runs."""
+"""The interface of a back end: what turns thread IR into something that runs.
+
+A back end subclasses `Backend` and `Module`. Only their abstract members are required.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import torch
+
+from .errors import TargetError
 from .ir import Buffer, Var
 from .lowered import Lowered
 from .target import Options, Target
 
-if TYPE_CHECKING:
-    import torch
+__all__ = ["Backend", "Bindings", "IntrinsicLookup", "Launcher", "Module"]
 
 # A checked call: a tensor (or None, if untouched) for each tensor parameter and workspace, and a Python number for
 # each scalar parameter and dynamic size.
@@ -19,20 +25,75 @@ Bindings = Mapping[Buffer | Var, Any]
 # Looks up what the plugins supply for an instruction or a function, by its name and constants. None if nothing.
 IntrinsicLookup = Callable[[str, tuple[Any, ...]], Any]
 
+# Takes an unchecked value for each parameter and then each workspace. It either makes sure that the call is right and
+# meets what the lowering assumed, launches, and returns True; or does nothing and returns False.
+Launcher = Callable[..., bool]
 
-class Module(Protocol):
+
+class Module(ABC):
     """One lowered program, printed and assembled."""
 
     @property
+    @abstractmethod
     def source(self) -> str:
         """The generated code, for people to read."""
 
+    @abstractmethod
     def run(self, bindings: Bindings, device: torch.device) -> None:
         """Launch the kernels in order. An empty grid launches nothing."""
 
+    def launcher(self, example: Sequence[Any], device: torch.device) -> Launcher | None:
+        """A quicker way to make calls whose arguments have the Python types and dtypes of this one, which ran."""
+        return None
 
-class Backend(Protocol):
+    def listing(self, kind: str) -> str:
+        """The code at a later stage than the source, such as "ptx" or "sass"."""
+        raise TargetError(f"this kernel's back end has no {kind.upper()} listing")
+
+    def resources(self) -> Sequence[str]:
+        """For `explain()`: a line for each kernel on what the assembler gave it, or no line at all."""
+        return ()
+
+    def save(self) -> Mapping[str, bytes] | None:
+        """What `Backend.restore` needs, or None if the module is not to be cached on disk."""
+        return None
+
+
+class Backend(ABC):
     name: str
 
+    @abstractmethod
     def build(self, lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Module:
         """Print and assemble. This never needs the device."""
+
+    def preferred_target(self, targets: Sequence[Target]) -> Target | None:
+        """Which of this back end's targets "auto" means on this machine. None leaves that to other back ends."""
+        return None
+
+    def device(self, target: Target) -> torch.device:
+        """Where tensors for this target belong on this machine."""
+        return torch.device("cpu")
+
+    def emulates(self, target: Target, device: torch.device) -> bool:
+        """Whether a run on tensors of that device is only a model of the target, and says nothing of its speed."""
+        return False
+
+    def fingerprint(self, target: Target) -> str:
+        """For the cache's key: whatever outside the plugins' own files changes a build, such as a tool's version."""
+        return ""
+
+    def restore(
+        self,
+        saved: Mapping[str, bytes],
+        outline: Lowered,
+        target: Target,
+        options: Options,
+        intrinsics: IntrinsicLookup,
+        lower: Callable[[], Lowered],
+    ) -> Module:
+        """The module that was saved. The outline's kernels have no bodies; `lower` gives them, at its usual cost."""
+        return self.build(lower(), target, options, intrinsics)
+
+    def diagnose(self) -> Sequence[tuple[bool, str]]:
+        """For `tilecore doctor`: each thing that the back end looks for, as whether it is there and a line of text."""
+        return ()

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from .backend import Backend
     from .target import Target
 
+# A plugin sets `API_VERSION` to the version that it was written for, and may set `REQUIRES` to the names of the plugins
+# that it builds on, which are then loaded with it.
+API_VERSION = 1
+
 hookspec = pluggy.HookspecMarker("tilecore")
 hookimpl = pluggy.HookimplMarker("tilecore")
 

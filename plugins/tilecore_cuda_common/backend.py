@@ -1,0 +1,187 @@
+"""The CUDA back end: print, assemble, and then launch or emulate."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tilecore import ir
+from tilecore.backend import Backend, Bindings, IntrinsicLookup, Launcher, Module
+from tilecore.errors import ArgumentError, InternalError, ProgramError, TargetError
+from tilecore.lowered import Lowered
+from tilecore.target import Options, Target
+
+from . import nvrtc
+from .targets import Version, architecture, missing_features
+
+if TYPE_CHECKING:
+    from .emulator import Emulation
+    from .printer import Source
+
+_WITHOUT_A_GPU = "sm_90"
+
+
+def _capability(device: torch.device | None = None) -> Version | None:
+    """The compute capability of that GPU, or of torch's current one. None if there is no NVIDIA GPU."""
+    return torch.cuda.get_device_capability(device) if torch.version.cuda and torch.cuda.is_available() else None
+
+
+def _runs_on(target: Target, device: torch.device | None = None) -> Version | None:
+    """The GPU's compute capability, if it can run the target's source."""
+    gpu = _capability(device)
+    return gpu if gpu and not missing_features(target, gpu) else None
+
+
+def _emulates(target: Target, device: torch.device) -> bool:
+    if device.type == "cuda":
+        return os.environ.get("TILECORE_EMULATE") == "1" and not _runs_on(target, device)
+    return device.type == "cpu"
+
+
+class CudaModule(Module):
+    def __init__(
+        self,
+        outline: Lowered,
+        target: Target,
+        options: Options,
+        text: str,
+        names: Sequence[str],
+        printed: Callable[[], tuple[Source, ir.Program]],
+        binary: nvrtc.Binary | None = None,
+    ) -> None:
+        self._outline, self._target, self._options = outline, target, options
+        self._text, self._names, self._printed = text, tuple(names), printed
+        version = _runs_on(target) or target.version
+        self._binary = binary or self._assemble(version)
+        self._binaries = {version: self._binary}
+
+    def _assemble(self, version: Version) -> nvrtc.Binary:
+        try:
+            return nvrtc.nvrtc_for(version).assemble(self._text, version, self._options)
+        except nvrtc.Rejected as rejection:
+            program = self._outline.program
+            log = "\n".join(str(rejection).splitlines()[:12])
+            if program.sources or self._options.compile_flags:
+                problem = f"the CUDA source or compile_flags given with {program.name} do not compile:\n{log}"
+                raise ProgramError(problem, program.location) from None
+            raise InternalError(f"NVRTC rejected {program.name} for {architecture(version)}:\n{log}") from rejection
+
+    @property
+    def source(self) -> str:
+        return self._text
+
+    def listing(self, kind: str) -> str:
+        if kind == "sass":
+            return nvrtc.disassemble(self._binary.cubin)
+        return self._binary.ptx if kind == "ptx" else super().listing(kind)
+
+    def resources(self) -> Sequence[str]:
+        return [self._binary.resources(name) for name in self._names]
+
+    def save(self) -> Mapping[str, bytes]:
+        texts = [self._text, self._names, self._binary.ptx, self._binary.log]
+        return {"cubin": self._binary.cubin, "texts": json.dumps(texts).encode()}
+
+    def run(self, bindings: Bindings, device: torch.device) -> None:
+        if device.type == "cpu":
+            self._emulation.run(bindings)
+        elif _emulates(self._target, device):
+            self._emulate_on_copies(bindings)
+        else:
+            raise TargetError("launching on a GPU is not available")
+
+    @cached_property
+    def _emulation(self) -> Emulation:
+        from .emulator import Emulation
+
+        return Emulation(*self._printed(), self._target)
+
+    def _emulate_on_copies(self, bindings: Bindings) -> None:
+        """Whole storages are copied, so that tensors keep their alignment and stay the same tensor if they were."""
+        program = self._printed()[1]
+        statements = (stmt for kernel in program.kernels for stmt in ir.walk(kernel.body))
+        if any(isinstance(stmt, ir.Declare) and stmt.address is not None for stmt in statements):
+            raise TargetError(
+                f"{program.name} follows raw addresses, so it cannot be emulated on copies of GPU tensors"
+            )
+        storages: dict[int, torch.UntypedStorage] = {}
+        copies = dict(bindings)
+        for buffer, tensor in bindings.items():
+            if isinstance(tensor, torch.Tensor):
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() not in storages:
+                    storages[storage.data_ptr()] = storage.cpu()  # type: ignore[no-untyped-call]
+                place = storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
+                copies[buffer] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(*place)
+        self._emulation.run(copies)
+        for buffer in self._outline.written:
+            bindings[buffer].detach().copy_(copies[buffer])
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def build(self, lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Module:
+        printed = _print(lowered, target, options, intrinsics)
+        return CudaModule(lowered, target, options, printed[0].text, printed[0].kernel_names, lambda: printed)
+
+    def restore(
+        self,
+        saved: Mapping[str, bytes],
+        outline: Lowered,
+        target: Target,
+        options: Options,
+        intrinsics: IntrinsicLookup,
+        lower: Callable[[], Lowered],
+    ) -> Module:
+        text, names, ptx, log = json.loads(saved["texts"])
+        binary = nvrtc.Binary(saved["cubin"], ptx, log)
+        return CudaModule(
+            outline, target, options, text, names, lambda: _print(lower(), target, options, intrinsics), binary
+        )
+
+    def preferred_target(self, targets: Sequence[Target]) -> Target | None:
+        if gpu := _capability():
+            runnable = [target for target in targets if _runs_on(target)]
+            if runnable:
+                return max(runnable, key=lambda target: (target.version <= gpu, target.version))
+        return max(targets, key=lambda target: (target.name == _WITHOUT_A_GPU, target.version))
+
+    def device(self, target: Target) -> torch.device:
+        return torch.device("cuda", torch.cuda.current_device()) if _runs_on(target) else torch.device("cpu")
+
+    def emulates(self, target: Target, device: torch.device) -> bool:
+        return _emulates(target, device)
+
+    def fingerprint(self, target: Target) -> str:
+        version = _runs_on(target) or target.version
+        return f"{nvrtc.nvrtc_for(version)} {architecture(version)}"
+
+    def diagnose(self) -> Sequence[tuple[bool, str]]:
+        found = [(True, f"{each}: {each.path}") for each in nvrtc.installed()]
+        gpu = _capability()
+        compiler = shutil.which(os.environ.get("CXX", "c++"))
+        return [
+            *(found or [(False, "no NVRTC, so nothing compiles: pip install nvidia-cuda-nvrtc-cu12")]),
+            (True, f"GPU: {torch.cuda.get_device_name()}, {architecture(gpu)}")
+            if gpu
+            else (False, f"no GPU that torch {torch.__version__} can use: kernels run in the emulator only"),
+            (True, f"C++ compiler: {compiler}") if compiler else (False, "no C++ compiler, which the emulator needs"),
+            (True, f"disassembler: {tool}")
+            if (tool := nvrtc.disassembler())
+            else (False, "no nvdisasm or cuobjdump, which get_sass() needs"),
+        ]
+
+
+def _print(
+    lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup
+) -> tuple[Source, ir.Program]:
+    from .printer import print_program
+
+    return print_program(lowered.program, target, options, intrinsics), lowered.program

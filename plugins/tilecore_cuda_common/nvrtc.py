@@ -1,0 +1,168 @@
+"""Assembling CUDA source with NVRTC, from NVIDIA's pip packages. It needs no toolkit and no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from tilecore.errors import ArgumentError, TargetError
+from tilecore.target import Options
+
+from .targets import Version, architecture
+
+_INVALID_OPTION = 5
+_FOR_NVCC_ONLY = re.compile(r"-O\d|--?expt-.*|--?extended-lambda|(-Xcompiler|--compiler-options)=.*")
+_TAKES_A_WORD = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-maxrregcount", "--maxrregcount")
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    log: str
+
+    def resources(self, kernel: str) -> str:
+        """What ptxas reports for one kernel."""
+        section = self.log.partition(f"Function properties for {kernel}\n")[2]
+        found = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers", section, re.S)
+        if found is None:
+            return "registers unknown"
+        return f"{found[3]} registers, {found[2]} bytes spilled, {found[1]} bytes of stack"
+
+
+class Rejected(Exception):
+    """NVRTC found errors in the source. The message is its log."""
+
+
+class Nvrtc:
+    """One installed NVRTC. Calls through ctypes release the GIL, so threads assemble side by side."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._library = ctypes.CDLL(path)
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self._library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        self.version = major.value, minor.value
+        self._library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        known = (ctypes.c_int * count.value)()
+        self._library.nvrtcGetSupportedArchs(known)
+        self.architectures = {divmod(number, 10) for number in known}
+        # NVRTC opens this by its bare name, which finds a pip package's copy only if that is already loaded.
+        with suppress(OSError):
+            ctypes.CDLL(str(Path(path).with_name(f"libnvrtc-builtins.so.{major.value}.{minor.value}")))
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.version[0]}.{self.version[1]}"
+
+    def assemble(self, text: str, version: Version, options: Options) -> Binary:
+        flags = [f"--gpu-architecture={architecture(version)}", "--ptxas-options=-v", *_flags(options)]
+        if self.version >= (12, 9):
+            flags.append("--no-cache")  # its own cache starts the driver, and a hit has no report from ptxas
+        if "#include" in text:
+            flags += [f"--include-path={folder}" for folder in _header_folders(Path(self.path))]
+        library, program = self._library, ctypes.c_void_p()
+        library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+
+        def result(kind: str) -> bytes:
+            size = ctypes.c_size_t()
+            getattr(library, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+            found = ctypes.create_string_buffer(size.value)
+            getattr(library, f"nvrtcGet{kind}")(program, found)
+            return found.raw
+
+        try:
+            words = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
+            status = library.nvrtcCompileProgram(program, len(flags), words)
+            log = result("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if status == _INVALID_OPTION:
+                raise ArgumentError(f"compile_flags: {log.strip()}")
+            if status:
+                raise Rejected(log.strip() or f"{self} failed with status {status}")
+            return Binary(result("CUBIN"), result("PTX").rstrip(b"\0").decode(errors="replace"), log)
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _flags(options: Options) -> Iterator[str]:
+    given = iter(options.compile_flags)
+    flags = [f"{flag}={next(given, '')}" if flag in _TAKES_A_WORD else flag for flag in given]
+    if not any(flag.lstrip("-").startswith("std") for flag in flags):
+        yield "--std=c++17"
+    if options.fast_math:
+        yield "--use_fast_math"
+    if options.register_usage_level is not None:
+        yield f"--ptxas-options=--register-usage-level={options.register_usage_level}"
+    yield from (flag for flag in flags if not _FOR_NVCC_ONLY.fullmatch(flag) and not flag.endswith("-use_fast_math"))
+
+
+def _in_pip_packages(pattern: str) -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [path for folder in folders for path in sorted(Path(folder).glob(pattern))]
+
+
+def _header_folders(library: Path) -> list[Path]:
+    """For the user's own CUDA. The folder beside this NVRTC comes first, since its headers are of the same release."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+    folders = [library.parent.parent / "include", *_in_pip_packages("*/include"), toolkit]
+    return [each for folder in dict.fromkeys(folders) for each in (folder, folder / "cccl") if each.is_dir()]
+
+
+@cache
+def _open(path: str) -> Nvrtc | None:
+    try:
+        return Nvrtc(path)
+    except (OSError, AttributeError):
+        return None
+
+
+def installed() -> Iterator[Nvrtc]:
+    """Each NVRTC, loaded only when reached. One of torch's CUDA release comes first: the driver surely accepts it."""
+    paths = [*map(str, _in_pip_packages("*/lib/libnvrtc.so.1[2-9]")), "libnvrtc.so.12", "libnvrtc.so.13"]
+    major = (torch.version.cuda or "12").partition(".")[0]
+    paths.sort(key=lambda path: (not os.path.isabs(path), not path.endswith(f".{major}")))
+    return filter(None, map(_open, paths))
+
+
+@cache
+def nvrtc_for(version: Version) -> Nvrtc:
+    for nvrtc in installed():
+        if version in nvrtc.architectures:
+            return nvrtc
+    found = " and ".join(dict.fromkeys(map(str, installed()))) or "none"
+    raise TargetError(
+        f"no installed NVRTC assembles {architecture(version)} (found: {found}); "
+        "`pip install 'nvidia-cuda-nvrtc-cu12>=12.9'` gives one for sm_70 to sm_121"
+    )
+
+
+def disassembler() -> str | None:
+    return os.environ.get("TILECORE_NVDISASM") or shutil.which("nvdisasm") or shutil.which("cuobjdump")
+
+
+def disassemble(cubin: bytes) -> str:
+    if (tool := disassembler()) is None:
+        raise TargetError("reading SASS takes nvdisasm or cuobjdump: put one on PATH, or name it in TILECORE_NVDISASM")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tool, "--dump-sass" if "cuobjdump" in Path(tool).name else "--print-code", file.name]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True)
+        except OSError as failure:
+            raise TargetError(f"cannot run the disassembler: {failure}") from None
+    if done.returncode:
+        raise TargetError(f"{tool} cannot read this kernel (sm_70 takes a 12.x release): {done.stderr.strip()}")
+    return done.stdout

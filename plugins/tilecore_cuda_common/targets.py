@@ -1,0 +1,57 @@
+"""NVIDIA's architectures, as data."""
+
+from __future__ import annotations
+
+from tilecore.target import Target
+
+Version = tuple[int, int]
+
+_SINCE: dict[Version, tuple[str, ...]] = {
+    (7, 0): ("fp16.math",),
+    (7, 5): ("ldmatrix", "mma.m16n8k8"),
+    (8, 0): ("mma.m16n8k16", "tf32", "cp.async", "cvt.bf16", "bf16.math", "redux"),
+    (8, 9): ("mma.fp8", "cvt.fp8"),
+    (9, 0): ("stmatrix", "tma", "mbarrier", "clusters", "setmaxnreg", "atomic.bf16"),
+    (10, 0): ("cvt.fp4",),
+}
+_ONLY_IN_MAJOR = {7: ("mma.m8n8k4",), 9: ("wgmma",), 10: ("tcgen05",), 11: ("tcgen05",)}
+
+# Later GPUs run this as shuffles and FMAs: right, but nothing that a strategy should choose for them.
+_RUNS_ANYWHERE = frozenset({"mma.m8n8k4"})
+
+_SHARED_BYTES = {
+    "sm_70": 98_304,
+    "sm_75": 65_536,
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_89": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+}
+
+
+def features_of(version: Version) -> frozenset[str]:
+    kept = (feature for since, features in _SINCE.items() if version >= since for feature in features)
+    return frozenset((*kept, *_ONLY_IN_MAJOR.get(version[0], ())))
+
+
+def missing_features(target: Target, gpu: Version) -> frozenset[str]:
+    """What keeps a GPU of that compute capability from running the target's source."""
+    return (target.features & _HARDWARE_FEATURES) - features_of(gpu) - _RUNS_ANYWHERE
+
+
+_HARDWARE_FEATURES = frozenset(name for table in (_SINCE, _ONLY_IN_MAJOR) for names in table.values() for name in names)
+
+
+def architecture(version: Version) -> str:
+    """The name to assemble for. From Hopper on, the "a" admits the instructions that later GPUs may drop."""
+    return f"sm_{version[0]}{version[1]}" + "a" * (version >= (9, 0))
+
+
+def cuda_target(name: str) -> Target:
+    """The target "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120"."""
+    name = name.removesuffix("a")
+    version = divmod(int(name.removeprefix("sm_")), 10)
+    aliases = (architecture(version),) if architecture(version) != name else ()
+    return Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases)

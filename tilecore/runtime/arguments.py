@@ -1,0 +1,299 @@
+"""Checking a call against a program's parameters, and allocating what the caller leaves out."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import ir
+from ..errors import ArgumentError, ProgramError
+from ..lowered import Lowered
+from ..target import Target
+
+Values = dict[ir.Buffer | ir.Var, Any]
+
+
+def name_of(parameter: ir.Buffer | ir.Var) -> str:
+    return parameter.name if isinstance(parameter, ir.Buffer) else ir.name_of(parameter)
+
+
+def _is_variable(size: ir.Expr | int) -> bool:
+    return ir.is_expr(size) and ir.op_of(size) == "var"
+
+
+def _packing(buffer: ir.Buffer) -> int:
+    """How many of the buffer's elements one element of its tensor holds."""
+    return 2 if buffer.dtype.bits == 4 else 1
+
+
+def tensor_shape(buffer: ir.Buffer, values: Values) -> tuple[int, ...]:
+    """The shape that the buffer's tensor has, given the dynamic sizes."""
+    shape = [int(ir.evaluate(extent, values)) for extent in buffer.shape]
+    return (*shape[:-1], *(-(-last // _packing(buffer)) for last in shape[-1:]))
+
+
+def tensor_strides(buffer: ir.Buffer, values: Values) -> tuple[float, ...]:
+    """The strides that the buffer's tensor has. A row of an odd number of 4-bit elements gives a fraction."""
+    strides = [int(ir.evaluate(stride, values)) for stride in buffer.element_strides]
+    if _packing(buffer) == 1:
+        return tuple(strides)
+    return (*(stride / 2 if stride % 2 else stride // 2 for stride in strides[:-1]), *strides[-1:])
+
+
+def allocate(buffer: ir.Buffer, values: Values, device: torch.device) -> torch.Tensor:
+    """An uninitialised tensor for the buffer."""
+    shape = tensor_shape(buffer, values)
+    if buffer.strides is None:
+        return torch.empty(shape, dtype=buffer.dtype.as_torch(), device=device)
+    strides = [int(stride) for stride in tensor_strides(buffer, values)]
+    return torch.empty_strided(shape, strides, dtype=buffer.dtype.as_torch(), device=device)
+
+
+class Signature:
+    """How a program is called: which parameters the caller passes, and which are allocated and returned."""
+
+    def __init__(self, program: ir.Program, out_idx: int | Sequence[int] | None) -> None:
+        self.program = program
+        self.outputs = self._output_positions(out_idx)
+        self.everything = (*program.parameters, *program.workspaces)
+        self.inputs = [parameter for at, parameter in enumerate(program.parameters) if at not in self.outputs]
+        self.allocated = sorted((*self.outputs, *range(len(program.parameters), len(self.everything))))
+
+        known = {parameter for parameter in self.inputs if not isinstance(parameter, ir.Buffer)}
+        known |= {size for buffer in self.inputs for size in _sizes_of(buffer) if _is_variable(size)}
+        for buffer in self.everything:
+            if unknown := {variable for size in _sizes_of(buffer) for variable in ir.free_vars(size)} - known:
+                raise ProgramError(
+                    f"{buffer.name} has the dynamic size {min(map(ir.name_of, unknown))}, which a call cannot tell: "
+                    "it must stand alone as a dimension or a stride of some input",
+                    buffer.location or program.location,
+                )
+
+    def _output_positions(self, out_idx: int | Sequence[int] | None) -> tuple[int, ...]:
+        parameters = self.program.parameters
+        if out_idx is None:
+            return self.program.outputs
+        given = list(out_idx) if isinstance(out_idx, list | tuple | range) else [out_idx]
+        if given and self.program.outputs:
+            raise self.error("out_idx cannot be given for a program that makes its outputs with T.empty")
+        positions: list[int] = []
+        for index in given:
+            if not isinstance(index, int) or not -len(parameters) <= index < len(parameters):
+                raise self.error(f"out_idx has {index!r}, and the program has {len(parameters)} parameters")
+            if not isinstance(parameters[index], ir.Buffer):
+                raise self.error(f"out_idx names {name_of(parameters[index])}, which is not a tensor")
+            if index % len(parameters) in positions:
+                raise self.error(f"out_idx names {name_of(parameters[index])} twice")
+            positions.append(index % len(parameters))
+        return tuple(positions) or self.program.outputs
+
+    def error(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{self.program.name}: {problem}")
+
+    def bind(
+        self, arguments: Sequence[Any], lowered: Lowered, default_device: Callable[[], torch.device]
+    ) -> tuple[Values, torch.device]:
+        """Check a call, and give a value to every parameter, workspace and dynamic size."""
+        if len(arguments) != len(self.inputs):
+            names = ", ".join(map(name_of, self.inputs))
+            returned = ", ".join(name_of(self.everything[at]) for at in self.outputs)
+            raise self.error(
+                f"expected {len(self.inputs)} arguments ({names}), got {len(arguments)}"
+                + (f"; the kernel itself allocates and returns {returned}" if returned else "")
+            )
+        values: Values = {}
+        for parameter, argument in zip(self.inputs, arguments, strict=True):
+            if isinstance(parameter, ir.Buffer):
+                values[parameter] = self._tensor(parameter, argument, parameter in lowered.touched)
+            else:
+                values[parameter] = self._scalar(parameter, argument)
+        device = self._device(arguments) or default_device()
+        origins = self._read_sizes(values)
+        try:
+            for at in self.allocated:
+                buffer = self.everything[at]
+                if min(shape := tensor_shape(buffer, values), default=0) < 0:
+                    raise self.error(f"{buffer.name} would have the shape {shape}")
+                values[buffer] = allocate(buffer, values, device)
+            for buffer, tensor in _tensors(values):
+                self._check_layout(buffer, tensor, values, origins)
+        except ZeroDivisionError:
+            raise self.error(f"a size divides by zero, with {_numbers(values)}") from None
+        self._check_overlap(values, lowered)
+        return values, device
+
+    def _tensor(self, buffer: ir.Buffer, tensor: object, touched: bool) -> torch.Tensor | None:
+        name = buffer.name
+        if tensor is None and not touched:
+            return None
+        if not isinstance(tensor, torch.Tensor):
+            found = "None; the kernel uses it" if tensor is None else type(tensor).__name__
+            raise self.error(f"{name} must be a tensor, not {found}")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            raise self.error(f"{name} must be an ordinary dense tensor, not a sparse, nested or lazily negated one")
+        expected = buffer.dtype.as_torch()
+        if tensor.dtype != expected and not (_packing(buffer) == 2 and tensor.dtype in (torch.int8, torch.uint8)):
+            raise self.error(f"{name} must have the dtype {expected}, not {tensor.dtype}")
+        if tensor.ndim != len(buffer.shape):
+            raise self.error(
+                f"{name} must have {len(buffer.shape)} dimensions, and has the shape {tuple(tensor.shape)}"
+            )
+        if self._address(name, tensor) % buffer.dtype.bytes:
+            raise self.error(f"{name} is not aligned to the size of its elements")
+        return tensor
+
+    def _address(self, name: str, tensor: torch.Tensor) -> int:
+        try:
+            address = tensor.data_ptr() if tensor.untyped_storage().data_ptr() else 0
+        except RuntimeError:
+            address = 0
+        if tensor.numel() and not address:
+            raise self.error(f"{name} has no memory of its own; it is a meta, fake, freed or wrapped tensor")
+        return address
+
+    def _scalar(self, variable: ir.Var, value: Any) -> int | float:
+        name, dtype = ir.name_of(variable), ir.dtype_of(variable)
+        if dtype == "int64" and isinstance(value, torch.Tensor):  # a T.ptr
+            return self._address(name, value)
+        if dtype.is_float and isinstance(value, numbers.Real):
+            return dtype.convert(float(value))
+        if dtype.is_float or not isinstance(value, numbers.Integral | np.bool_):
+            kind = "number" if dtype.is_float else "whole number"
+            raise self.error(f"{name} must be a {kind} ({dtype}), not {type(value).__name__}")
+        if not dtype.smallest <= int(value) <= dtype.largest:
+            raise self.error(f"{name} is {value}, which does not fit {dtype}")
+        return int(value)
+
+    def _device(self, arguments: Sequence[Any]) -> torch.device | None:
+        pairs = zip(self.inputs, arguments, strict=True)
+        placed = [(name_of(parameter), value.device) for parameter, value in pairs if isinstance(value, torch.Tensor)]
+        for name, device in placed[1:]:
+            if device != placed[0][1]:
+                raise self.error(f"{name} is on the device {device}, and {placed[0][0]} is on {placed[0][1]}")
+        return placed[0][1] if placed else None
+
+    def _read_sizes(self, values: Values) -> dict[ir.Var, str]:
+        """Add the dynamic sizes to the values. Returns the name of the tensor that each was read from."""
+        readings = []
+        for buffer, tensor in _tensors(values):
+            for axis, (extent, stride) in enumerate(zip(buffer.shape, buffer.element_strides, strict=True)):
+                along, across = (_packing(buffer), 1) if axis == tensor.ndim - 1 else (1, _packing(buffer))
+                readings.append((0, extent, tensor.shape[axis] * along, buffer.name))
+                if buffer.strides is not None:  # where there is no second element, torch's stride is arbitrary
+                    arbitrary = tensor.shape[axis] == 1 or tensor.numel() == 0
+                    readings.append((1 + arbitrary, stride, tensor.stride(axis) * across, buffer.name))
+        origins = {}
+        for _, size, found, name in sorted(readings, key=lambda reading: reading[0]):
+            if _is_variable(size) and size not in values:
+                if found > (dtype := ir.dtype_of(size)).largest:
+                    raise self.error(
+                        f'{name} makes {ir.name_of(size)} {found}, too much for {dtype}; declare it "int64"'
+                    )
+                values[size], origins[size] = found, name
+        for buffer in self.inputs:
+            for size in _sizes_of(buffer):
+                if _is_variable(size) and size not in values:
+                    raise self.error(f"{buffer.name} cannot be None: the size {ir.name_of(size)} is read from it")
+        return origins
+
+    def _check_layout(
+        self, buffer: ir.Buffer, tensor: torch.Tensor, values: Values, origins: dict[ir.Var, str]
+    ) -> None:
+        def mismatch(what: str, expected: object, found: object, hint: str = "") -> ArgumentError:
+            variables = {variable for size in _sizes_of(buffer) for variable in ir.free_vars(size)}
+            remarks = sorted(
+                f"{ir.name_of(size)} = {values[size]} from {origins.get(size, 'the call')}"
+                for size in variables
+                if origins.get(size) != buffer.name
+            )
+            remarks += ["two elements to a byte"] * (_packing(buffer) == 2)
+            aside = f" ({', '.join(remarks)})" if remarks else ""
+            return self.error(f"{buffer.name} must have the {what} {expected}{aside}, not {found}{hint}")
+
+        if (shape := tensor_shape(buffer, values)) != tensor.shape:
+            raise mismatch("shape", shape, tuple(tensor.shape))
+        strides = tensor_strides(buffer, values)
+        axes = zip(shape, strides, tensor.stride(), strict=True)
+        if tensor.numel() and any(extent > 1 and stride != found for extent, stride, found in axes):
+            hint = f"; pass {buffer.name}.contiguous()" if buffer.strides is None and not tensor.is_contiguous() else ""
+            raise mismatch("strides", strides, tensor.stride(), hint)
+        if tensor.numel() and _packing(buffer) == 2 and strides[-1:] not in ((), (1,)):
+            raise self.error(f"{buffer.name} packs two elements to a byte, so its last stride must be 1")
+
+    def _check_overlap(self, values: Values, lowered: Lowered) -> None:
+        used = [(buffer, tensor) for buffer, tensor in _tensors(values) if buffer in lowered.touched and tensor.numel()]
+        for pair in itertools.combinations(used, 2):
+            (first, one), (second, other) = pair if pair[0][0] in lowered.written else pair[::-1]
+            if first in lowered.written and _overlap(one, other):
+                raise self.error(
+                    f"{first.name} is written, and overlaps {second.name} in memory; "
+                    "pass tensors that are apart, or the very same tensor for both"
+                )
+
+    def check_grids(self, lowered: Lowered, values: Values, target: Target) -> None:
+        for kernel in lowered.program.kernels:
+            known = values if kernel.resident_blocks is None else {**values, kernel.resident_blocks: 1}
+            try:
+                grid = tuple(int(ir.evaluate(extent, known)) for extent in kernel.grid)
+            except ZeroDivisionError:
+                raise self.error(f"the grid divides by zero, with {_numbers(values)}") from None
+            if min(grid) > 0 and any(extent > limit for extent, limit in zip(grid, target.max_grid, strict=True)):
+                raise self.error(f"with {_numbers(values)} the grid is {grid}; {target.name} allows {target.max_grid}")
+
+
+def unmet_assumption(lowered: Lowered, values: Values) -> str | None:
+    """What the lowering takes for granted, and this call does not give it."""
+    for buffer, alignment in lowered.alignments.items():
+        if values[buffer] is not None and values[buffer].data_ptr() % alignment:
+            return f"{buffer.name} must be aligned to {alignment} bytes"
+    for condition in lowered.requires:
+        try:
+            if ir.evaluate(condition, values):
+                continue
+        except ZeroDivisionError:
+            pass
+        return f"{condition} must hold, and does not with {_numbers(values)}"
+    return None
+
+
+def _sizes_of(parameter: ir.Buffer | ir.Var) -> tuple[ir.Expr | int, ...]:
+    return (*parameter.shape, *(parameter.strides or ())) if isinstance(parameter, ir.Buffer) else ()
+
+
+def _tensors(values: Values) -> Iterator[tuple[ir.Buffer, torch.Tensor]]:
+    return ((buffer, value) for buffer, value in values.items() if isinstance(value, torch.Tensor))
+
+
+def _numbers(values: Values) -> str:
+    named = [f"{ir.name_of(key)} = {value}" for key, value in values.items() if not isinstance(key, ir.Buffer)]
+    return ", ".join(named) or "these shapes"
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two tensors share a byte without being the same elements in the same places.
+
+    The left and right halves of a matrix interleave, and share none. NumPy decides that from addresses alone.
+    """
+    layouts = [
+        {
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "typestr": f"|V{tensor.itemsize}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(
+                stride * tensor.itemsize * (extent > 1)
+                for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            ),
+        }
+        for tensor in (one, other)
+    ]
+    if layouts[0] == layouts[1]:
+        return False
+    first, second = (np.asarray(SimpleNamespace(__array_interface__=layout)) for layout in layouts)
+    return bool(np.may_share_memory(first, second, max_work=100_000))  # type: ignore[arg-type]

@@ -1,0 +1,183 @@
+"""The compiled kernel."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import ir
+from ..backend import Launcher
+from ..errors import ArgumentError, TilecoreError
+from .arguments import Signature, Values, unmet_assumption
+from .build import Build
+from .explain import explain
+from .options import parse_options
+from .plugins import TargetLike, registry
+
+if TYPE_CHECKING:
+    from ..profiler import Profiler, TensorSupplyType
+
+log = logging.getLogger("tilecore")
+_noticed_emulation = False
+
+
+def _decline(*arguments: Any) -> bool:
+    return False
+
+
+class JITKernel:
+    """A compiled program. Call it with its inputs in order; it returns its outputs. `tilecore.compile` makes one."""
+
+    # Tuning sets these on the kernel that it chooses. Times are in milliseconds.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(
+        self,
+        func: ir.Program,
+        out_idx: int | Sequence[int] | None = None,
+        execution_backend: str | None = None,
+        target: TargetLike = None,
+        target_host: object = None,
+        verbose: bool | None = None,
+        pass_configs: Mapping[str, Any] | None = None,
+        compile_flags: str | Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(func, ir.Program):
+            hint = "call its own .compile(...)" if hasattr(func, "get_tir") else "pass a @T.prim_func function"
+            raise ArgumentError(f"cannot compile a {type(func).__name__}; {hint}")
+        self.prim_func = func
+        self._registry = registry()
+        self.target = self._registry.resolve(target)
+        self._backend = self._registry.backends[self.target.backend]
+        self._options, self._without_effect = parse_options(pass_configs, compile_flags)
+        self._signature = Signature(func, out_idx)
+        self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
+        self._general: Build | None = None
+        self._lock = threading.Lock()
+        self._launchers: dict[tuple[Any, ...], Launcher | None] = {}
+        self._launch: Launcher = _decline
+        if verbose:
+            print(self.explain())
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._launch(*arguments):
+            return None
+        return self._call_checked(arguments)
+
+    def _call_checked(self, arguments: Sequence[Any]) -> Any:
+        signature, build = self._signature, self._ordinary
+        values, device = signature.bind(arguments, build.outline, lambda: self.device)
+        if unmet_assumption(build.outline, values):
+            build = self._general_build()
+            if problem := unmet_assumption(build.outline, values):
+                raise signature.error(problem)
+        signature.check_grids(build.outline, values, self.target)
+        if self._backend.emulates(self.target, device):
+            self._notice_emulation()
+        build.module.run(values, device)
+        outputs = [values[signature.everything[at]] for at in signature.outputs]
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def _general_build(self) -> Build:
+        with self._lock:
+            if self._general is None:
+                self._general = Build(self.prim_func, self.target, self._options, self._registry, assume_ordinary=False)
+            return self._general
+
+    def _notice_emulation(self) -> None:
+        global _noticed_emulation
+        if not _noticed_emulation:
+            _noticed_emulation = True
+            log.warning(
+                "tilecore is emulating %s on the CPU: the results are the device's, the speed is not", self.target.name
+            )
+
+    def __repr__(self) -> str:
+        return f"<JITKernel {self.prim_func.name} for {self.target.name}>"
+
+    @property
+    def out_idx(self) -> list[int]:
+        """The positions of the parameters that a call allocates, in the order in which it returns them."""
+        return list(self._signature.outputs)
+
+    @property
+    def device(self) -> torch.device:
+        """Where this kernel's tensors belong: on the GPU if there is one that can run it, else on the CPU."""
+        return self._backend.device(self.target)
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The generated source. There is no host code, so `kernel_only` changes nothing."""
+        return self._ordinary.module.source
+
+    def get_ptx(self) -> str:
+        return self._ordinary.module.listing("ptx")
+
+    def get_sass(self) -> str:
+        """The machine code. It takes nvdisasm or cuobjdump on PATH, or the program that TILECORE_NVDISASM names."""
+        return self._ordinary.module.listing("sass")
+
+    def get_ir(self, after: str | None = None) -> str:
+        """The program as text after the pass of that name, or after the last. "trace" gives it before any."""
+        lowered = self._ordinary.lowered()
+        stages = {"trace": self.prim_func, **dict(lowered.history)}
+        if after is not None and after not in stages:
+            raise ArgumentError(f"there is no pass {after!r}; the passes are {', '.join(stages)}")
+        return ir.format_program(lowered.program if after is None else stages[after])
+
+    def explain(self) -> str:
+        """What the compiler chose for each line and why, and what the kernels take of the device."""
+        return explain(self._ordinary.outline, self.target, self._ordinary.module.resources(), self._without_effect)
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        """Checks and times this kernel on generated inputs."""
+        from ..profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, tensor_supply_type or TensorSupplyType.Auto)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Call the kernel, or `func`, on generated inputs."""
+        return self.get_profiler().run_once(func)
+
+
+def compile(
+    func: ir.Program,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: TargetLike = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[str, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+) -> JITKernel:
+    """Compile a `@T.prim_func`. This needs no GPU.
+
+    `out_idx` gives the parameters that a call leaves out, and gets back freshly allocated. `target` is a name such as
+    "sm_90"; by default it is TILECORE_TARGET, or else the GPU present. `verbose` prints `explain()`.
+    `execution_backend` and `target_host` are accepted for TileLang's sake, and have no effect.
+    """
+    return JITKernel(func, out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags)
+
+
+def par_compile(
+    funcs: Iterable[ir.Program], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **kwargs: Any
+) -> list[JITKernel | None]:
+    """`compile` for each program, in threads. With `ignore_error`, one that fails is logged and gives None."""
+
+    def attempt(func: ir.Program) -> JITKernel | None:
+        try:
+            return compile(func, *args, **kwargs)
+        except TilecoreError as failure:
+            if not ignore_error:
+                raise
+            log.warning("a program did not compile: %s", failure)
+            return None
+
+    with ThreadPoolExecutor(num_workers) as pool:
+        return list(pool.map(attempt, funcs))

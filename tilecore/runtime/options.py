@@ -1,0 +1,82 @@
+"""From TileLang's `pass_configs` and `compile_flags` to `Options`."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+import shlex
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+from ..errors import ArgumentError
+from ..target import Options
+
+
+class PassConfigKey(StrEnum):
+    """The keys of `pass_configs`. Their strings work as well."""
+
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TILECORE_DISABLE = "tilecore.disable"  # a list of the techniques to turn off
+    TILECORE_TF32 = "tilecore.tf32"  # False keeps float32 products in full float32
+
+    # These are accepted, and `explain()` says that they have no effect.
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+
+
+def parse_options(
+    pass_configs: Mapping[str, Any] | None, compile_flags: str | Sequence[str] | None
+) -> tuple[Options, list[str]]:
+    """The options, and the keys that have no effect."""
+    if not isinstance(pass_configs, Mapping | None):
+        raise ArgumentError(f"pass_configs must be a dict, not {pass_configs!r}")
+    left = {_key(key): value for key, value in (pass_configs or {}).items()}
+
+    def switch(key: PassConfigKey, default: bool = False) -> bool:
+        if (value := left.pop(key, default)) not in (True, False):
+            raise ArgumentError(f"pass_configs[{key.value!r}] must be True or False, not {value!r}")
+        return bool(value)
+
+    disabled = set(_strings(left.pop(PassConfigKey.TILECORE_DISABLE, None), "pass_configs['tilecore.disable']"))
+    if switch(PassConfigKey.TL_DISABLE_TMA_LOWER):
+        disabled.add("tma")
+    if switch(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED):
+        disabled.add("warp_specialization")
+    level = left.pop(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL, None)
+    if level is not None and level not in range(11):
+        raise ArgumentError(f"pass_configs['tl.ptxas_register_usage_level'] must be 0 to 10, not {level!r}")
+    flags = tuple(word for flag in _strings(compile_flags, "compile_flags") for word in shlex.split(flag))
+    options = Options(
+        fast_math=switch(PassConfigKey.TL_ENABLE_FAST_MATH)
+        or not {"--use_fast_math", "-use_fast_math"}.isdisjoint(flags),
+        tf32=switch(PassConfigKey.TILECORE_TF32, True),
+        automatic_barriers=not switch(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC),
+        disabled=frozenset(disabled),
+        register_usage_level=None if level is None else operator.index(level),
+        compile_flags=flags,
+    )
+    return options, [key.value for key in left]
+
+
+def _key(key: str) -> PassConfigKey:
+    try:
+        return PassConfigKey(key)
+    except ValueError:
+        known = [member.value for member in PassConfigKey]
+        close = difflib.get_close_matches(str(key), known, 1, 0.8)
+        hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+        raise ArgumentError(f"unknown pass_configs key {key!r}; {hint}") from None
+
+
+def _strings(value: object, what: str) -> list[str]:
+    items = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set | frozenset) or not all(isinstance(item, str) for item in items):
+        raise ArgumentError(f"{what} must be a string or a list of strings, not {value!r}")
+    return list(items)
