@@ -1,0 +1,106 @@
+"""Runs each test on the targets of the installed plugins, and ends with a table of what ran where.
+
+A plugin's first target gets every test, and its others those marked `smoke`. `--target` or TILECORE_TARGET names
+targets to run everything on instead. TILECORE_PLUGINS narrows the run to the plugins that it names.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pytest
+
+import tilecore
+from tilecore.errors import TargetError
+from tilecore.runtime import cache
+from tilecore.runtime.plugins import registry
+from tilecore.target import Target
+
+_TARGETS = pytest.StashKey[dict[Target, bool]]()  # whether each gets every test
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--target", action="append", default=[], help="run every conformance test on this target")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "smoke: also runs on each plugin's secondary targets")
+    config.addinivalue_line("markers", "needs(*features): is skipped on a target that lacks one of the features")
+    try:
+        config.stash[_TARGETS] = _choose_targets(config.getoption("--target", []))
+    except TargetError as failure:
+        raise pytest.UsageError(str(failure)) from None
+
+
+def _choose_targets(asked: list[str]) -> dict[Target, bool]:
+    installed = registry()
+    if names := ",".join(asked or [os.environ.get("TILECORE_TARGET", "")]).replace(",", " ").split():
+        return {installed.resolve(name): True for name in names}
+    if installed.problems:
+        raise TargetError("\n".join(installed.reports()))
+    chosen = os.environ.get("TILECORE_PLUGINS", "").replace(",", " ").split() or sorted(installed.plugins)
+    found = {target: at == 0 for name in chosen for at, target in enumerate(installed.plugins[name].targets)}
+    if not found:
+        raise TargetError(f"the plugins {', '.join(chosen)} have no target")
+    return found
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "target" in metafunc.fixturenames:
+        is_smoke = metafunc.definition.get_closest_marker("smoke") is not None
+        targets = [target for target, in_full in metafunc.config.stash[_TARGETS].items() if in_full or is_smoke]
+        metafunc.parametrize("target", targets, ids=[target.name for target in targets], indirect=True)
+
+
+@pytest.fixture
+def target(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Target:
+    """The target under test. It is also the default of `tilecore.compile` and `tilecore.jit` during the test."""
+    chosen: Target = request.param
+    backend = registry().backends[chosen.backend]
+    plugin = next(plugin.name for plugin in registry().plugins.values() if chosen in plugin.targets)
+    where = "emulated" if backend.emulates(chosen, backend.device(chosen)) else "hardware"
+    area = request.path.stem.removeprefix("test_")
+    request.node.user_properties.append(("conformance", f"{area} {plugin} {where}"))
+    for mark in request.node.iter_markers("needs"):
+        if missing := sorted(set(mark.args) - chosen.features):
+            pytest.skip(f"{chosen.name} lacks {', '.join(missing)}")
+    monkeypatch.setenv("TILECORE_TARGET", chosen.name)
+    monkeypatch.setattr(cache, "_enabled", False)  # each case is to assemble a real binary
+    return chosen
+
+
+@pytest.fixture
+def device(target: Target) -> str:
+    """Where tensors go: "cuda" if the GPU present can run the target, else "cpu"."""
+    return registry().backends[target.backend].device(target).type
+
+
+@pytest.fixture
+def build(target: Target) -> Callable[..., tilecore.JITKernel]:
+    """`tilecore.compile` for the target."""
+    return partial(tilecore.compile, target=target)
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """The table is read from the reports, which is all that xdist's workers send back."""
+    cells: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for outcome in "passed", "failed", "error", "skipped", "xfailed":
+        for report in terminalreporter.stats.get(outcome, ()):
+            if label := dict(getattr(report, "user_properties", ())).get("conformance"):
+                area, plugin, where = label.split()
+                cells[area, plugin][{"passed": where, "skipped": "skipped"}.get(outcome, "FAILED")] += 1
+    if not cells:
+        return
+    areas, plugins = (sorted(set(names)) for names in zip(*cells, strict=True))
+    rows = [["area", *plugins]]
+    for area in areas:
+        counts = (cells[area, plugin].items() for plugin in plugins)
+        rows.append([area, *(", ".join(f"{count} {what}" for what, count in cell) or "-" for cell in counts)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    terminalreporter.section("conformance")
+    for row in rows:
+        terminalreporter.line("   ".join(map(str.ljust, row, widths)).rstrip())
