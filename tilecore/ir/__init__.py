@@ -33,6 +33,7 @@ from .expr import (
     with_operands,
 )
 from .intrinsics import FUNCTIONS, INSTRUCTIONS
+from .printer import format_expr, format_program
 from .stmt import (
     Argument,
     Assume,
@@ -61,6 +62,7 @@ from .stmt import (
     Wait,
     While,
 )
+from .verify import verify
 from .walk import (
     bodies_of,
     defined_by,
@@ -86,4 +88,5 @@ __all__ = [
     "load", "loads_in", "make", "map_bodies", "map_exprs", "map_loads", "map_operands", "name_of", "op_of", "operands",
     "operands_of", "own_accesses", "rewrite", "roots_read", "roots_written", "row_major_strides", "same",
     "subexpressions", "substitute", "substitute_in", "value_of", "var", "vars_used", "walk", "with_operands",
+    "format_expr", "format_program", "verify",
 ]  # fmt: skip

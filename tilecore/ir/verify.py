@@ -1,0 +1,171 @@
+"""Checks that a program is well formed, in tile IR or in thread IR. A failure is a bug in whatever made it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import InternalError, Location, located
+from .buffers import Buffer, Ref, Region
+from .expr import Expr, Var, buffer_of, dtype_of, free_vars, is_expr, loads_in, name_of, op_of, operands
+from .printer import format_expr
+from .stmt import (
+    Assume,
+    Atomic,
+    Barrier,
+    Body,
+    Copy,
+    Declare,
+    For,
+    Gemm,
+    If,
+    Jump,
+    Kernel,
+    Let,
+    Parallel,
+    Program,
+    Reduce,
+    Stmt,
+    Store,
+    While,
+)  # fmt: skip
+from .walk import bodies_of, defined_by, operands_of
+
+_INDEX_TYPES = ("int32", "int64")
+
+
+def verify(program: Program, *, flat: bool | None = None) -> None:
+    """Raise InternalError unless every variable is in scope and all dtypes and ranks agree.
+
+    An access has one index for each dimension, or with `flat`, as in thread IR, a single offset. None allows both.
+    """
+    buffers = [item for item in (*program.parameters, *program.workspaces) if isinstance(item, Buffer)]
+    sizes = (size for buffer in buffers for size in (*buffer.shape, *(buffer.strides or ())))
+    scalars = [item for item in program.parameters if not isinstance(item, Buffer)]
+    known = {*scalars, *(variable for size in sizes for variable in free_vars(size))}
+    for kernel in program.kernels:
+        _Verifier(set(known), set(buffers), flat).kernel(kernel)
+
+
+class _Verifier:
+    def __init__(self, variables: set[Var], tensors: set[Buffer], flat: bool | None) -> None:
+        self.variables, self.tensors, self.flat = variables, tensors, flat
+        self.location: Location | None = None
+
+    def require(self, holds: object, message: str, *shown: Any) -> None:
+        if not holds:
+            text = message.format(*(format_expr(item) if is_expr(item) else item for item in shown))
+            raise InternalError(located(f"malformed IR: {text}", self.location))
+
+    def kernel(self, kernel: Kernel) -> None:
+        self.location = kernel.location
+        if kernel.resident_blocks is not None:
+            self.variables.add(kernel.resident_blocks)
+        for extent in kernel.grid:
+            self.index(extent)
+            self.require(not loads_in(extent), "the grid extent {} holds a load", extent)
+        self.variables |= {*kernel.block_vars, kernel.thread_var}
+        self.body(kernel.body, None)
+
+    def expr(self, expr: Expr, wanted: str | None = None) -> None:
+        self.require(is_expr(expr), "{!r} is no expression", expr)
+        op, children = op_of(expr), operands(expr)
+        self.require(wanted in (None, dtype_of(expr)), "{} is {}, not {}", expr, dtype_of(expr), wanted)
+        if op == "var":
+            self.require(expr in self.variables, "the variable {} is not in scope", name_of(expr))
+        elif op == "load":
+            self.access(buffer_of(expr), children)
+        else:
+            for child in children:
+                self.expr(child)
+            if op not in ("call", "cast") and len(children) > 1:
+                self.require(
+                    dtype_of(children[-1]) == dtype_of(children[-2]), "the operands of {} differ in dtype", expr
+                )
+
+    def index(self, expr: Expr) -> None:
+        self.expr(expr)
+        self.require(dtype_of(expr) in _INDEX_TYPES, "the index {} is {}", expr, dtype_of(expr))
+
+    def access(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
+        is_logical, is_flat = len(indices) == len(buffer.shape), len(indices) == min(len(buffer.shape), 1)
+        fits = is_logical or is_flat if self.flat is None else is_flat if self.flat else is_logical
+        self.require(fits, "{} is given {} indices", buffer, len(indices))
+        self.require(buffer.scope != "global" or buffer.root in self.tensors, "the tensor {} is not in scope", buffer)
+        for index in indices:
+            self.index(index)
+
+    def region(self, region: Region) -> None:
+        buffer, axes = region.buffer, list(region.axes)
+        self.require(len(region.origin) == len(buffer.shape), "a region of {} has the wrong rank", buffer)
+        self.require(
+            axes == sorted(set(axes) & set(range(len(buffer.shape)))), "a region of {} has axes {}", buffer, axes
+        )
+        self.require(len(region.shape) == len(axes), "a region of {} has shape {}", buffer, region.shape)
+        self.require(all(type(size) is int for size in region.shape), "a region of {} has no static shape", buffer)
+        self.access(buffer, region.origin)
+
+    def body(self, body: Body, within: Stmt | None, in_parallel: bool = False) -> None:
+        """`within` is the innermost loop."""
+        outer_variables, outer_tensors = set(self.variables), set(self.tensors)
+        for stmt in body:
+            self.location = stmt.location or self.location
+            self.require(
+                not (in_parallel and isinstance(stmt, Parallel | Copy | Gemm | Reduce | Barrier)),
+                "a {} is inside a Parallel",
+                type(stmt).__name__,
+            )
+            if isinstance(stmt, Jump):
+                may_jump = not in_parallel if stmt.kind == "return" else isinstance(within, For | While)
+                self.require(may_jump, "a {} has nowhere to go", stmt.kind)
+            self.statement(stmt)
+            defined = set(defined_by(stmt))
+            self.require(not defined & self.variables, "a {} redefines a variable", type(stmt).__name__)
+            self.variables |= defined
+            for inner in bodies_of(stmt):
+                loop = stmt if isinstance(stmt, For | While | Parallel) else within
+                self.body(inner, loop, in_parallel or isinstance(stmt, Parallel))
+            if isinstance(stmt, For | Parallel):
+                self.variables -= defined
+            elif isinstance(stmt, Declare):
+                self.tensors.add(stmt.buffer)
+        self.variables, self.tensors = outer_variables, outer_tensors
+
+    def statement(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Let):
+            self.expr(stmt.value, dtype_of(stmt.var))
+        elif isinstance(stmt, Store | Atomic):
+            self.access(stmt.buffer, stmt.indices)
+            if stmt.value is not None:
+                self.expr(stmt.value, stmt.buffer.dtype)
+        elif isinstance(stmt, If | While | Assume):
+            self.expr(stmt.condition, "bool")
+        elif isinstance(stmt, For):
+            self.index(stmt.extent)
+            self.require(not loads_in(stmt.extent), "the extent {} holds a load", stmt.extent)
+        elif isinstance(stmt, Declare) and stmt.address is not None:
+            self.expr(stmt.address, "int64")
+        else:
+            for operand in operands_of(stmt):
+                if isinstance(operand, Region):
+                    self.region(operand)
+                elif isinstance(operand, Ref):
+                    self.access(operand.buffer, operand.indices)
+                elif is_expr(operand):
+                    self.expr(operand)
+            self.shapes(stmt)
+
+    def shapes(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Parallel):
+            self.require(len(stmt.vars) == len(stmt.extents), "a Parallel needs one variable for each extent")
+        elif isinstance(stmt, Copy):
+            self.require(stmt.src.shape == stmt.dst.shape, "a copy of {} to {}", stmt.src.shape, stmt.dst.shape)
+        elif isinstance(stmt, Reduce):
+            shape, axis = stmt.src.shape, stmt.axis
+            fits = 0 <= axis < len(shape) and stmt.dst.shape == (*shape[:axis], *shape[axis + 1 :])
+            self.require(fits, "a reduction of {} along {} to {}", shape, axis, stmt.dst.shape)
+        elif isinstance(stmt, Gemm):
+            a, b = stmt.a.shape[:: -1 if stmt.transpose_a else 1], stmt.b.shape[:: -1 if stmt.transpose_b else 1]
+            fits = len(a) == len(b) == 2 and a[1] == b[0] and stmt.c.shape == (a[0], b[1])
+            self.require(fits, "a product of {} and {} into {}", a, b, stmt.c.shape)
+            self.expr(stmt.clear, "bool")

@@ -1,0 +1,236 @@
+"""The loops. Each runs a counter from 0, and gives the user `start + counter * step`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import ir
+from ..errors import ShapeError
+from ._arrays import simplified
+from ._build import LoopKind, counting, when
+from ._launch import (
+    Names,
+    get_block_binding,
+    get_block_extent,
+    get_thread_binding,
+    get_thread_extent,
+    index_names,
+    packed,
+)
+from ._reducers import with_updates_combined
+from ._scalar import ceildiv, index_to_coordinates
+from ._trace import current, in_kernel, mistake
+from ._values import Integer, SoleIndex, Value, as_index, as_value, binary, describe, plain, select, static_int, wrap
+from .layouts import Fragment
+
+Hints = Mapping[str, Any] | None
+
+
+class Loop:
+    """What a `for` statement in a traced function makes a device loop of."""
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        """Opens the loop, yields its indices once, and closes it."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        raise mistake(
+            "a device loop must stand directly in a `for` statement of a @T.prim_func or @T.macro, "
+            "not in a plain function, a comprehension, zip or enumerate"
+        )
+
+
+class _Counted(Loop):
+    def __init__(self, start: Any, stop: Any, step: Any, kind: LoopKind, stages: int = 0) -> None:
+        if stop is None:
+            start, stop = 0, start
+        bounds = (start, stop, 1 if step is None else step)
+        self.start, self.stop, self.step = (as_index(bound, "a loop's bound") for bound in bounds)
+        if self.step.constant == 0:
+            raise mistake("a loop's step cannot be 0")
+        self.kind, self.stages = kind, stages
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        (name,) = index_names(names, "i", "this loop")
+        known = [bound.constant for bound in (self.start, self.stop, self.step)]
+        if current().launch is None and None not in known:
+            yield from range(*known)  # a loop around launches
+            return
+        in_kernel("a run-time loop")
+        start, stop, step = self.start.held(), self.stop.held(), self.step.held()
+        if None not in known:
+            trips: Any = len(range(*known))
+        elif step.constant is None:
+            trips = select(step > 0, ceildiv(stop - start, step), ceildiv(start - stop, -step))
+        else:
+            span = stop - start if step.constant > 0 else start - stop
+            trips = ceildiv(span if start.constant == 0 else simplified(span), abs(step.constant))
+        with counting(trips, name, self.kind, self.stages) as counter:
+            yield packed([start + counter * step])
+
+
+def serial(
+    start: Integer, stop: Integer | None = None, step: Integer | None = None, *, annotations: Hints = None
+) -> Loop:
+    """A loop that each thread runs in order, with the bounds of `range`. They may be run-time."""
+    return _Counted(start, stop, step, "serial")
+
+
+def unroll(
+    start: Integer,
+    stop: Integer | None = None,
+    step: Integer | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Hints = None,
+) -> Loop:
+    """A serial loop with a hint to unroll it. An `unroll_factor` of 1 asks that it stay a loop."""
+    return _Counted(start, stop, step, "rolled" if unroll_factor == 1 else "unroll")
+
+
+def vectorized(start: Integer, stop: Integer | None = None, *, annotations: Hints = None) -> Loop:
+    """A serial loop with a hint to use wide accesses."""
+    return _Counted(start, stop, 1, "vectorized")
+
+
+def Pipelined(
+    start: Integer,
+    stop: Integer | None = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: Any = None,
+    group: Any = None,
+    annotations: Hints = None,
+) -> Loop:
+    """A serial loop whose copies into shared memory may run ahead, in up to `num_stages` versions of each tile.
+
+    The compiler makes the schedule, so `order`, `stage`, `sync` and `group` are only hints.
+    """
+    stages = static_int(num_stages, "num_stages", 0)
+    return _Counted(start, stop, 1, "serial", stages or (max(stage) + 1 if stage else 0))
+
+
+class _Parallel(Loop):
+    def __init__(self, extents: Sequence[Any], layout: Fragment | None = None, start: Integer = 0) -> None:
+        if not extents:
+            raise mistake("T.Parallel needs at least one extent")
+        if layout is not None and not isinstance(layout, Fragment):
+            raise mistake(f"loop_layout must be a T.Fragment, not {describe(layout)}")
+        self.extents = [as_index(extent, "an extent of T.Parallel") for extent in extents]
+        self.layout, self.start = layout, start
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        trace = in_kernel("T.Parallel")
+        rank = len(self.extents)
+        labels = index_names(names, "ijk"[:rank] if rank <= 3 else [f"i{axis}" for axis in range(rank)], "T.Parallel")
+        extents = [
+            extent.held().use() if extent.constant is None else max(extent.constant, 0) for extent in self.extents
+        ]
+        counters = [trace.counter(name, extent) for name, extent in zip(labels, extents, strict=True)]
+        is_inner = trace.parallel is not None
+        frame = trace.open("parallel")
+        yield packed([wrap(counter) + self.start for counter in counters])
+        body = trace.close(frame)
+        if is_inner:
+            for counter, extent in reversed(list(zip(counters, extents, strict=True))):
+                body = (ir.For(counter, ir.as_expr(extent), body, location=frame.location),)
+                trace.mergeable.add(body[0])
+            trace.add(body[0])
+            return
+        while len(body) == 1 and isinstance(inner := body[0], ir.For) and inner in trace.mergeable:
+            if ir.free_vars(inner.extent) & set(counters) or (self.layout and len(self.layout.shape) == len(counters)):
+                break
+            counters.append(inner.var)
+            extents.append(inner.extent if ir.value_of(inner.extent) is None else ir.value_of(inner.extent))
+            body = inner.body
+        if any(isinstance(extent, int) and extent == 0 for extent in extents):
+            return
+        thread_map = self.layout and self.layout.for_shape([plain(wrap(extent)) for extent in extents], "the loop")
+        with_updates_combined(ir.Parallel(tuple(counters), tuple(extents), body, thread_map, location=frame.location))
+
+
+def Parallel(
+    *extents: Integer,
+    coalesced_width: int | None = None,
+    loop_layout: Fragment | None = None,
+    prefer_async: bool | None = None,
+    annotations: Hints = None,
+) -> Loop:
+    """Independent iterations, divided among the block's threads, with one index for each extent.
+
+    `loop_layout` fixes which thread runs each iteration. The other keywords are hints.
+    """
+    return _Parallel(extents, loop_layout)
+
+
+def parallel(start: Integer, stop: Integer | None = None, *, annotations: Hints = None) -> Loop:
+    """A one-dimensional `T.Parallel` from `start` to `stop`."""
+    return _Parallel([start]) if stop is None else _Parallel([simplified(as_value(stop) - start)], start=start)
+
+
+class _Persistent(Loop):
+    def __init__(self, domain: Sequence[Any], workers: Any, worker: Any, strip: Any, stages: int) -> None:
+        if not isinstance(domain, tuple | list) or not domain:
+            raise mistake(f"the domain of T.Persistent must be a list of extents, not {describe(domain)}")
+        self.domain = [as_index(extent, "an extent of T.Persistent") for extent in domain]
+        self.workers, self.worker = as_index(workers, "wave_size"), as_index(worker, "index")
+        self.strip, self.stages = static_int(strip, "group_size", 1), stages
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        index_names(names, "i" * len(self.domain), "T.Persistent")
+        *leading, columns = (extent.held() for extent in self.domain)
+        rows = math.prod(leading, start=as_value(1))
+        workers, worker = self.workers.held(), self.worker.held()
+        with counting(ceildiv(rows * columns - worker, workers), "wave", stages=self.stages) as wave:
+            position = worker + wave * workers
+            if not leading or rows.constant == 0 or columns.constant == 0:
+                yield packed([position] * len(self.domain))
+                return
+            # The last strip is narrower where the strips do not divide the columns.
+            first, within = position // (rows * self.strip) * self.strip, position % (rows * self.strip)
+            width = self.strip if (columns % self.strip).constant == 0 else binary("min", columns - first, self.strip)
+            yield [*index_to_coordinates(within // width, leading), first + within % width]
+
+
+def Persistent(
+    domain: Sequence[Integer], wave_size: Integer, index: Integer, group_size: int = 8, num_stages: int = 0
+) -> Loop:
+    """Visits this worker's share of the points in `domain`: positions `index`, `index + wave_size` and so on.
+
+    The points are ordered in strips of the last axis, each `group_size` wide.
+    """
+    return _Persistent(domain, wave_size, index, group_size, static_int(num_stages, "num_stages", 0))
+
+
+class _HardwareIndex(Loop, SoleIndex):
+    """Serves as the index itself, or as a loop of one pass."""
+
+    inside: Value
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        with when(self.inside):
+            yield self
+
+
+def thread_binding(start: Integer, stop: Integer | None = None, thread: str | None = None) -> Any:
+    """A hardware index such as `thread="threadIdx.x"`, as a value or as a `for` loop that each thread passes once."""
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    family, _, letter = str(thread).partition(".")
+    if family not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
+        raise mistake(f"thread must be 'threadIdx.x', 'blockIdx.y' or the like, not {thread!r}")
+    axis, start, stop = "xyz".index(letter), 0 if stop is None else start, start if stop is None else stop
+    if family == "threadIdx":
+        index, available = get_thread_binding(axis), get_thread_extent(axis)
+    else:
+        index, available = get_block_binding(axis), get_block_extent(axis)
+    spare = simplified(as_value(available) - (as_index(stop, "stop") - start))
+    if isinstance(spare, int) and spare < 0:
+        raise mistake(f"{thread} has only {available} values in this kernel, not {as_value(stop) - start}", ShapeError)
+    result = _HardwareIndex.of(index + start)
+    result.inside = as_value(True) if isinstance(spare, int) and spare == 0 else result < stop
+    return result

@@ -1,0 +1,242 @@
+"""Parameters, sizes and outputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .. import ir
+from ..errors import Location, ShapeError
+from . import dtypes
+from ._arrays import UNNAMED, Array, shape_text
+from ._memory import Shape, global_extents, listed
+from ._names import UNBOUND, bind
+from ._trace import Trace, current, here, mistake
+from ._values import INT64, Integer, as_value, convert, describe, wrap
+
+
+class _Subscriptable(type):
+    def __getitem__(cls, arguments: Any) -> Any:
+        is_shape_alone = not isinstance(arguments, tuple) or all(isinstance(item, int) for item in arguments)
+        return cls(arguments) if is_shape_alone else cls(*arguments)
+
+
+class Tensor(metaclass=_Subscriptable):
+    """The annotation of a contiguous row-major tensor: `T.Tensor((M, N), "float16")` or `T.Tensor[(M, N), dtype]`."""
+
+    def __init__(self, shape: Shape, dtype: Any = "float32") -> None:
+        if isinstance(shape, str):
+            raise mistake(f"the shape comes first and then the dtype, but the shape is given as {shape!r}")
+        if isinstance(dtype, int):
+            raise mistake(f"a shape is one tuple: write T.Tensor(({shape}, {dtype}), dtype)", ShapeError)
+        self.shape = listed(shape)
+        self.strides: list[Any] | None = None
+        self.dtype = dtypes.dtype(dtype)
+        self.extents = global_extents(shape, "a tensor's size")
+
+    def array(self, name: str, location: Location) -> Array:
+        kind, strides = dtypes.stored(self.dtype), self.strides and global_extents(self.strides, "a stride")
+        last = self.extents[-1] if self.extents else 1
+        if kind.bits < 8 and isinstance(last, int) and last % 2:
+            raise ShapeError(f"{name} packs two {kind} to a byte, so its last size must be even, not {last}", location)
+        buffer = ir.Buffer(name, self.extents, kind, "global", tuple(strides) if strides else None, location=location)
+        array = Array(buffer, self.dtype, current().frame)
+        array.shape = tuple(
+            new if isinstance(new, int) else old for old, new in zip(self.shape, array.shape, strict=True)
+        )
+        return array
+
+    if TYPE_CHECKING:  # inside the function, the parameter is a buffer
+
+        def __getitem__(self, key: Any) -> Any: ...
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+
+
+class Buffer(Tensor):
+    """The older name of `T.Tensor`."""
+
+
+class StridedTensor(Tensor):
+    """The annotation of a tensor with strides, in elements, each a constant or a `T.dynamic` size."""
+
+    def __init__(self, shape: Shape, strides: Shape, dtype: Any = "float32") -> None:
+        super().__init__(shape, dtype)
+        self.strides = listed(strides)
+        if len(self.strides) != len(self.shape):
+            raise mistake(
+                f"the shape {shape_text(self.shape)} needs as many strides, not {len(self.strides)}", ShapeError
+            )
+
+
+class SharedBuffer(metaclass=_Subscriptable):
+    """An annotation for a macro's parameter. Nothing is checked."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+
+class FragmentBuffer(SharedBuffer):
+    """An annotation for a macro's parameter. Nothing is checked."""
+
+
+class LocalBuffer(SharedBuffer):
+    """An annotation for a macro's parameter. Nothing is checked."""
+
+
+class Ref(SharedBuffer):
+    """Annotates a macro's parameter that stands for the caller's variable or element, so that it can be assigned."""
+
+
+def _for_each_name(names: str, make: Any) -> Any:
+    listed = re.findall(r"[^\s,]+", names) if isinstance(names, str) else []
+    if not listed:
+        raise mistake(f"a size needs a name, such as 'n' or 'm, n', not {describe(names)}")
+    return make(listed[0]) if len(listed) == 1 and "," not in names else tuple(map(make, listed))
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read from the tensors of each call, so that one binary serves all. "m, n" gives a tuple."""
+    if dtypes.stored(dtype) not in ("int32", "int64"):
+        raise mistake(f"a dynamic size is int32 or int64, not {dtype}")
+    return _for_each_name(name, lambda one: wrap(ir.var(one, dtypes.stored(dtype))))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Where a compile-time value is found in a tensor argument."""
+
+    parameter: str
+    attribute: str  # "shape", "stride" or "dtype"
+    axis: int | None = None  # None for all of it
+    scale: int = 1  # logical elements to one of the tensor's
+
+    def of(self, tensor: Any) -> Any:
+        whole = tensor.stride() if self.attribute == "stride" else getattr(tensor, self.attribute)
+        return whole if self.axis is None else whole[self.axis] * self.scale
+
+
+class _Guess(int):
+    """Stands for a `T.const` size until an annotation shows where its value is to be found."""
+
+    name: str
+
+
+class Restart(BaseException):
+    """Sizes that were guessed are now known."""
+
+
+class FunctionTrace(Trace):
+    """A trace, with the parameters of its function.
+
+    In an eager call `T.const` must give an int before any annotation has said which. So it guesses; once the
+    annotations have placed each guess in some tensor, the function is run again with the true values.
+    """
+
+    def __init__(self, name: str, location: Location, arguments: Mapping[str, Any] | None = None) -> None:
+        super().__init__(name, location)
+        self.arguments = arguments  # those of an eager call
+        self.sizes: dict[str, int] = {}
+        self.readings: dict[Reading, None] = {}
+        self.guesses: dict[str, Location] = {}
+        self.asked: set[str] = set()
+        self.parameters: dict[str, ir.Buffer | ir.Var] = {}
+
+    def size(self, name: str) -> int:
+        self.asked.add(name)
+        if name in self.sizes:
+            return self.sizes[name]
+        guess = _Guess(256)
+        guess.name = name
+        self.guesses[name] = here()
+        return guess
+
+    def before_launch(self) -> None:
+        for name, location in self.guesses.items():
+            raise ShapeError(
+                f"the size {name} is unknown: it must stand alone as a dimension or stride of a tensor argument, "
+                f"or be given as in `.compile({name}=...)`",
+                location,
+            )
+
+    def parameter(self, name: str, annotation: Any, location: Location) -> Any:
+        """What the function's body sees for a run-time parameter."""
+        if name in self.parameters:
+            raise mistake(f"{name} has already been declared")
+        if isinstance(annotation, Tensor):
+            self._place_guesses(name, annotation)
+            array = annotation.array(name, location)
+            self.parameters[name] = array.buffer
+            return array
+        self.parameters[name] = ir.var(name, dtypes.stored(annotation))
+        return wrap(self.parameters[name])
+
+    def _place_guesses(self, name: str, annotation: Tensor) -> None:
+        tensor = (self.arguments or {}).get(name)
+        if not hasattr(tensor, "shape"):
+            return
+        rank, packing = len(annotation.shape), 2 if annotation.dtype.bits < 8 else 1
+        if len(tensor.shape) != rank:  # type: ignore[union-attr]
+            raise mistake(
+                f"{name} is declared with {rank} dimension(s), but has shape {tuple(tensor.shape)}", ShapeError
+            )  # type: ignore[union-attr]
+        had_guesses = bool(self.guesses)
+        for attribute, sizes in (("shape", annotation.shape), ("stride", annotation.strides or [])):
+            for axis, size in enumerate(sizes):
+                if isinstance(size, _Guess) and self.guesses.pop(size.name, None):
+                    is_scaled = (axis == rank - 1) == (attribute == "shape")
+                    reading = Reading(name, attribute, axis, packing if is_scaled else 1)
+                    self.readings[reading], self.sizes[size.name] = None, int(reading.of(tensor))
+        if had_guesses and not self.guesses:
+            raise Restart
+
+
+def function_trace(what: str) -> FunctionTrace:
+    trace = current(what)
+    assert isinstance(trace, FunctionTrace)
+    if trace.launch is not None:
+        raise mistake(f"{what} must come before `with T.Kernel(...)`, not inside it")
+    return trace
+
+
+def is_parameter_annotation(annotation: Any) -> bool:
+    return isinstance(annotation, Tensor | dtypes.dtype)
+
+
+def declare(annotation: Any, name: str) -> Any:
+    """The name's contents after a bare annotation in the body."""
+    if not is_parameter_annotation(annotation):
+        raise mistake(f"{name} must be annotated with T.Tensor(shape, dtype) or a dtype, not {describe(annotation)}")
+    return bind(function_trace(f"the declaration of {name}").parameter(name, annotation, here()), name, UNBOUND)
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """In an eager function, a size taken from the tensors as a Python int. Each new value recompiles."""
+    trace = function_trace("T.const")
+    if trace.arguments is None:
+        raise mistake(
+            "T.const is for a @tilecore.jit function that holds T.Kernel itself; here use T.dynamic or an int"
+        )
+    return _for_each_name(name, trace.size)
+
+
+def empty(*shape: Any, dtype: Any = None) -> Array:
+    """An output, allocated by each call: `T.empty((M, N), dtype)` or `T.empty(M, N, dtype=dtype)`. Return it."""
+    if dtype is None and len(shape) == 2 and (isinstance(shape[0], tuple | list) or isinstance(shape[1], str)):
+        shape, dtype = shape[:1], shape[1]
+    trace = function_trace("T.empty")
+    array = Tensor(shape[0] if len(shape) == 1 else shape, dtype or "float32").array(UNNAMED, here())
+    trace.outputs.append(array.buffer)
+    return array
+
+
+def make_tensor(p: Integer, shape: Shape, dtype: Any = "float32", strides: Sequence[Integer] | None = None) -> Array:
+    """The tensor that begins at a raw address: a `T.ptr` parameter, or an element of a table of them."""
+    trace, address = current("T.make_tensor"), as_value(p)
+    if address.kind not in ("int64", "uint64"):
+        raise mistake(f"T.make_tensor takes a T.ptr, not {describe(address)}")
+    annotation = Tensor(shape, dtype) if strides is None else StridedTensor(shape, strides, dtype)
+    array = annotation.array(UNNAMED, here())
+    trace.add(ir.Declare(array.buffer, convert(address, INT64).use(), location=here()))
+    return array

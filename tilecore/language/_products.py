@@ -1,0 +1,95 @@
+"""T.gemm."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from .. import ir
+from ..errors import ShapeError
+from ._arrays import Slice, Tile, as_slice, is_one
+from ._trace import here, mistake, whole_block
+from ._values import Scalar, condition
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How the warps would best divide a product's result: both ways, by rows, or by columns. Results do not change."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
+
+
+def _matrix(operand: Any, role: str, scopes: tuple[str, ...]) -> Slice:
+    box = as_slice(operand, f"{role} of T.gemm")
+    if box.space not in scopes:
+        advice = "T.copy it to a T.alloc_shared tile first" if len(scopes) > 1 else "use T.alloc_fragment"
+        raise mistake(f"{role} of T.gemm must be {' or '.join(scopes)}, but {box.name} is {box.space}; {advice}")
+    lengths = list(box.lengths)
+    for axis in box.axes:
+        if is_one(lengths[axis]) and sum(length is not None for length in lengths) > 2:
+            lengths[axis] = None
+    matrix = replace(box, lengths=tuple(lengths))
+    if len(matrix.shape) != 2:
+        raise mistake(f"{role} of T.gemm must be a matrix, not {box}", ShapeError)
+    return matrix
+
+
+def _check_dtypes(a: Slice, b: Slice, c: Slice) -> None:
+    kinds = a.kind, b.kind
+    if all(kind.is_float for kind in kinds):
+        fits = (a.kind == b.kind or max(a.kind.bits, b.kind.bits) <= 8) and c.kind.is_float and c.kind.bits >= 16
+    else:
+        fits = all(kind.is_integer for kind in kinds) and a.kind.bits == b.kind.bits and c.kind in ("int32", "int64")
+    if not fits:
+        raise mistake(
+            f"T.gemm cannot multiply {a.name} ({a.dtype}) by {b.name} ({b.dtype}) into {c.name} ({c.dtype}); the "
+            "operands need one dtype (T.copy converts), and the result a float of 16 bits or more, or int32 for integers"
+        )
+
+
+def gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    mbar: None = None,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """`C += op(A) @ op(B)`, or `C = op(A) @ op(B)` where `clear_accum`, which may be run-time, holds.
+
+    A and B are shared tiles or fragments, and C is a fragment. float32 operands are multiplied as TF32 where the
+    target has it.
+    """
+    trace = whole_block("T.gemm")
+    if mbar is not None:
+        raise mistake("T.gemm's mbar is not supported; leave it out, as the result is ready for the next statement")
+    if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
+        raise mistake(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
+    a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
+    c = _matrix(C, "C", ("fragment",))
+    left, right, result = (box.region("T.gemm") for box in (a, b, c))
+    rows, depth = left.shape[:: -1 if transpose_A else 1]
+    other_depth, columns = right.shape[:: -1 if transpose_B else 1]
+    sides = f"{a}{' transposed' * bool(transpose_A)} by {b}{' transposed' * bool(transpose_B)}"
+    if depth != other_depth:
+        hint = f"; transpose_B={not transpose_B} would fit" if depth == columns else ""
+        raise mistake(
+            f"T.gemm cannot multiply {sides}: K is {depth} in one and {other_depth} in the other{hint}", ShapeError
+        )
+    if result.shape != (rows, columns):
+        raise mistake(f"T.gemm of {sides} gives {(rows, columns)}, but the result is {c}", ShapeError)
+    _check_dtypes(a, b, c)
+    if result.buffer.root in (left.buffer.root, right.buffer.root):
+        raise mistake(f"{c.name} is both an operand and the result of T.gemm; copy it to another fragment first")
+    clear, asks_tf32 = condition(clear_accum).held().use(), "tfloat32" in (a.dtype, b.dtype)
+    flags = bool(transpose_A), bool(transpose_B)
+    trace.add(ir.Gemm(left, right, result, *flags, clear, _POLICIES[policy], asks_tf32, location=here()))

@@ -1,0 +1,190 @@
+"""Reducers: fragments that many iterations of a T.Parallel may update.
+
+An update is first recorded as an Atomic on the fragment. When its loop closes it is turned into legal code. For
+`r[i] += x` in a loop over (i, j), each iteration keeps its own term in a fragment of the loop's shape, which is
+then reduced along j. For other indices, the terms are combined atomically in shared memory.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .. import ir
+from ..errors import ProgramError
+from . import dtypes
+from ._arrays import Array, Element, Slice, as_element
+from ._build import allocate, each
+from ._copies import copy, fill
+from ._memory import Shape, tile_shape
+from ._reductions import combine, identity
+from ._trace import here, in_kernel, mistake, whole_block
+from ._values import Scalar, as_value, convert, describe, wrap
+
+_OPS: dict[str, Any] = {
+    "sum": "add",
+    "max": "max",
+    "min": "min",
+    "bitand": "bitand",
+    "bitor": "bitor",
+    "bitxor": "bitxor",
+}
+_REDUCTIONS: dict[str, Any] = {atomic: op for op, atomic in _OPS.items()}
+
+
+class Reducer(Array):
+    op: str
+    is_accumulating = True
+
+    def on_fill(self) -> None:
+        self.is_accumulating = True
+
+    def update(self, element: Element, term: Any) -> None:
+        trace = in_kernel()
+        if trace.parallel is None:
+            raise mistake(f"the reducer {self.name} can be updated only inside T.Parallel")
+        value = convert(term, self.buffer.dtype).use()
+        trace.add(ir.Atomic(_OPS[self.op], self.use(), element.exprs(), value, location=here()))
+
+    def write(self, element: Element, value: Any) -> None:
+        """The old form of an update: `r[i] += x`, or `r[i] = T.max(r[i], x)`."""
+        expr = _uncast(as_value(value).use())
+        if not self.is_accumulating or not any(ir.buffer_of(load) is self.buffer for load in ir.loads_in(expr)):
+            element.store(value)
+            return
+        own, op = element.load().use(), ir.op_of(expr)
+        if self.op == "sum" and op == "sub" and ir.same(_uncast(ir.operands(expr)[0]), own):
+            self.update(element, -wrap(ir.operands(expr)[1]))
+            return
+        if op == _OPS[self.op] or (op, self.op) in (("and", "bitand"), ("or", "bitor")):
+            for one, other in (ir.operands(expr), ir.operands(expr)[::-1]):
+                if ir.same(_uncast(one), own):
+                    self.update(element, wrap(other))
+                    return
+        raise mistake(f"{self.name} is a '{self.op}' reducer, so until T.finalize_reducer that is its only update")
+
+
+def _uncast(expr: ir.Expr) -> ir.Expr:
+    return _uncast(ir.operands(expr)[0]) if ir.op_of(expr) == "cast" else expr
+
+
+def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:
+    """An accumulator that many T.Parallel iterations may update. `op` is sum, max, min, bitand, bitor or bitxor.
+
+    Start it with `T.reducer_init` or `T.fill`, update it with `T.reducer_update(r[i], x)` or `r[i] += x`, and call
+    `T.finalize_reducer` before reading it. `replication` is a hint.
+    """
+    kind = dtypes.stored(dtype)
+    if op not in _OPS or (op.startswith("bit") and kind.is_float):
+        ops = [name for name in _OPS if not (name.startswith("bit") and kind.is_float)]
+        raise mistake(f"the op of a {kind} reducer is one of {', '.join(ops)}, not {op!r}")
+    fragment = allocate(tile_shape(shape), kind, "fragment")
+    reducer = Reducer(fragment.buffer, dtype, fragment.frame)
+    reducer.op = op
+    return reducer
+
+
+def _reducer(thing: Any, operation: str) -> Reducer:
+    if not isinstance(thing, Reducer):
+        raise mistake(f"{operation} takes a buffer made by T.alloc_reducer, not {describe(thing)}")
+    return thing
+
+
+def reducer_init(r: Array, init: Scalar | None = None) -> None:
+    """Start a reducer at its identity, or at `init`, which counts once."""
+    reducer = _reducer(r, "T.reducer_init")
+    fill(reducer, identity(reducer.op, reducer.buffer.dtype) if init is None else init)
+
+
+def reducer_update(element: Any, value: Scalar) -> None:
+    """Combine `value` into an element of a reducer, as in `T.reducer_update(r[i], x)`."""
+    place = as_element(element, "what T.reducer_update updates")
+    _reducer(place.array, "T.reducer_update").update(place, value)
+
+
+def finalize_reducer(r: Array, dst: Array | None = None, batch: int = 1) -> None:
+    """End a reducer's updates, so that it can be read. With `dst`, copy the result there."""
+    whole_block("T.finalize_reducer")
+    _reducer(r, "T.finalize_reducer").is_accumulating = False
+    if dst is not None:
+        copy(r, dst)
+
+
+def with_updates_combined(loop: ir.Parallel) -> None:
+    """Records a user's T.Parallel, with the code around it that its reducers need."""
+    atomics = [stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Atomic)]
+    updates = [stmt for stmt in atomics if stmt.buffer.scope == "fragment"]
+    if updates:
+        reducers = {update.buffer for update in updates}
+        for stmt in ir.walk(loop.body):
+            for access in ir.own_accesses(stmt):
+                if access.buffer.root in reducers and not access.atomic:
+                    message = f"the reducer {access.buffer.name} is used in the loop that updates it; finalize it first"
+                    raise ProgramError(message, stmt.location)
+    plans = {update: _Terms(loop, update) if _keeps_axes(loop, update) else _Table(update) for update in updates}
+    if plans:
+        body = ir.rewrite(loop.body, lambda stmt: [plans[stmt].update] if stmt in plans else None)
+        loop = dataclasses.replace(loop, body=body)
+    in_kernel().add(loop)
+    for plan in plans.values():
+        plan.finish()
+
+
+def _keeps_axes(loop: ir.Parallel, update: ir.Atomic) -> bool:
+    """Whether the indices are constants and distinct loop variables, in the loop's order."""
+    if not all(isinstance(extent, int) for extent in loop.extents):
+        return False
+    axes = {variable: axis for axis, variable in enumerate(loop.vars)}
+    kept = []
+    for index, size in zip(update.indices, update.buffer.shape, strict=True):
+        if ir.value_of(index) is None:
+            if ir.op_of(index) != "var" or index not in axes or loop.extents[axes[index]] > size:
+                return False
+            kept.append(axes[index])
+    return kept == sorted(set(kept))
+
+
+class _Terms:
+    def __init__(self, loop: ir.Parallel, update: ir.Atomic) -> None:
+        self.op, kind = _REDUCTIONS[update.op], update.buffer.dtype
+        self.terms = allocate(loop.extents, kind, "fragment", f"{update.buffer.name}_terms")
+        fill(self.terms, identity(self.op, kind))
+        own = self.terms.at(*map(wrap, loop.vars))
+        value = combine(self.op, own.load(), wrap(update.value).unbound()).unbound().use()
+        self.update = ir.Store(self.terms.buffer, loop.vars, value, location=update.location)
+        extents = dict(zip(loop.vars, loop.extents, strict=True))
+        is_constant = [ir.value_of(index) is not None for index in update.indices]
+        pairs = list(zip(update.indices, is_constant, strict=True))
+        origin = tuple(wrap(index if fixed else 0) for index, fixed in pairs)
+        self.target = Slice(
+            Array(update.buffer), origin, tuple(None if fixed else extents[index] for index, fixed in pairs)
+        )
+        kept = {index for index, fixed in pairs if not fixed}
+        self.dropped = [axis for axis, variable in enumerate(loop.vars) if variable not in kept]
+
+    def finish(self) -> None:
+        source = self.terms.whole()
+        if not self.dropped:
+            _combine_into(self.op, self.target, source)
+        for axis in reversed(self.dropped):
+            is_last, shape = axis == self.dropped[0], (*source.shape[:axis], *source.shape[axis + 1 :])
+            result = self.target if is_last else allocate(shape, source.kind, "fragment", source.name).whole()
+            regions = source.region("a reducer"), result.region("a reducer")
+            in_kernel().add(ir.Reduce(self.op, *regions, axis, not is_last, location=self.update.location))
+            source = result
+
+
+class _Table:
+    def __init__(self, update: ir.Atomic) -> None:
+        self.op, self.target, kind = _REDUCTIONS[update.op], Array(update.buffer).whole(), update.buffer.dtype
+        self.table = allocate(update.buffer.static_shape, kind, "shared", f"{update.buffer.name}_table")
+        fill(self.table, identity(self.op, kind))
+        self.update = dataclasses.replace(update, buffer=self.table.buffer)
+
+    def finish(self) -> None:
+        _combine_into(self.op, self.target, self.table.whole())
+
+
+def _combine_into(op: str, target: Slice, source: Slice) -> None:
+    with each(target.shape, f"update {target.name}") as position:
+        target.at(position).store(combine(op, target.at(position).load(), source.at(position).load()))

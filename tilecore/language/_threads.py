@@ -1,0 +1,178 @@
+"""Code that each thread runs for itself: barriers, checks, printing, random numbers and the user's own functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import ir
+from . import dtypes
+from ._arrays import Array, Element, Storage, Tile, as_element, as_slice
+from ._build import Outcome, each, instruction
+from ._launch import get_block_binding, get_thread_binding, get_thread_extent
+from ._trace import current, emit, here, in_kernel, launch, mistake, whole_block
+from ._values import INT64, UINT64, Integer, NotScalar, Scalar, Value, as_index, as_value, convert, exact, static_int
+from ._values import condition as as_condition
+
+
+def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
+    """Wait for every thread of the block, or at barrier `barrier_id` for `arrive_count` threads.
+
+    The compiler places the barriers that shared memory needs, so few programs need this.
+    """
+    trace, threads = whole_block("T.sync_threads"), launch().threads
+    number = 0 if barrier_id is None else static_int(barrier_id, "barrier_id", 0)
+    count = None if arrive_count is None else static_int(arrive_count, "arrive_count", 1)
+    if number > 15:
+        raise mistake(f"barrier_id must be from 0 to 15, not {number}")
+    if count is not None and count != threads and (count > threads or count % 32):
+        raise mistake(f"arrive_count must be a multiple of 32 and at most the block's {threads} threads, not {count}")
+    trace.add(ir.Barrier(number, None if count == threads else count, location=here()))
+
+
+def sync_grid() -> None:
+    """Wait for every thread of the grid. All its blocks must fit on the device at once."""
+    trace = whole_block("T.sync_grid")
+    trace.annotations.cooperative = True
+    trace.add(ir.Call("sync_grid", location=here()))
+
+
+def assume(cond: Scalar) -> None:
+    """Promise that a condition holds from here to the end of the enclosing block."""
+    test = as_condition(cond)
+    if test.constant is None:
+        current("T.assume").add(ir.Assume(test.use(), location=here()))
+    elif not test.constant:
+        raise mistake("this assumption is false at compile time")
+
+
+def evaluate(expr: Any) -> None:
+    """Use an expression as a statement. Whatever effect it has was recorded when it was built."""
+
+
+def device_assert(condition: Scalar, msg: str = "", no_stack_info: bool = False) -> None:
+    """Stop the kernel, with `msg`, unless the condition holds."""
+    test = as_condition(condition)
+    if not test.constant:
+        current("T.device_assert").add(ir.Call("assert", (test.use(),), (str(msg),), location=here()))
+
+
+def print(obj: Any = None, msg: str = "") -> None:
+    """Print from the device: a scalar or a private array by each thread, and any other buffer once for the block."""
+    in_kernel("T.print")
+    if isinstance(obj, str):
+        obj, msg = None, f"{obj} {msg}".strip()
+    prefix = f"{msg}: " if msg else ""
+    if obj is None:
+        emit(ir.Call("print", (), (msg,), location=here()))
+    elif not isinstance(obj, NotScalar):
+        emit(ir.Call("print", (exact(obj),), (prefix, ""), location=here()))
+    else:
+        box = as_slice(obj, "what is printed")
+        with each(box.shape, f"print {box.name}", per_thread=box.space == "local") as position:
+            place = box.at(position)
+            texts = (f"{prefix}{box.name}[", *[", "] * (len(place.indices) - 1), "] = ", "")
+            emit(ir.Call("print", (*place.exprs(), place.load().use()), texts, location=here()))
+
+
+def dp4a(A: Tile, B: Tile, C: Tile) -> None:
+    """Add the dot product of four int8, starting at the elements A and B, to the int32 element C."""
+    a, b, c = (as_element(operand, "an operand of T.dp4a") for operand in (A, B, C))
+    for place, wanted in ((a, "int8"), (b, "int8"), (c, "int32")):
+        if place.array.dtype != wanted:
+            raise mistake(f"T.dp4a takes int8, int8 and int32, but {place.array.name} is {place.array.dtype}")
+    if all(place.array.buffer.scope in ("local", "shared") for place in (a, b, c)):
+        emit(ir.Call("dp4a", (a.ref("r"), b.ref("r"), c.ref("rw")), location=here()))
+        return
+    # A fragment has no addresses, and each element of a tensor has its own bounds check.
+    terms = [
+        convert(_further(a, offset).load(), c.array.buffer.dtype) * _further(b, offset).load() for offset in range(4)
+    ]
+    c.store(sum(terms, c.load()))
+
+
+def _further(place: Element, offset: Integer) -> Element:
+    """The element so many after another, in row-major order."""
+    if isinstance(offset, int) and offset == 0:
+        return place
+    if not place.indices:
+        raise mistake(f"{place.array.name} is a single variable, with no elements after it")
+    return Element(place.array, (*place.indices[:-1], place.indices[-1] + as_index(offset, "an offset")))
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """An address for `T.call_extern`."""
+
+    place: Element
+    mode: ir.Mode
+
+
+def access_ptr(
+    base: Tile, access_type: str = "r", *extents: Integer, offset: Integer = 0, extent: Any = None
+) -> Pointer:
+    """The address of a buffer or an element, for `T.call_extern`. `access_type` is "r", "w" or "rw"."""
+    modes: dict[Any, ir.Mode] = {"r": "r", "w": "w", "rw": "rw", "wr": "rw", 1: "r", 2: "w", 3: "rw"}
+    if access_type not in modes:
+        raise mistake(f"access_type is 'r', 'w' or 'rw', not {access_type!r}")
+    place = as_element(base, "the operand of T.access_ptr")
+    return Pointer(_further(place, offset), modes[access_type])
+
+
+def address_of(element: Tile) -> Pointer:
+    """The address of an element, for a `T.call_extern` that may read or write through it."""
+    return access_ptr(element, "rw")
+
+
+def _argument(thing: Any) -> Any:
+    if isinstance(thing, Storage) and isinstance(thing.owner, Array):
+        thing = thing.owner
+    if isinstance(thing, NotScalar):
+        thing = access_ptr(thing, "rw")  # type: ignore[arg-type]
+    return thing.place.ref(thing.mode) if isinstance(thing, Pointer) else exact(thing)
+
+
+def call_extern(*arguments: Any, dtype: Any = None) -> Any:
+    """Call a function from `T.import_source`: `(dtype, name, *args)` or `(name, *args, dtype=dtype)`.
+
+    The arguments are scalars and `T.access_ptr` addresses.
+    """
+    if dtype is None and len(arguments) > 1 and isinstance(arguments[1], str):
+        dtype, *arguments = arguments  # type: ignore[assignment]
+    if not arguments or not isinstance(arguments[0], str):
+        raise mistake("T.call_extern takes the result's dtype, the function's name, and then its arguments")
+    emit(ir.Call("extern", tuple(map(_argument, arguments[1:])), (str(arguments[0]),), location=here()))
+    return None if dtype in (None, "", "void") else Outcome("returned", dtypes.stored(dtype))
+
+
+def rng_init(
+    seed: Integer, seq: Integer | None = None, off: Integer = 0, generator: str = "curandStatePhilox4_32_10_t"
+) -> None:
+    """Seed this thread's random numbers, as `curand_init` does. `seq` defaults to the thread's global x index."""
+    state = launch("T.rng_init")
+    if generator != "curandStatePhilox4_32_10_t":
+        raise mistake(f"the only generator is 'curandStatePhilox4_32_10_t', not {generator!r}")
+    if seq is None:
+        seq = convert(get_block_binding(), INT64) * get_thread_extent() + get_thread_binding()
+    state.has_rng = True
+    emit(
+        ir.Call("rng_init", tuple(convert(as_value(part), UINT64).use() for part in (seed, seq, off)), location=here())
+    )
+
+
+def _draw(distribution: str, dtype: str) -> Value:
+    if not launch("drawing a random number").has_rng:
+        raise mistake("T.rng_init must come before the kernel's first random number")
+    return instruction("rng_next", (), (distribution,), ir.dtype(dtype))
+
+
+def rng_rand() -> Value:
+    """This thread's next random uint32."""
+    return _draw("bits", "uint32")
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Value:
+    """This thread's next random float of 32 or 64 bits: "uniform" in (0, 1], or standard "normal"."""
+    if bit not in (32, 64) or dist not in ("uniform", "normal"):
+        raise mistake(f"bit is 32 or 64, and dist 'uniform' or 'normal', not {bit!r} and {dist!r}")
+    return _draw(dist, f"float{bit}")

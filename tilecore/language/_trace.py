@@ -1,0 +1,205 @@
+"""The state of one run of a user's function: the statements recorded so far, and the blocks that are open."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .. import ir
+from ..errors import Location, ProgramError, TilecoreWarning
+
+_OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+clock = itertools.count(1)
+
+FrameKind = Literal["program", "kernel", "branch", "loop", "parallel"]
+
+
+class NoProgramError(ProgramError):
+    """A statement of the language was used while no function was being traced."""
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OUR_FILES)
+
+
+def here() -> Location:
+    """The line that the user's code is at."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def mistake(message: str, kind: type[ProgramError] = ProgramError) -> ProgramError:
+    return kind(message, here())
+
+
+def warn(message: str) -> None:
+    location = here()
+    warnings.warn_explicit(message, TilecoreWarning, location.file, location.line)
+
+
+@dataclass(eq=False)
+class Frame:
+    """A body under construction."""
+
+    kind: FrameKind
+    parent: Frame | None
+    location: Location
+    opened_at: int = field(default_factory=lambda: next(clock))
+    is_open: bool = True
+    alternative: Frame | None = None  # of an `if` body: its `else` body
+    statements: list[ir.Stmt] = field(default_factory=list)
+    # A Let is added when its value is first used, but goes where the value was made: before the statement so numbered.
+    lets: dict[int, dict[Hashable, ir.Let]] = field(default_factory=dict)
+
+    def outward(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
+
+    def body(self) -> ir.Body:
+        body: list[ir.Stmt] = []
+        for position, stmt in enumerate(self.statements):
+            body += [*self.lets.get(position, {}).values(), stmt]
+            if isinstance(stmt, ir.Jump):
+                return tuple(body)
+        return (*body, *self.lets.get(len(self.statements), {}).values())
+
+    def __str__(self) -> str:
+        what = {"branch": "run-time `if`", "parallel": "T.Parallel loop", "kernel": "T.Kernel"}.get(
+            self.kind, self.kind
+        )
+        return f"the {what} at line {self.location.line}"
+
+
+@dataclass(eq=False)
+class Annotations:
+    """What the user has said about a kernel as a whole."""
+
+    layouts: dict[ir.Buffer, ir.IndexMap | ir.ThreadMap] = field(default_factory=dict)
+    safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
+    panel: tuple[int, Literal["row", "column"]] | None = None
+    cooperative: bool = False
+
+
+@dataclass(eq=False)
+class Launch:
+    """The T.Kernel that is open."""
+
+    frame: Frame
+    grid: tuple[ir.Expr, ...]  # as many as the user gave
+    block_vars: tuple[ir.Var, ir.Var, ir.Var]
+    thread_shape: tuple[int, int, int]
+    thread_var: ir.Var
+    has_rng: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.thread_shape[0] * self.thread_shape[1] * self.thread_shape[2]
+
+
+class Trace:
+    def __init__(self, name: str, location: Location) -> None:
+        self.name = name
+        self.root = self.frame = Frame("program", None, location)  # its statements open every later kernel
+        self.epoch = 0  # changes whenever memory may have changed
+        self.launch: Launch | None = None
+        self.macro_depth = 0
+        self.annotations = Annotations()
+        self.kernels: list[ir.Kernel] = []
+        self.outputs: list[ir.Buffer] = []
+        self.workspaces: list[ir.Buffer] = []
+        self.sources: list[str] = []
+        self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
+        self._facts = ir.Facts()
+        self._ranges: list[tuple[ir.Var, ir.Expr | int]] = []
+
+    def before_launch(self) -> None:
+        """Called when the parameters must all have been declared."""
+
+    def open(self, kind: FrameKind) -> Frame:
+        self.frame = Frame(kind, self.frame, here())
+        if kind != "branch":  # a later statement of a loop's body comes before the next pass
+            self.epoch += 1
+        return self.frame
+
+    def close(self, frame: Frame) -> ir.Body:
+        if frame is not self.frame or frame.parent is None:
+            raise mistake(
+                f"{self.frame} was left by an exception; a kernel cannot catch one from run-time control flow"
+            )
+        frame.is_open = False
+        self.frame = frame.parent
+        return frame.body()
+
+    def add(self, stmt: ir.Stmt) -> None:
+        self.frame.statements.append(stmt)
+        self.epoch += 1
+
+    @property
+    def control(self) -> Frame | None:
+        """The innermost run-time `if` or loop."""
+        return None if self.frame.kind in ("program", "kernel") else self.frame
+
+    @property
+    def parallel(self) -> Frame | None:
+        """The innermost T.Parallel."""
+        return next((frame for frame in self.frame.outward() if frame.kind == "parallel"), None)
+
+    def counter(self, name: str, extent: ir.Expr | int) -> ir.Var:
+        """A new variable that runs from 0 to extent - 1."""
+        variable = ir.var(name, "int32" if isinstance(extent, int) else ir.dtype_of(extent))
+        self._ranges.append((variable, extent))
+        return variable
+
+    @property
+    def facts(self) -> ir.Facts:
+        for variable, extent in self._ranges:
+            if ir.value_of(extent) is None or ir.value_of(extent) > 0:
+                self._facts.bind_range(variable, extent)
+        self._ranges.clear()
+        return self._facts
+
+
+active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current(what: str = "this") -> Trace:
+    trace = active.get()
+    if trace is None:
+        raise mistake(f"{what} can only be used inside a @T.prim_func or a @tilecore.jit function", NoProgramError)
+    return trace
+
+
+def in_kernel(what: str = "this statement") -> Trace:
+    trace = current(what)
+    if trace.launch is None:
+        raise mistake(f"{what} must be inside `with T.Kernel(...)`")
+    return trace
+
+
+def launch(what: str = "this statement") -> Launch:
+    found = in_kernel(what).launch
+    assert found is not None
+    return found
+
+
+def whole_block(what: str) -> Trace:
+    """The trace, where all the threads of a block are to do something together."""
+    trace = in_kernel(what)
+    if trace.parallel is not None:
+        raise mistake(f"{what} needs the whole block, so it cannot be inside {trace.parallel}; move it out of the loop")
+    return trace
+
+
+def emit(stmt: ir.Stmt) -> None:
+    in_kernel().add(stmt)

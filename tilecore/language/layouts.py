@@ -1,0 +1,168 @@
+"""Layouts that a user fixes by hand."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import ir
+from ..errors import ShapeError
+from ._arrays import Array, is_same, shape_text
+from ._memory import Shape, listed
+from ._trace import current, launch, mistake
+from ._values import Scalar, as_index, convert, describe, static_int, wrap
+
+__all__ = ["Fragment", "Layout", "annotate_layout", "annotate_safe_value", "make_swizzled_layout"]
+
+_MOST_ENUMERATED = 1 << 18
+
+
+def _evaluated(function: Callable[..., Any], variables: Sequence[ir.Var], what: str) -> tuple[ir.Expr, ...]:
+    try:
+        inspect.signature(function).bind(*variables)
+    except TypeError:
+        raise mistake(f"the function of {what} must take {len(variables)} indices", ShapeError) from None
+    values = [as_index(item, f"what {what} gives") for item in listed(function(*map(wrap, variables)))]
+    for value in values:
+        if not value.is_index:
+            raise mistake(f"{what} must be integer arithmetic on its indices, not `{value}`")
+    return tuple(value.use() for value in values)
+
+
+def _tables(exprs: Sequence[ir.Expr], variables: Sequence[ir.Var], shape: Sequence[Any]) -> list[Any] | None:
+    """The expressions' values at every position, where there are few enough to list."""
+    if not all(isinstance(size, int) for size in shape) or not 0 < math.prod(shape) <= _MOST_ENUMERATED:
+        return None
+    if any(ir.free_vars(expr) - set(variables) for expr in exprs):
+        return None
+    grid = dict(zip(variables, np.indices(shape), strict=True))
+    return [np.broadcast_to(ir.evaluate(expr, grid), shape).ravel() for expr in exprs]
+
+
+class Layout:
+    """Where each element is stored: `forward_fn` maps its indices to a list of physical indices.
+
+    On a shared tile it is only a hint. On a global tensor it changes where the elements are.
+    """
+
+    def __init__(self, shape: Shape, forward_fn: Callable[..., Any]) -> None:
+        self.shape = listed(shape)
+        self._indices = tuple(ir.var(f"i{axis}") for axis in range(len(self.shape)))
+        self._position = _evaluated(forward_fn, self._indices, "T.Layout")
+
+    def _check_shape(self, shape: Sequence[Any], subject: str) -> None:
+        if len(shape) != len(self.shape) or not all(map(is_same, shape, self.shape)):
+            message = f"a layout of shape {shape_text(self.shape)} does not fit {subject} {shape_text(shape)}"
+            raise mistake(message, ShapeError)
+
+    def _for_array(self, array: Array) -> ir.IndexMap | ir.ThreadMap:
+        if array.buffer.scope == "fragment":
+            raise mistake(f"{array.name} is a fragment, so its layout must be a T.Fragment")
+        self._check_shape(array.shape, array.name)
+        if (tables := _tables(self._position, self._indices, array.shape)) is not None:
+            if min(table.min() for table in tables) < 0:
+                raise mistake(f"the layout of {array.name} gives a negative index")
+            sizes = [int(table.max()) + 1 for table in tables]
+            offsets = np.ravel_multi_index(tables, sizes)
+            if np.unique(offsets).size != offsets.size:
+                raise mistake(f"the layout of {array.name} puts two elements in one place")
+            if array.buffer.scope == "global" and math.prod(sizes) > offsets.size:
+                raise mistake(
+                    f"the layout of {array} needs an array of {shape_text(sizes)}, which is larger", ShapeError
+                )
+        return ir.IndexMap(self._indices, self._position)
+
+
+class Fragment(Layout):
+    """Which thread holds each element of a fragment, or runs each iteration of a loop.
+
+    `forward_fn` maps indices to (thread, slot), or `forward_thread_fn` to the thread alone. With `replicate` above 1
+    they also take the number of the copy. The compiler chooses the slots.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        function = forward_fn or forward_thread_fn
+        if function is None:
+            raise mistake("T.Fragment needs forward_fn or forward_thread_fn")
+        self.shape = [static_int(size, "the size of a T.Fragment", 1) for size in listed(shape)]
+        indices, replica = tuple(ir.var(f"i{axis}") for axis in range(len(self.shape))), ir.var("replica")
+        replicas = static_int(replicate, "replicate", 1)
+        thread = _evaluated(function, (*indices, replica) if replicas > 1 else indices, "T.Fragment")[0]
+        if ir.free_vars(thread) - {*indices, replica}:
+            raise mistake("the thread that T.Fragment gives must depend on its indices alone")
+        self._map = ir.ThreadMap(indices, replica, replicas, thread)
+
+    def for_shape(self, shape: Sequence[Any], subject: str) -> ir.ThreadMap:
+        self._check_shape(shape, subject)
+        found, threads = self._map, launch("a T.Fragment").threads
+        tables = _tables([found.thread], (*found.indices, found.replica), (*self.shape, found.replicas))
+        if tables is not None and not 0 <= tables[0].min() <= tables[0].max() < threads:
+            span = f"{tables[0].min()} to {tables[0].max()}"
+            raise mistake(f"the layout of {subject} uses threads {span}, but the block has {threads}", ShapeError)
+        return found
+
+    def _for_array(self, array: Array) -> ir.ThreadMap:
+        if array.buffer.scope != "fragment":
+            raise mistake(f"{array.name} is {array.buffer.scope}, so its layout must be a T.Layout, not a T.Fragment")
+        return self.for_shape(array.shape, array.name)
+
+
+class _Swizzled:
+    """Asks for what shared tiles get anyway."""
+
+
+def make_swizzled_layout(buffer: Array, k_major: bool = True, allow_pad: bool = True) -> Any:
+    """A shared layout free of bank conflicts. The compiler picks one for every tile, so this changes nothing."""
+    return _Swizzled()
+
+
+def make_mma_swizzle_layout(shared_buf: Array, is_smooth: bool = False) -> Any:
+    """The same as `make_swizzled_layout`."""
+    return _Swizzled()
+
+
+def _arrays(mapping: Any, operation: str) -> Mapping[Array, Any]:
+    if not isinstance(mapping, Mapping):
+        raise mistake(f"{operation} takes a dict whose keys are buffers, not {describe(mapping)}")
+    for key in mapping:
+        if not isinstance(key, Array):
+            raise mistake(f"the keys of {operation} must be whole buffers, not {describe(key)}")
+    return mapping
+
+
+def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
+    """Fix the layouts of buffers for this kernel: a `T.Fragment` for a fragment, else a `T.Layout` or its function."""
+    layouts = current("T.annotate_layout").annotations.layouts
+    for array, layout in _arrays(layout_map, "T.annotate_layout").items():
+        if isinstance(layout, _Swizzled):
+            if array.buffer.scope == "global":
+                raise mistake(f"a swizzled layout is for shared memory, but {array.name} is global")
+            continue
+        if callable(layout):
+            layout = Layout(array.shape, layout)
+        if not isinstance(layout, Layout):
+            raise mistake(f"the layout of {array.name} must be a T.Layout or a T.Fragment, not {describe(layout)}")
+        fixed = layout._for_array(array)
+        if array.buffer.scope != "local":
+            layouts[array.use()] = fixed
+
+
+def annotate_safe_value(safe_value_map: Mapping[Any, Scalar]) -> None:
+    """Set what a read outside each of these global tensors gives in this kernel, in place of 0."""
+    values = current("T.annotate_safe_value").annotations.safe_values
+    for array, value in _arrays(safe_value_map, "T.annotate_safe_value").items():
+        safe = convert(value, array.buffer.dtype)
+        if safe.constant is None or array.buffer.scope != "global":
+            raise mistake(f"a safe value is a constant for a global tensor, not {describe(value)} for {array.name}")
+        values[array.use()] = safe.use()
