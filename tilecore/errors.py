@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -73,3 +75,14 @@ class InternalError(TilecoreError):
 
 class TilecoreWarning(UserWarning):
     """Something that compiles or runs, but is probably not what was meant."""
+
+
+# While a kernel is built, the warnings that it draws: the cache keeps them, and a hit repeats them.
+recorded_warnings: ContextVar[list[str]] = ContextVar("recorded_warnings")
+
+
+def warn(message: str, location: Location | None = None) -> None:
+    """How lowering and plugins warn of something in the user's program."""
+    text = located(message, location)
+    recorded_warnings.get([]).append(text)
+    warnings.warn(text, TilecoreWarning, stacklevel=2)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,6 +20,7 @@ from tilecore.lowered import Lowered
 from tilecore.target import Options, Target
 
 from . import nvrtc
+from .launch import Loaded, system_driver
 from .targets import Version, architecture, missing_features
 
 if TYPE_CHECKING:
@@ -60,6 +63,8 @@ class CudaModule(Module):
         version = _runs_on(target) or target.version
         self._binary = binary or self._assemble(version)
         self._binaries = {version: self._binary}
+        self._loaded: dict[torch.device, Loaded] = {}
+        self._lock = threading.Lock()
 
     def _assemble(self, version: Version) -> nvrtc.Binary:
         try:
@@ -84,7 +89,12 @@ class CudaModule(Module):
     def resources(self) -> Sequence[str]:
         return [self._binary.resources(name) for name in self._names]
 
-    def save(self) -> Mapping[str, bytes]:
+    def save(self) -> Mapping[str, bytes] | None:
+        flags = self._options.compile_flags
+        if re.search(r"#\s*include\s*(?!<[^/.])\S", self._text) or any(
+            re.match("-I|--?(pre-)?include", flag) for flag in flags
+        ):
+            return None  # the cache's key cannot see the user's own headers
         texts = [self._text, self._names, self._binary.ptx, self._binary.log]
         return {"cubin": self._binary.cubin, "texts": json.dumps(texts).encode()}
 
@@ -94,7 +104,34 @@ class CudaModule(Module):
         elif _emulates(self._target, device):
             self._emulate_on_copies(bindings)
         else:
-            raise TargetError("launching on a GPU is not available")
+            self._on(device).run(bindings, torch.cuda.current_stream(device).cuda_stream)
+
+    def launcher(self, example: Sequence[Any], device: torch.device) -> Launcher | None:
+        return None if _emulates(self._target, device) else self._on(device).launcher(example)
+
+    def _on(self, device: torch.device) -> Loaded:
+        with self._lock:
+            if device not in self._loaded:
+                self._loaded[device] = self._load(device)
+            return self._loaded[device]
+
+    def _load(self, device: torch.device) -> Loaded:
+        name, target = self._outline.program.name, self._target
+        if device.type != "cuda" or (gpu := _capability(device)) is None:
+            raise ArgumentError(f"{name}: its tensors are on the device {device}, not on an NVIDIA GPU or the CPU")
+        if missing := missing_features(target, gpu):
+            raise TargetError(
+                f"{name} was compiled for {target.name}, and {device} ({torch.cuda.get_device_name(device)}, "
+                f'sm_{gpu[0]}{gpu[1]}) lacks {", ".join(sorted(missing))}; compile it with target="auto", '
+                "or set TILECORE_EMULATE=1 to emulate it"
+            )
+        if gpu not in self._binaries:
+            self._binaries[gpu] = self._assemble(gpu)
+        driver = system_driver()
+        with torch.cuda.device(device):
+            if not torch.cuda.is_current_stream_capturing():
+                driver.unload_retired(driver.context(device.index))
+        return Loaded(driver, device.index, self._binaries[gpu].cubin, self._names, self._outline, target)
 
     @cached_property
     def _emulation(self) -> Emulation:
@@ -166,7 +203,9 @@ class CudaBackend(Backend):
     def diagnose(self) -> Sequence[tuple[bool, str]]:
         found = [(True, f"{each}: {each.path}") for each in nvrtc.installed()]
         gpu = _capability()
-        compiler = shutil.which(os.environ.get("CXX", "c++"))
+        compiler = next(
+            filter(None, map(shutil.which, os.environ.get("CXX", "").split()[:1] or ("c++", "g++", "clang++"))), None
+        )
         return [
             *(found or [(False, "no NVRTC, so nothing compiles: pip install nvidia-cuda-nvrtc-cu12")]),
             (True, f"GPU: {torch.cuda.get_device_name()}, {architecture(gpu)}")

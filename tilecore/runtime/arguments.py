@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +19,7 @@ from ..lowered import Lowered
 from ..target import Target
 
 Values = dict[ir.Buffer | ir.Var, Any]
+Completer = Callable[[Sequence[Any]], list[Any] | None]
 
 
 def name_of(parameter: ir.Buffer | ir.Var) -> str:
@@ -34,7 +37,8 @@ def _packing(buffer: ir.Buffer) -> int:
 
 def tensor_shape(buffer: ir.Buffer, values: Values) -> tuple[int, ...]:
     """The shape that the buffer's tensor has, given the dynamic sizes."""
-    shape = [int(ir.evaluate(extent, values)) for extent in buffer.shape]
+    shape = [ir.evaluate(extent, values) for extent in buffer.shape]
+    shape = [extent if isinstance(extent, torch.SymInt) else int(extent) for extent in shape]
     return (*shape[:-1], *(-(-last // _packing(buffer)) for last in shape[-1:]))
 
 
@@ -55,6 +59,42 @@ def allocate(buffer: ir.Buffer, values: Values, device: torch.device) -> torch.T
     return torch.empty_strided(shape, strides, dtype=buffer.dtype.as_torch(), device=device)
 
 
+@dataclass(frozen=True)
+class KernelParam:
+    """A parameter, as `kernel.params` shows it and a supplier of inputs is given it."""
+
+    parameter: ir.Buffer | ir.Var
+    device: torch.device
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the dynamic sizes to use, by name
+
+    @property
+    def name(self) -> str:
+        return name_of(self.parameter)
+
+    @property
+    def dtype(self) -> ir.DType:
+        return ir.dtype_of(self.parameter) if self.is_scalar() else self.parameter.dtype
+
+    @property
+    def shape(self) -> list[int | ir.Expr]:
+        return [] if self.is_scalar() else list(self.parameter.shape)
+
+    def is_scalar(self) -> bool:
+        return not isinstance(self.parameter, ir.Buffer)
+
+    def torch_dtype(self) -> torch.dtype:
+        return self.dtype.as_torch()
+
+    def empty(self) -> torch.Tensor:
+        """An uninitialised tensor that fits."""
+        values = {size: self.sizes.get(ir.name_of(size)) for size in _variables_of(self.parameter)}
+        if unknown := sorted(ir.name_of(size) for size, value in values.items() if value is None):
+            raise ArgumentError(
+                f"cannot generate {self.name} without a value for {unknown[0]}; give the inputs yourself"
+            )
+        return allocate(self.parameter, values, self.device)
+
+
 class Signature:
     """How a program is called: which parameters the caller passes, and which are allocated and returned."""
 
@@ -68,7 +108,7 @@ class Signature:
         known = {parameter for parameter in self.inputs if not isinstance(parameter, ir.Buffer)}
         known |= {size for buffer in self.inputs for size in _sizes_of(buffer) if _is_variable(size)}
         for buffer in self.everything:
-            if unknown := {variable for size in _sizes_of(buffer) for variable in ir.free_vars(size)} - known:
+            if unknown := _variables_of(buffer) - known:
                 raise ProgramError(
                     f"{buffer.name} has the dynamic size {min(map(ir.name_of, unknown))}, which a call cannot tell: "
                     "it must stand alone as a dimension or a stride of some input",
@@ -96,6 +136,67 @@ class Signature:
     def error(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{self.program.name}: {problem}")
 
+    def results(self, everything: Sequence[Any]) -> Any:
+        """What a call returns: nothing, a tensor or a list of them."""
+        if len(self.outputs) == 1:
+            return everything[self.outputs[0]]
+        return [everything[at] for at in self.outputs] or None
+
+    def completer(self, device: torch.device) -> Completer:
+        """Quickly adds the outputs and workspaces to unchecked arguments, or gives None. A launcher checks the result."""
+        makers: list[tuple[int, Callable[..., torch.Tensor], bool]] = []
+        needed: set[ir.Var] = set()
+        for at in self.allocated:
+            buffer = self.everything[at]
+            variables = _variables_of(buffer)
+            needed |= variables
+            if variables or buffer.strides is not None:
+                makers.append((at, partial(allocate, buffer, device=device), True))
+            else:
+                empty = partial(torch.empty, tensor_shape(buffer, {}), dtype=buffer.dtype.as_torch(), device=device)
+                makers.append((at, empty, False))
+        places: dict[ir.Var, tuple[int, int | None, int]] = {}  # the input, its axis unless it is a scalar, a factor
+        for position, parameter in enumerate(self.inputs):
+            if not isinstance(parameter, ir.Buffer):
+                places[parameter] = position, None, 1
+                continue
+            for axis, size in enumerate(parameter.shape):
+                if _is_variable(size):
+                    places.setdefault(
+                        size, (position, axis, _packing(parameter) if axis == len(parameter.shape) - 1 else 1)
+                    )
+        sources = [(size, *place) for size, place in places.items() if size in needed]
+
+        def complete(arguments: Sequence[Any]) -> list[Any] | None:
+            everything, sizes = list(arguments), {}
+            try:
+                for size, position, axis, factor in sources:
+                    sizes[size] = arguments[position] if axis is None else arguments[position].shape[axis] * factor
+                for at, make, takes_sizes in makers:
+                    everything.insert(at, make(sizes) if takes_sizes else make())
+            except Exception:  # `bind` meets the same problem, and can name it
+                return None
+            return everything
+
+        return complete
+
+    def from_dlpack(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The arguments with other libraries' arrays as torch tensors on the same memory. None if there is no such."""
+        converted = None
+        for at, (parameter, value) in enumerate(zip(self.inputs, arguments, strict=False)):
+            if not isinstance(value, torch.Tensor) and hasattr(value, "__dlpack__"):
+                converted = converted or list(arguments)
+                try:
+                    # torch has no negative strides, and some releases abort on them.
+                    if isinstance(value, np.ndarray) and (
+                        min(value.strides, default=0) < 0 or not value.flags.writeable
+                    ):
+                        raise BufferError("it is reversed or read-only")
+                    converted[at] = torch.from_dlpack(value)
+                except (BufferError, RuntimeError, TypeError, ValueError) as failure:
+                    raise self.error(f"{name_of(parameter)} cannot be shared through DLPack: {failure}") from None
+        return converted
+
     def bind(
         self, arguments: Sequence[Any], lowered: Lowered, default_device: Callable[[], torch.device]
     ) -> tuple[Values, torch.device]:
@@ -115,6 +216,7 @@ class Signature:
                 values[parameter] = self._scalar(parameter, argument)
         device = self._device(arguments) or default_device()
         origins = self._read_sizes(values)
+        self._check_absent(values, lowered)
         try:
             for at in self.allocated:
                 buffer = self.everything[at]
@@ -196,17 +298,28 @@ class Signature:
                         f'{name} makes {ir.name_of(size)} {found}, too much for {dtype}; declare it "int64"'
                     )
                 values[size], origins[size] = found, name
-        for buffer in self.inputs:
-            for size in _sizes_of(buffer):
-                if _is_variable(size) and size not in values:
-                    raise self.error(f"{buffer.name} cannot be None: the size {ir.name_of(size)} is read from it")
         return origins
+
+    def _check_absent(self, values: Values, lowered: Lowered) -> None:
+        """A size that only absent tensors have may stay unknown, unless something depends on it."""
+        absent = {buffer for buffer in self.inputs if values[buffer] is None}
+        unknown = {size: buffer for buffer in absent for size in _variables_of(buffer) if size not in values}
+        if not unknown:
+            return
+        needed = {size for buffer in self.everything if buffer not in absent for size in _variables_of(buffer)}
+        needed |= {size for condition in lowered.requires for size in ir.free_vars(condition)}
+        for kernel in lowered.program.kernels:
+            needed |= {*kernel.parameters, *(size for extent in kernel.grid for size in ir.free_vars(extent))}
+        for size, buffer in unknown.items():
+            if size in needed:
+                raise self.error(f"{buffer.name} cannot be None: the size {ir.name_of(size)} is read from it")
+            values[size] = 0
 
     def _check_layout(
         self, buffer: ir.Buffer, tensor: torch.Tensor, values: Values, origins: dict[ir.Var, str]
     ) -> None:
         def mismatch(what: str, expected: object, found: object, hint: str = "") -> ArgumentError:
-            variables = {variable for size in _sizes_of(buffer) for variable in ir.free_vars(size)}
+            variables = _variables_of(buffer)
             remarks = sorted(
                 f"{ir.name_of(size)} = {values[size]} from {origins.get(size, 'the call')}"
                 for size in variables
@@ -264,6 +377,10 @@ def unmet_assumption(lowered: Lowered, values: Values) -> str | None:
 
 def _sizes_of(parameter: ir.Buffer | ir.Var) -> tuple[ir.Expr | int, ...]:
     return (*parameter.shape, *(parameter.strides or ())) if isinstance(parameter, ir.Buffer) else ()
+
+
+def _variables_of(parameter: ir.Buffer | ir.Var) -> set[ir.Var]:
+    return {variable for size in _sizes_of(parameter) for variable in ir.free_vars(size)}
 
 
 def _tensors(values: Values) -> Iterator[tuple[ir.Buffer, torch.Tensor]]:

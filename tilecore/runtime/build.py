@@ -1,50 +1,110 @@
-"""Lowering a program and handing it to its back end."""
+"""Lowering a program and handing it to its back end, or finding the result of both in the cache."""
 
 from __future__ import annotations
 
+import json
 import threading
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
-from .. import ir, lowering
+from .. import ir
 from ..backend import Module
-from ..errors import InternalError, TilecoreError, TilecoreWarning
+from ..errors import InternalError, TilecoreError, recorded_warnings, warn
 from ..lowered import Lowered
 from ..target import Options, Target
+from . import cache
 from .plugins import Registry
+from .serial import Codec, Unserializable
 
 
 class Build:
     """One lowering of a program, with its module."""
 
+    key: str | None = None  # of its entry in the cache
+    outline: Lowered  # what a call needs of the lowering: no statements and no history
+    module: Module
+
     def __init__(
         self, program: ir.Program, target: Target, options: Options, registry: Registry, assume_ordinary: bool
     ) -> None:
-        self._lower = partial(lowering.lower, program, target, options, registry.hooks, assume_ordinary=assume_ordinary)
-        self._subject = f"{program.name} for {target.name}"
-        self._lowered: Lowered | None = None
-        self._lock = threading.Lock()
-        backend = registry.backends[target.backend]
+        self._lowering = _Lowering(program, target, options, registry, assume_ordinary)
+        backend, codec = registry.backends[target.backend], Codec()
         intrinsics = partial(registry.intrinsic, target)
-        self.outline = self.lowered()
-        with self._blaming_tilecore():
-            self.module: Module = backend.build(self.outline, target, options, intrinsics)
+        with self._lowering.blaming_tilecore():
+            if cache.is_enabled():
+                code = cache.code_digest([__name__, *(plugin.module.__name__ for plugin in registry.plugins.values())])
+                with suppress(Unserializable):
+                    subject = codec.encode((program, target, options, assume_ordinary))
+                    self.key = cache.key_of(subject, sorted(registry.plugins), code, backend.fingerprint(target))
+            if self.key and (saved := cache.load(self.key)):
+                self.outline, drawn = codec.decode(json.loads(saved.pop("outline")))
+                for text in drawn:
+                    warn(text)
+                self.module = backend.restore(saved, self.outline, target, options, intrinsics, self._lowering)
+                return
+            token = recorded_warnings.set(drawn := [])
+            try:
+                lowered = self._lowering()
+                self.outline, self.module = _outline_of(lowered), backend.build(lowered, target, options, intrinsics)
+            finally:
+                recorded_warnings.reset(token)
+            if self.key and (parts := self.module.save()) is not None:
+                with suppress(Unserializable):
+                    cache.store(
+                        self.key, {**parts, "outline": json.dumps(codec.encode((self.outline, drawn))).encode()}
+                    )
 
     def lowered(self) -> Lowered:
-        with self._lock, self._blaming_tilecore():
+        return self._lowering()
+
+
+def _outline_of(lowered: Lowered) -> Lowered:
+    kernels = [replace(kernel, body=(), layouts={}, safe_values={}, offsets={}) for kernel in lowered.program.kernels]
+    return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=())
+
+
+class _Lowering:
+    """Lowers when first called. After a hit in the cache that may be never."""
+
+    def __init__(
+        self, program: ir.Program, target: Target, options: Options, registry: Registry, assume_ordinary: bool
+    ) -> None:
+        self._program, self._target, self._options = program, target, options
+        self._hooks, self._assume_ordinary = registry.hooks, assume_ordinary
+        self._lowered: Lowered | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self) -> Lowered:
+        from ..lowering import lower
+
+        with self._lock, self.blaming_tilecore():
             if self._lowered is None:
-                self._lowered = self._lower()
+                arguments = self._program, self._target, self._options, self._hooks
+                self._lowered = lower(*arguments, assume_ordinary=self._assume_ordinary)
             return self._lowered
 
     @contextmanager
-    def _blaming_tilecore(self) -> Iterator[None]:
+    def blaming_tilecore(self) -> Iterator[None]:
         try:
             yield
-        except (TilecoreError, TilecoreWarning, MemoryError):
+        except (TilecoreError, Warning, MemoryError):
             raise
         except Exception as failure:
-            first_line = str(failure).partition("\n")[0][:300]
-            raise InternalError(
-                f"compiling {self._subject} failed: {type(failure).__name__}: {first_line}"
-            ) from failure
+            summary = f"{type(failure).__name__}: {failure}".partition("\n")[0][:300]
+            message = f"compiling {self._program.name} for {self._target.name} failed with {summary}"
+            with suppress(Exception):
+                message += f"\nWhat it takes to reproduce this is in {self._save_report()}"
+            raise InternalError(message) from failure
+
+    def _save_report(self) -> str:
+        from .. import __version__
+
+        setting = (
+            f"tilecore {__version__}, {self._target.name}, assume_ordinary={self._assume_ordinary}, {self._options}"
+        )
+        file = cache.private_folder("failures") / "last.txt"
+        file.write_text("\n\n".join((setting, ir.format_program(self._program), traceback.format_exc())))
+        return str(file)

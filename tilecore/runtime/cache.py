@@ -1,8 +1,29 @@
-"""Compiled kernels and tuning results, kept on disk."""
+"""Compiled kernels and tuning results, kept on disk.
+
+An entry is one file: a SHA-256 of its key and the rest, a line of JSON with the name and size of each part, and the
+parts. It is written under another name and then renamed, so a reader sees all of it or nothing.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import TilecoreWarning
+
+MOST_BYTES = 512 << 20
+
 _enabled = True
+_warned_about: set[Path] = set()
 
 
 def disable_cache() -> None:
@@ -15,3 +36,100 @@ def enable_cache() -> None:
     """Use the disk cache again. It is on at the start."""
     global _enabled
     _enabled = True
+
+
+def is_enabled() -> bool:
+    return _enabled
+
+
+def cache_directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilecore")
+    return Path(os.path.expanduser(os.environ.get("TILECORE_CACHE_DIR") or default))
+
+
+def key_of(*facts: Any) -> str:
+    """The name of the entry for these facts, which JSON can hold."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def code_digest(modules: Iterable[str]) -> list[str]:
+    """Changes whenever a file changes in one of the top-level packages to which these modules belong."""
+    return [_package_digest(package) for package in sorted({module.partition(".")[0] for module in modules})]
+
+
+@cache
+def _package_digest(package: str) -> str:
+    module = sys.modules[package]
+    files = [
+        Path(folder, name)
+        for root in getattr(module, "__path__", ())
+        for folder, _, names in os.walk(root)
+        if not folder.endswith("__pycache__")
+        for name in names
+    ]
+    digest = hashlib.sha256(package.encode())
+    for file in sorted(files) or [Path(module.__file__ or "")]:
+        with suppress(OSError):
+            digest.update(b"\0%b\0%b" % (os.fsencode(file.name), file.read_bytes()))
+    return digest.hexdigest()
+
+
+def private_folder(name: str) -> Path:
+    """What is read from here gets executed, so nobody else may be able to write here."""
+    cache_directory().mkdir(0o700, parents=True, exist_ok=True)
+    folder = cache_directory() / name
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write to {folder}")
+    return folder
+
+
+def load(key: str) -> dict[str, bytes] | None:
+    """The entry's parts, or None if it is absent or damaged."""
+    try:
+        file = private_folder("entries") / f"{key}.entry"
+        data = file.read_bytes()
+    except OSError:
+        return None
+    if data[:32] != hashlib.sha256(key.encode() + data[32:]).digest():
+        return None
+    with suppress(OSError):
+        os.utime(file)  # the entries used longest ago are the first to go
+    header, _, rest = data[32:].partition(b"\n")
+    parts, start = {}, 0
+    for name, size in json.loads(header).items():
+        parts[name], start = rest[start : start + size], start + size
+    return parts
+
+
+def store(key: str, parts: Mapping[str, bytes]) -> None:
+    """A disk that is full or read-only draws one warning."""
+    body = b"".join((json.dumps({name: len(part) for name, part in parts.items()}).encode(), b"\n", *parts.values()))
+    try:
+        folder = private_folder("entries")
+        handle, partial = tempfile.mkstemp(".partial", dir=folder)
+        try:
+            with open(handle, "wb") as file:
+                file.write(hashlib.sha256(key.encode() + body).digest() + body)
+            os.replace(partial, folder / f"{key}.entry")
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _trim(folder)
+    except OSError as failure:
+        if cache_directory() not in _warned_about:
+            _warned_about.add(cache_directory())
+            message = f"nothing is being cached on disk: {failure}; TILECORE_CACHE_DIR can name another folder"
+            warnings.warn(message, TilecoreWarning, stacklevel=1)
+
+
+def _trim(folder: Path) -> None:
+    files = []
+    for file in os.scandir(folder):
+        with suppress(FileNotFoundError):  # another process is trimming too
+            if file.name.endswith((".entry", ".partial")):
+                files.append((file.stat().st_mtime_ns, file.stat().st_size, file.path))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            Path(path).unlink(missing_ok=True)

@@ -13,7 +13,8 @@ import torch
 from .. import ir
 from ..backend import Launcher
 from ..errors import ArgumentError, TilecoreError
-from .arguments import Signature, Values, unmet_assumption
+from . import custom_op
+from .arguments import Completer, KernelParam, Signature, unmet_assumption
 from .build import Build
 from .explain import explain
 from .options import parse_options
@@ -23,7 +24,20 @@ if TYPE_CHECKING:
     from ..profiler import Profiler, TensorSupplyType
 
 log = logging.getLogger("tilecore")
-_noticed_emulation = False
+
+
+class _Emulation(threading.local):
+    runs = 0  # on this thread; a timer looks whether it grows
+    noticed = False  # on any thread
+
+    def record(self, target: str) -> None:
+        self.runs += 1
+        if not _Emulation.noticed:
+            _Emulation.noticed = True
+            log.warning("tilecore is emulating %s on the CPU: the results are the device's, the speed is not", target)
+
+
+emulation = _Emulation()
 
 
 def _decline(*arguments: Any) -> bool:
@@ -59,16 +73,24 @@ class JITKernel:
         self._options, self._without_effect = parse_options(pass_configs, compile_flags)
         self._signature = Signature(func, out_idx)
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
+        self._cache_key = self._ordinary.key
         self._general: Build | None = None
         self._lock = threading.Lock()
-        self._launchers: dict[tuple[Any, ...], Launcher | None] = {}
+        # The back end's launchers, one for each kind of call seen so far. The commonest case is tried without a loop.
         self._launch: Launcher = _decline
+        self._shortcuts: list[tuple[Completer, Launcher]] = []
+        self._kinds_seen: set[tuple[Any, ...]] = set()
         if verbose:
             print(self.explain())
 
     def __call__(self, *arguments: Any) -> Any:
         if self._launch(*arguments):
             return None
+        for complete, launch in self._shortcuts:
+            if (everything := complete(arguments)) and launch(*everything):
+                return self._signature.results(everything)
+        if (tensors := self._signature.from_dlpack(arguments)) is not None:
+            return self(*tensors)
         return self._call_checked(arguments)
 
     def _call_checked(self, arguments: Sequence[Any]) -> Any:
@@ -80,24 +102,33 @@ class JITKernel:
                 raise signature.error(problem)
         signature.check_grids(build.outline, values, self.target)
         if self._backend.emulates(self.target, device):
-            self._notice_emulation()
+            emulation.record(self.target.name)
         build.module.run(values, device)
-        outputs = [values[signature.everything[at]] for at in signature.outputs]
-        return outputs[0] if len(outputs) == 1 else outputs or None
+        everything = list(arguments)
+        for at in signature.allocated:
+            everything.insert(at, values[signature.everything[at]])
+        if any(isinstance(argument, torch.Tensor) for argument in arguments):  # else the next call's device may differ
+            # The general lowering would take ordinary calls too, so the ordinary one is always offered them first.
+            self._add_shortcut(self._ordinary, everything, device)
+            self._add_shortcut(build, everything, device)
+        return signature.results(everything)
+
+    def _add_shortcut(self, build: Build, example: Sequence[Any], device: torch.device) -> None:
+        kind = (build, device, *((type(value), getattr(value, "dtype", None)) for value in example))
+        with self._lock:
+            if kind not in self._kinds_seen:
+                self._kinds_seen.add(kind)
+                if launch := build.module.launcher(example, device):
+                    if self._launch is _decline and not self._signature.allocated:
+                        self._launch = launch
+                    else:
+                        self._shortcuts.append((self._signature.completer(device), launch))
 
     def _general_build(self) -> Build:
         with self._lock:
             if self._general is None:
                 self._general = Build(self.prim_func, self.target, self._options, self._registry, assume_ordinary=False)
             return self._general
-
-    def _notice_emulation(self) -> None:
-        global _noticed_emulation
-        if not _noticed_emulation:
-            _noticed_emulation = True
-            log.warning(
-                "tilecore is emulating %s on the CPU: the results are the device's, the speed is not", self.target.name
-            )
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name} for {self.target.name}>"
@@ -106,6 +137,11 @@ class JITKernel:
     def out_idx(self) -> list[int]:
         """The positions of the parameters that a call allocates, in the order in which it returns them."""
         return list(self._signature.outputs)
+
+    @property
+    def params(self) -> list[KernelParam]:
+        """The program's parameters, outputs included."""
+        return [KernelParam(parameter, self.device) for parameter in self.prim_func.parameters]
 
     @property
     def device(self) -> torch.device:
@@ -134,6 +170,26 @@ class JITKernel:
     def explain(self) -> str:
         """What the compiler chose for each line and why, and what the kernels take of the device."""
         return explain(self._ordinary.outline, self.target, self._ordinary.module.resources(), self._without_effect)
+
+    def as_custom_op(self, name: str, backward: Callable[..., Any] | None = None) -> torch.library.CustomOpDef:
+        """Register the kernel as the torch operator "library::operator", which `torch.compile` can trace.
+
+        `backward` takes the inputs, the outputs and the outputs' gradients, and returns a gradient for each
+        floating-point input tensor. It is a function of torch operators, or a kernel, which may leave out the outputs.
+        """
+        signature = self._signature
+        least, takes_outputs = len(signature.inputs) + len(signature.outputs), True
+        if backward is not None and not self._ordinary.outline.written.isdisjoint(signature.inputs):
+            raise signature.error("an operator that writes to its inputs cannot have a backward")
+        if isinstance(backward, JITKernel):
+            if (count := len(backward._signature.inputs)) not in (least, least + len(signature.outputs)):
+                expected = "the inputs, perhaps the outputs, and the outputs' gradients"
+                raise signature.error(f"its backward kernel must take {expected}, not {count} arguments")
+            backward, takes_outputs = backward.as_custom_op(f"{name}_backward"), count > least
+        operator = custom_op.define(name, self, signature, self._ordinary.outline.written)
+        if backward is not None:
+            custom_op.add_backward(operator, signature, backward, takes_outputs)
+        return operator
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         """Checks and times this kernel on generated inputs."""

@@ -1,0 +1,237 @@
+"""A module on one device, and the half of a launch stub that calls the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tilecore import ir
+from tilecore.backend import Bindings, Launcher
+from tilecore.errors import ArgumentError, InternalError, TargetError
+from tilecore.lowered import Lowered
+from tilecore.target import Target
+
+from ..tensor_map import TensorMap
+from .checks import Checks, can_check
+from .driver import Driver
+from .script import Register, Script, Value
+
+# Numbers from cuda.h.
+_DEVICE_PROCESSORS, _DEVICE_MOST_SHARED_BYTES = 16, 97
+_FUNCTION_MOST_SHARED_BYTES, _FUNCTION_LARGE_CLUSTERS = 8, 14
+_LAUNCH_COOPERATIVE, _LAUNCH_CLUSTER = 2, 4
+_ATTRIBUTE_WORDS = 9
+_PORTABLE_CLUSTER = 8
+_MAP_TYPES = ("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16")
+_MAP_SWIZZLES = (0, 32, 64, 128)
+_MAP_L2_PROMOTION_128B = 2
+
+
+@dataclass(frozen=True)
+class _Function:
+    kernel: ir.Kernel
+    handle: int
+    resident_blocks: int
+
+
+def _pairs(numbers: Sequence[int]) -> list[int]:
+    """An array of 32-bit numbers, as 64-bit words."""
+    return [low | high << 32 for low, high in zip(numbers[::2], (*numbers[1::2], 0), strict=False)]
+
+
+def _attributes(kernel: ir.Kernel) -> list[list[int]]:
+    """The CUlaunchAttributes, in words."""
+    found = [[_LAUNCH_CLUSTER, *_pairs(kernel.cluster)]] * (kernel.cluster != (1, 1, 1))
+    found += [[_LAUNCH_COOPERATIVE, 1]] * kernel.cooperative
+    return [words + [0] * (_ATTRIBUTE_WORDS - len(words)) for words in found]
+
+
+def _config(kernel: ir.Kernel, grid: Sequence[int], stream: Any, attributes: Any) -> list[Any]:
+    """A CUlaunchConfig, in words."""
+    sizes = _pairs((*grid, kernel.threads, 1, 1, kernel.shared_bytes))
+    return [*sizes, stream, attributes, len(_attributes(kernel))]
+
+
+def _retire(driver: Driver, context: int, module: int, captured: ctypes.c_uint64) -> None:
+    if not captured.value:  # a CUDA graph may launch it at any later time
+        driver.retire(context, module)
+
+
+def _raise(driver: Driver, name: str, status: int) -> None:
+    raise driver.error(f"launching {name}", status)
+
+
+class Loaded:
+    def __init__(
+        self, driver: Driver, ordinal: int, cubin: bytes, names: Sequence[str], outline: Lowered, target: Target
+    ) -> None:
+        self._driver, self._outline, self._target = driver, outline, target
+        self._context = driver.context(ordinal)
+        self._captured = ctypes.c_uint64()  # whether a launch was ever recorded in a graph
+        with driver.within(self._context):
+            module = driver.get("cuModuleLoadData", cubin)
+            weakref.finalize(self, _retire, driver, self._context, module, self._captured)
+            self._functions = [
+                self._prepare(kernel, driver.get("cuModuleGetFunction", module, name.encode()), ordinal)
+                for kernel, name in zip(outline.program.kernels, names, strict=True)
+            ]
+
+    def _prepare(self, kernel: ir.Kernel, handle: int, ordinal: int) -> _Function:
+        driver, cluster = self._driver, math.prod(kernel.cluster)
+        if kernel.shared_bytes > (most := driver.attribute(ordinal, _DEVICE_MOST_SHARED_BYTES)):
+            raise TargetError(
+                f"{kernel.name}, compiled for {self._target.name}, needs {kernel.shared_bytes:,} bytes of shared "
+                f"memory, and this GPU gives a block {most:,}"
+            )
+        driver.call("cuFuncSetAttribute", handle, _FUNCTION_MOST_SHARED_BYTES, kernel.shared_bytes)
+        if cluster > _PORTABLE_CLUSTER:
+            driver.call("cuFuncSetAttribute", handle, _FUNCTION_LARGE_CLUSTERS, 1)
+        if kernel.resident_blocks is None:
+            return _Function(kernel, handle, 0)
+        if cluster > 1:
+            attributes = np.array(_attributes(kernel), np.uint64)
+            config = np.array(_config(kernel, kernel.cluster, 0, attributes.ctypes.data), np.uint64)
+            resident = driver.get("cuOccupancyMaxActiveClusters", handle, config.ctypes.data) * cluster
+        else:
+            each = driver.get(
+                "cuOccupancyMaxActiveBlocksPerMultiprocessor", handle, kernel.threads, kernel.shared_bytes
+            )
+            resident = each * driver.attribute(ordinal, _DEVICE_PROCESSORS)
+        return _Function(kernel, handle, max(resident, cluster))
+
+    def run(self, bindings: Bindings, stream: int) -> None:
+        """Launch a call that the core has checked."""
+        if not self._launch_unchecked(stream, *(_bits(name, bindings[name]) for name in self._needed)):
+            raise ArgumentError(f"{self._outline.program.name}: the grid is beyond the limits {self._target.max_grid}")
+
+    def launcher(self, example: Sequence[Any]) -> Launcher | None:
+        program = self._outline.program
+        if not can_check((*program.parameters, *program.workspaces), example):
+            return None
+        script = Script(len(example))
+        script.keep(self)
+        checks = Checks(script, self._outline, example)
+        return self._finish(script, checks.values, checks.stream())
+
+    @cached_property
+    def _needed(self) -> list[ir.Buffer | ir.Var]:
+        """The parameters, workspaces and dynamic sizes."""
+        program = self._outline.program
+        names = [*program.parameters, *program.workspaces]
+        sizes = [size for name in names if isinstance(name, ir.Buffer) for size in (*name.shape, *(name.strides or ()))]
+        return list(dict.fromkeys([*names, *(variable for size in sizes for variable in ir.free_vars(size))]))
+
+    @cached_property
+    def _launch_unchecked(self) -> Callable[..., bool]:
+        count = 1 + len(self._needed)
+        script = Script(count)
+        stream, *words = (script.python("PyLong_AsUnsignedLongLongMask", script.argument(at)) for at in range(count))
+        return self._finish(script, dict(zip(self._needed, words, strict=True)), stream)
+
+    def _finish(self, script: Script, values: dict[Any, Value], stream: Register) -> Callable[..., bool]:
+        """Whatever can decline the call comes before the first launch."""
+        launches = [_Launch(script, self._driver, function, values, self._target) for function in self._functions]
+        driver = self._driver
+        thread_state = script.python("PyEval_SaveThread")  # a launch blocks while the device's queue is full
+        current, status, capturing = (script.block([0]) for _ in range(3))
+        script.call(driver.address("cuCtxGetCurrent"), script.address(current))
+        elsewhere = script.op("ne", current, self._context)
+        with script.when(elsewhere):
+            script.call(driver.address("cuCtxPushCurrent_v2"), self._context)
+        with script.when(stream):  # the default stream cannot be captured
+            script.call(driver.address("cuStreamIsCapturing"), stream, script.address(capturing))
+            with script.when(capturing):
+                script.op("store", ctypes.addressof(self._captured), 1)
+        for launch in launches:
+            launch.record(stream, status)
+        with script.when(elsewhere):
+            script.call(driver.address("cuCtxPopCurrent_v2"), script.address(current))
+        script.python("PyEval_RestoreThread", thread_state)
+        with script.when(status):
+            report = script.keep(partial(_raise, driver, self._outline.program.name))
+            number = script.python("PyLong_FromLong", status)
+            script.python("PyObject_CallOneArg", report, number)
+            script.python("Py_DecRef", number)
+            script.op("return", 0)
+        return script.finish()
+
+
+class _Launch:
+    """One kernel's part of a script. Making it records the arithmetic, and `record` the calls to the driver."""
+
+    def __init__(
+        self, script: Script, driver: Driver, function: _Function, values: dict[Any, Value], target: Target
+    ) -> None:
+        self._script, self._driver, self._function = script, driver, function
+        kernel = function.kernel
+        if kernel.resident_blocks is not None:
+            values = {**values, kernel.resident_blocks: function.resident_blocks}
+        self._grid = [script.evaluate(extent, values) for extent in kernel.grid]
+        self._has_blocks: Value = 1
+        for extent in self._grid:
+            self._has_blocks = script.op("and", self._has_blocks, script.op("slt", 0, extent))
+        with script.when(self._has_blocks):
+            for extent, limit in zip(self._grid, target.max_grid, strict=True):
+                script.require(script.op("sle", extent, limit))
+
+        # A kernel takes each parameter from the first bytes of its register, which are the low ones.
+        self._encodings: list[list[Value]] = []
+        places = [
+            self._tensor_map(parameter, values)
+            if isinstance(parameter, ir.HiddenParameter)
+            else script.address(script.block([values[parameter]]))
+            for parameter in kernel.parameters
+        ]
+        self._parameters = self._array(places)
+
+    def _array(self, words: Sequence[Value]) -> Register:
+        return self._script.address(self._script.block(words))
+
+    def _tensor_map(self, tensor_map: ir.HiddenParameter, values: dict[Any, Value]) -> Register:
+        if not isinstance(tensor_map, TensorMap):
+            raise InternalError(f"the CUDA back end cannot make the parameter {type(tensor_map).__name__}")
+        script, element, rank = self._script, tensor_map.element, len(tensor_map.box)
+        place = script.address(script.block([0] * 16, alignment=128))
+        self._encodings.append([
+            place,
+            _MAP_TYPES.index(element if element in _MAP_TYPES else f"uint{element.bytes * 8}"),
+            rank,
+            values[tensor_map.tensor],
+            self._array([script.evaluate(extent, values) for extent in tensor_map.extents]),
+            self._array([script.evaluate(stride, values) for stride in tensor_map.byte_strides]),
+            self._array(_pairs(tensor_map.box)),
+            self._array(_pairs([1] * rank)),  # every element is taken
+            0,  # no interleaving
+            _MAP_SWIZZLES.index(tensor_map.swizzle_bytes),
+            _MAP_L2_PROMOTION_128B,
+            0,  # zero outside the tensor
+        ])  # fmt: skip
+        return place
+
+    def record(self, stream: Register, status: Register) -> None:
+        script, kernel = self._script, self._function.kernel
+        with script.when(self._has_blocks):
+            attributes = self._array([word for attribute in _attributes(kernel) for word in attribute])
+            config = script.block(_config(kernel, (0, 0, 0), stream, attributes))
+            x, y, z = self._grid
+            script.op("or", x, script.op("shl", y, 32), into=config)
+            script.op("or", z, config + 1, into=config + 1)
+            calls = [("cuTensorMapEncodeTiled", arguments) for arguments in self._encodings]
+            calls.append(("cuLaunchKernelEx", [script.address(config), self._function.handle, self._parameters, 0]))
+            for function, arguments in calls:
+                with script.when(script.op("eq", status, 0)):
+                    script.call_int(self._driver.address(function), *arguments, into=status)
+
+
+def _bits(name: ir.Buffer | ir.Var, value: Any) -> int:
+    if isinstance(name, ir.Buffer):
+        return 0 if value is None else int(value.data_ptr())
+    dtype = ir.dtype_of(name)
+    return int.from_bytes(np.array(value, dtype.as_numpy()).tobytes(), "little") if dtype.is_float else int(value)

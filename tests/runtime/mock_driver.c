@@ -1,0 +1,93 @@
+// Stands in for libcuda: it runs nothing, and records each launch. The structs are laid out as in cuda.h.
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, CLUSTER_SIZE = 912 };
+
+typedef struct { int id; char pad[4]; union { char pad[64]; unsigned numbers[3]; uint64_t align; } value; } Attribute;
+typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
+typedef struct { int parameters, shared_limit, large_clusters; } Function;
+typedef struct { int64_t head[11], parameters[16][16]; } Launch;
+
+Launch launches[8];
+int launch_count, modules_loaded, unsynchronized_unloads, next_status, capturing;
+static int synchronized;
+static __thread void *contexts[8];
+static __thread int depth;
+#define PRIMARY ((void *)0x7000deadbeef)
+#define NEEDS_CONTEXT if (contexts[depth] != PRIMARY) return INVALID_CONTEXT
+
+int context_depth(void) { return depth; }
+int cuInit(unsigned flags) { return 0; }
+int cuGetErrorName(int status, const char **name) { *name = status == 701 ? "OUT_OF_RESOURCES" : 0; return 0; }
+int cuGetErrorString(int status, const char **text) { *text = "from the mock"; return 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 16 ? 10 : which == 97 ? 200000 : 0; return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { *context = PRIMARY; return 0; }
+int cuCtxGetCurrent(void **context) { *context = contexts[depth]; return 0; }
+int cuCtxPushCurrent_v2(void *context) { contexts[++depth] = context; return 0; }
+int cuCtxPopCurrent_v2(void **context) { *context = contexts[depth--]; return 0; }
+int cuCtxSynchronize(void) { NEEDS_CONTEXT; synchronized = 1; return 0; }
+int cuStreamIsCapturing(void *stream, int *status) { *status = capturing; return 0; }
+int cuModuleLoadData(void **module, const void *image) { NEEDS_CONTEXT; *module = &launches; modules_loaded++; return 0; }
+int cuModuleUnload(void *module) { NEEDS_CONTEXT; modules_loaded--; unsynchronized_unloads += !synchronized; return 0; }
+
+// A function's name is the number of its parameters.
+int cuModuleGetFunction(Function **function, void *module, const char *name) {
+  *function = malloc(sizeof(Function));
+  **function = (Function){atoi(name), 48 * 1024, 0};
+  return 0;
+}
+
+int cuFuncSetAttribute(Function *function, int which, int value) {
+  if (which != 8 && which != 14) return INVALID_VALUE;
+  *(which == 8 ? &function->shared_limit : &function->large_clusters) = value;
+  return 0;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Function *function, int threads, size_t shared) {
+  *blocks = 2048 / threads < 200000 / (shared + 1) ? 2048 / threads : 200000 / (shared + 1);
+  return 0;
+}
+
+int cuOccupancyMaxActiveClusters(int *clusters, Function *function, const Config *config) {
+  if (config->count < 1 || config->attributes[0].id != 4) return INVALID_VALUE;
+  *clusters = 9 / config->attributes[0].value.numbers[0];
+  return 0;
+}
+
+// The "map" is the arguments: address, type, rank, swizzle, then five extents, four strides and three of the box.
+int cuTensorMapEncodeTiled(int64_t *map, int type, unsigned rank, void *address, const uint64_t *extents,
+                           const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                           int swizzle, int promotion, int fill) {
+  if ((uintptr_t)map % 64 || (uintptr_t)address % 16 || rank > 3 || interleave || fill) return INVALID_VALUE;
+  memcpy(map, (int64_t[16]){(int64_t)address, type, rank, swizzle}, 128);
+  for (unsigned axis = 0; axis < rank; axis++) {
+    if (steps[axis] != 1 || !extents[axis] || (axis && strides[axis - 1] % 16)) return INVALID_VALUE;
+    map[4 + axis] = extents[axis];
+    if (axis) map[8 + axis] = strides[axis - 1];
+    map[13 + axis] = box[axis];
+  }
+  return 0;
+}
+
+int cuLaunchKernelEx(const Config *config, Function *function, void **parameters, void **extra) {
+  NEEDS_CONTEXT;
+  if (next_status) { int status = next_status; next_status = 0; return status; }
+  const unsigned *grid = config->grid, *cluster = (unsigned[]){1, 1, 1};
+  int cooperative = 0;
+  for (unsigned at = 0; at < config->count; at++) {
+    if (config->attributes[at].id == 4) cluster = config->attributes[at].value.numbers;
+    if (config->attributes[at].id == 2) cooperative = config->attributes[at].value.numbers[0];
+  }
+  if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || extra) return INVALID_VALUE;
+  if (config->shared > function->shared_limit || config->block[1] != 1 || config->block[2] != 1) return INVALID_VALUE;
+  if (cluster[0] * cluster[1] * cluster[2] > 8 && !function->large_clusters) return CLUSTER_SIZE;
+  synchronized = 0;
+  Launch *launch = &launches[__sync_fetch_and_add(&launch_count, 1) % 8];
+  memcpy(launch->head, (int64_t[]){grid[0], grid[1], grid[2], config->block[0], config->shared, (int64_t)config->stream,
+                                   cluster[0], cluster[1], cluster[2], cooperative, function->parameters}, 88);
+  for (int at = 0; at < function->parameters; at++) memcpy(launch->parameters[at], parameters[at], 128);
+  return 0;
+}

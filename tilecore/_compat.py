@@ -1,0 +1,96 @@
+"""TileLang's small helpers, and the modules that exist only so that its import paths work."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import logging
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """a / b, rounded up."""
+    return (a + b - 1) // b
+
+
+def next_power_of_2(x: int) -> int:
+    """The least power of two that is at least x."""
+    return 1 << max(x - 1, 0).bit_length()
+
+
+def set_log_level(level: int | str) -> None:
+    """Of the logger "tilecore". At "INFO" the tuner reports each trial; at "ERROR" there is no notice of emulation."""
+    logging.getLogger("tilecore").setLevel(level.upper() if isinstance(level, str) else level)
+
+
+def simplify_prim_func(factory: F) -> F:
+    """Lowering always simplifies, so this changes nothing."""
+    return factory
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    """The GPU's number of processors. Without a GPU it is small, so that a persistent grid emulates quickly."""
+    import torch
+
+    return int(torch.cuda.get_device_properties(device_id).multi_processor_count) if torch.cuda.is_available() else 4
+
+
+def get_target_compute_version(target: Any = None) -> str:
+    """That of the target, or of the default one, such as "9.0"."""
+    from .runtime.plugins import registry
+
+    return "{}.{}".format(*registry().resolve(target).version)
+
+
+def parse_compute_version(version: str) -> tuple[int, int]:
+    major, minor = version.split(".")
+    return int(major), int(minor)
+
+
+def make_mma_swizzle_layout(shared_buf: Any, is_smooth: bool = False) -> Any:
+    """The same as `tilecore.layout.make_swizzled_layout`."""
+    return importlib.import_module("tilecore.layout").make_swizzled_layout(shared_buf)
+
+
+def _from(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"tilecore.{module}"), name)
+
+
+def _named(*things: Any) -> dict[str, Any]:
+    return {thing.__name__: thing for thing in things}
+
+
+_MODULES: dict[str, Callable[[], dict[str, Any]]] = {
+    "carver.arch.driver": lambda: _named(get_num_sms),
+    "contrib.nvcc": lambda: _named(get_target_compute_version, parse_compute_version),
+    "cuda.intrinsics": lambda: _named(make_mma_swizzle_layout),
+    "env": lambda: {"TILELANG_CACHE_DIR": str(_from("runtime.cache", "cache_directory")())},
+    "math": lambda: _named(cdiv, next_power_of_2),
+    "transform": lambda: _named(simplify_prim_func, _from("runtime.options", "PassConfigKey")),
+    "utils.tensor": lambda: _named(
+        _from("profiler", "TensorSupplyType"),
+        _from("profiler", "get_tensor_supply"),
+        _from("testing", "torch_assert_close"),
+    ),
+}
+
+
+class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Makes the modules of the table above, and the packages that lead to them, when they are imported."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.startswith("tilecore.") and any(f"tilecore.{each}.".startswith(f"{name}.") for each in _MODULES):
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__.removeprefix("tilecore.")
+        vars(module).update(_MODULES.get(name, dict)())
+        for each in _MODULES:
+            if each.startswith(f"{name}."):
+                importlib.import_module(f"tilecore.{each}")

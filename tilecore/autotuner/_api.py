@@ -1,0 +1,212 @@
+"""The two ways to ask for tuning: a decorator, and a builder."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+import torch
+
+from ..errors import ArgumentError
+from ..runtime.jit import jit
+from ..runtime.kernel import JITKernel
+from ..runtime.plugins import registry
+from ._search import AutotuneResult, Config, Search, Settings
+
+Configs = Sequence[Config] | Callable[..., Sequence[Config]]
+
+_PASS_CONFIGS = "__pass_configs__"
+_inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
+
+
+@contextmanager
+def set_autotune_inputs(*tensors: Any) -> Iterator[None]:
+    """Within this, trials run on copies of these inputs. They may also be given as one list."""
+    token = _inputs.set(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
+    try:
+        yield
+    finally:
+        _inputs.reset(token)
+
+
+def _updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if unknown := sorted(changes.keys() - known):
+        raise ArgumentError(f"tuning has no setting {unknown[0]}; the settings are {', '.join(known)}")
+    return dataclasses.replace(settings, **changes)
+
+
+def _summary(value: Any) -> Hashable:
+    if hasattr(value, "__dlpack__"):
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+        return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+    return tuple(map(_summary, value)) if isinstance(value, list | tuple) else value
+
+
+class TunedFunction:
+    """A jit function that finds its best configuration when first called with some arguments."""
+
+    def __init__(self, function: Any, configs: Configs, settings: Settings, do_not_specialize: Sequence[str]) -> None:
+        if not hasattr(function, "with_pass_configs"):
+            raise ArgumentError("@autotune goes above @tilecore.jit")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._settings, self._ignored = function, settings, frozenset(do_not_specialize)
+        self._signature: inspect.Signature = function.signature
+        self._name = getattr(function, "__name__", "the kernel")
+        self._check_names(self._ignored, "do_not_specialize")
+        self._configs = configs if callable(configs) else self._checked(configs)
+        self._winners: dict[Hashable, tuple[Any, AutotuneResult]] = {}
+        self._lock = threading.RLock()
+
+    def _check_names(self, names: frozenset[str], where: str) -> None:
+        parameters = self._signature.parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if not takes_any and (unknown := sorted(names - parameters.keys())):
+            raise ArgumentError(f"{where} has {unknown[0]!r}, which is no parameter of {self._name}")
+
+    def _checked(self, configs: Sequence[Config]) -> list[Config]:
+        configs = list(configs)
+        if not configs or not all(isinstance(config, Mapping) for config in configs):
+            raise ArgumentError(f"the configs of {self._name} must be a list of dicts, with at least one")
+        self._check_names(frozenset().union(*configs) - {_PASS_CONFIGS}, "a config")
+        return configs
+
+    def _configs_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], named: Mapping[str, Any]) -> list[Config]:
+        if not callable(self._configs):
+            return self._configs
+        wanted = inspect.signature(self._configs)
+        try:
+            wanted.bind(*args, **kwargs)
+        except TypeError:  # it takes only some of the arguments
+            args, kwargs = (), {name: value for name, value in named.items() if name in wanted.parameters}
+        return self._checked(self._configs(*args, **kwargs))
+
+    def _apply(self, config: Config, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        keywords = {**kwargs, **config}
+        extra = keywords.pop(_PASS_CONFIGS, None)
+        return self._function.with_pass_configs(extra) if extra else self._function, keywords
+
+    def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], AutotuneResult | None]:
+        """The jit function to use, its keywords, and the result of tuning unless the caller has set a tuned one."""
+        try:
+            named = self._signature.bind_partial(*args, **kwargs).arguments
+        except TypeError:  # `.compile(M=...)` names sizes that are no parameters
+            named = {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
+        skipped = self._ignored | self._run_time_scalars()
+        key = tuple((name, _summary(value)) for name, value in named.items() if name not in skipped)
+        with self._lock:
+            if key not in self._winners:
+                configs = self._configs_for(args, kwargs, named)
+                if not named.keys().isdisjoint(frozenset().union(*configs)):
+                    return self._function, kwargs, None
+                result = self._search(configs, args, kwargs, repr(key))
+                self._winners[key] = self._apply(result.config, {})[0], result
+            function, result = self._winners[key]
+        return (
+            function,
+            {**kwargs, **{name: value for name, value in result.config.items() if name != _PASS_CONFIGS}},
+            result,
+        )
+
+    def _run_time_scalars(self) -> frozenset[str]:
+        return frozenset()
+
+    def _search(self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], key: str) -> AutotuneResult:
+        def build(config: Config) -> JITKernel:
+            function, keywords = self._apply(config, kwargs)
+            kernel: JITKernel = function.compile(*args, **keywords)
+            return kernel
+
+        inputs, keywords = _inputs.get(), self._apply(configs[0], kwargs)[1]
+        tensors = [value for value in (*args, *kwargs.values()) if hasattr(value, "__dlpack__")]
+        if (
+            inputs is None
+            and self._settings.supply_prog is None
+            and tensors
+            and self._function.is_eager(*args, **keywords)
+        ):
+            inputs = self._function.run_time_arguments(*args, **keywords)
+        target = registry().resolve()
+        devices = (value.device for value in inputs or () if isinstance(value, torch.Tensor))
+        device = next(devices, None) or registry().backends[target.backend].device(target)
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        subject = repr((code and (code.co_filename, code.co_qualname), key, _summary(inputs)))
+        return Search(self._name, configs, build, self._settings, inputs).run(subject, device)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function, keywords, result = self._choose(args, kwargs)
+        return _labelled(function(*args, **keywords), result)
+
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        function, keywords, result = self._choose(args, kwargs)
+        kernel: JITKernel = _labelled(function.compile(*args, **keywords), result)
+        return kernel
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compile(*args, **kwargs).prim_func
+
+
+def _labelled(kernel: Any, result: AutotuneResult | None) -> Any:
+    if result is not None and isinstance(kernel, JITKernel):
+        kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
+    return kernel
+
+
+def autotune(
+    *, configs: Configs, do_not_specialize: Sequence[str] | None = None, **settings: Any
+) -> Callable[[Any], TunedFunction]:
+    """Goes above `@tilecore.jit`. Each config is compiled, checked and timed, and the call then uses the fastest.
+
+    `configs` is a list of keyword dicts, or a function of the call's arguments that returns one. A call that passes a
+    tuned parameter itself is not tuned. The settings are:
+
+    - `warmup=25`, `rep=100`: numbers of runs. `timeout=100`: seconds for each config.
+    - `early_stop=False`, `early_stop_factor=2.0`: stop timing a config that is so many times slower than the best.
+    - `supply_type=Auto` or `supply_prog(params)`: the inputs, unless `set_autotune_inputs` gives them.
+    - `ref_prog`, `rtol=1e-2`, `atol=1e-2`, `max_mismatched_ratio=0.01`, `skip_check=False`, and
+      `manual_check_prog(outputs, reference_outputs)`: the check.
+    """
+    chosen = _updated(Settings(), settings)
+    ignored = [do_not_specialize] if isinstance(do_not_specialize, str) else do_not_specialize or ()
+    return lambda function: TunedFunction(function, configs, chosen, ignored)
+
+
+class AutoTuner:
+    """Tunes a function that takes a config's keywords and returns a `@T.prim_func`."""
+
+    def __init__(self, kernel: Callable[..., Any], configs: Configs) -> None:
+        self._kernel, self._configs = kernel, configs
+        self._compile_args: dict[str, Any] = {}
+        self._settings = Settings()
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Configs) -> Self:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, out_idx: int | Sequence[int] | None = None, target: Any = None, **others: Any) -> Self:
+        """The keywords of `tilecore.compile`."""
+        self._compile_args = {"out_idx": out_idx, "target": target, **others}
+        return self
+
+    def set_profile_args(self, **settings: Any) -> Self:
+        """The settings of `autotune`, and `backend` as for `do_bench`."""
+        self._settings = _updated(self._settings, settings)
+        return self
+
+    def run(self, warmup: int = 25, rep: int = 100, timeout: float = 180, **others: Any) -> AutotuneResult:
+        settings = _updated(self._settings, {"warmup": warmup, "rep": rep, "timeout": timeout, **others})
+        function = (
+            self._kernel if hasattr(self._kernel, "with_pass_configs") else jit(**self._compile_args)(self._kernel)
+        )
+        result = TunedFunction(function, self._configs, settings, ())._choose((), {})[2]
+        assert result is not None  # only an argument can turn tuning off, and there is none
+        return result

@@ -1,0 +1,201 @@
+"""Compiling, checking and timing each configuration."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import platform
+import textwrap
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from .. import ir
+from ..errors import TilecoreError
+from ..profiler import EmulatedTime, TensorSupplyType, do_bench, get_tensor_supply
+from ..profiler._profiler import compare, copies_of, results_of
+from ..runtime import cache
+from ..runtime.arguments import KernelParam
+from ..runtime.kernel import JITKernel
+
+Config = Mapping[str, Any]
+log = logging.getLogger("tilecore")
+
+
+class TuningError(TilecoreError, RuntimeError):
+    """No configuration compiled, ran and gave the right result."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    warmup: int = 25
+    rep: int = 100
+    timeout: float = 100
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ref_prog: Callable[..., Any] | None = None
+    supply_prog: Callable[[list[KernelParam]], Sequence[Any]] | None = None
+    rtol: float = 1e-2
+    atol: float = 1e-2
+    max_mismatched_ratio: float = 0.01
+    skip_check: bool = False
+    manual_check_prog: Callable[[list[Any], list[Any]], Any] | None = None
+    cache_input_tensors: bool = False
+    early_stop: bool = False
+    early_stop_factor: float = 2.0
+    backend: str = "event"
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    """Times are in milliseconds."""
+
+    kernel: JITKernel
+    config: dict[str, Any]
+    latency: float
+    ref_latency: float | None
+    failures: list[tuple[Config, str]] = field(default_factory=list)  # what was skipped, and why
+
+    @property
+    def libcode(self) -> str:
+        return self.kernel.get_kernel_source()
+
+    @property
+    def func(self) -> ir.Program:
+        return self.kernel.prim_func
+
+
+class Search:
+    def __init__(
+        self,
+        name: str,
+        configs: Sequence[Config],
+        build: Callable[[Config], JITKernel],
+        settings: Settings,
+        given_inputs: Sequence[Any] | None,
+    ) -> None:
+        self._name, self._configs, self._build, self._settings = name, configs, build, settings
+        self._given = given_inputs
+        self._inputs: dict[Hashable, Sequence[Any]] = {}
+
+    def run(self, subject: str, device: torch.device) -> AutotuneResult:
+        """`subject` tells this search from every other, apart from its configurations."""
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
+        key = cache.key_of("tuning", subject, machine, repr(self._configs), self._settings.backend)
+        result = self._recall(key) if cache.is_enabled() else None
+        if result is None:
+            position, result = self._try_all()
+            if cache.is_enabled() and result.kernel._cache_key and not isinstance(result.latency, EmulatedTime):
+                found = [position, result.kernel._cache_key, result.latency, result.ref_latency]
+                cache.store(key, {"winner": json.dumps(found).encode()})
+        kernel = result.kernel
+        kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
+        return result
+
+    def _recall(self, key: str) -> AutotuneResult | None:
+        """An earlier winner stands if it is still the very same kernel, and still passes the check."""
+        if (entry := cache.load(key)) is None:
+            return None
+        position, kernel_key, latency, ref_latency = json.loads(entry["winner"])
+        try:
+            kernel = self._build(self._configs[position])
+            if kernel._cache_key != kernel_key:
+                return None
+            self._check(kernel)
+        except Exception:
+            return None
+        return AutotuneResult(kernel, dict(self._configs[position]), latency, ref_latency)
+
+    def _try_all(self) -> tuple[int, AutotuneResult]:
+        failures: list[tuple[Config, Exception]] = []
+
+        def skip(config: Config, failure: Exception) -> None:
+            failures.append((config, failure))
+            log.info("tuning %s: skipped %s: %s", self._name, config, _reason(failure))
+
+        # Everything is compiled before anything is timed, so that compiling does not hold up a timed launch.
+        kernels: dict[int, JITKernel] = {}
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+        try:
+            futures = [pool.submit(self._build, config) for config in self._configs]
+            for position, future in enumerate(self._progress(futures, "compiling")):
+                try:
+                    kernels[position] = future.result(self._settings.timeout)
+                except Exception as failure:
+                    skip(self._configs[position], failure)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+        latencies: dict[int, float] = {}
+        for position, kernel in self._progress(list(kernels.items()), "timing"):
+            try:
+                self._check(kernel)
+                latencies[position] = self._time(kernel, kernel, min(latencies.values(), default=math.inf))
+                log.info("tuning %s: %s took %s ms", self._name, self._configs[position], latencies[position])
+            except Exception as failure:
+                skip(self._configs[position], failure)
+
+        reasons = [(config, _reason(failure)) for config, failure in failures]
+        listed = "".join(f"\n  {config}: {textwrap.shorten(reason, 300)}" for config, reason in reasons[:5])
+        if not latencies:
+            problem = f"none of the {len(self._configs)} configurations of {self._name} works:{listed}"
+            raise TuningError(problem) from failures[0][1]
+        if failures:
+            log.warning("tuning %s skipped %d of %d configurations:%s", self._name, len(failures), len(futures), listed)
+        best = min(latencies, key=latencies.__getitem__)
+        reference = self._settings.ref_prog
+        ref_latency = None if reference is None else self._time(reference, kernels[best], math.inf)
+        return best, AutotuneResult(kernels[best], dict(self._configs[best]), latencies[best], ref_latency, reasons)
+
+    def _progress(self, steps: Sequence[Any], doing: str) -> Any:
+        return tqdm(steps, f"{doing} {self._name}", leave=False, disable=None, delay=1)  # only on a terminal
+
+    def _inputs_for(self, kernel: JITKernel) -> Sequence[Any]:
+        """Nothing ever runs on these themselves, only on copies, so all trials that they fit can share them."""
+        settings = self._settings
+        if self._given is not None:
+            return self._given
+        params = [param for at, param in enumerate(kernel.params) if at not in kernel.out_idx]
+        key = repr([(param.dtype, param.shape, getattr(param.parameter, "strides", None)) for param in params])
+        if key not in self._inputs:
+            supply = get_tensor_supply(settings.supply_type)
+            self._inputs = {key: settings.supply_prog(params) if settings.supply_prog else list(map(supply, params))}
+        return self._inputs[key]
+
+    def _check(self, kernel: JITKernel) -> None:
+        settings = self._settings
+        if settings.ref_prog is not None and not settings.skip_check:
+            inputs = self._inputs_for(kernel)
+            expected, found = results_of(settings.ref_prog, inputs), results_of(kernel, inputs)
+            if settings.manual_check_prog is not None:
+                settings.manual_check_prog(found, expected)
+            else:
+                compare(found, expected, settings.rtol, settings.atol, settings.max_mismatched_ratio)
+
+    def _time(self, function: Callable[..., Any], kernel: JITKernel, best: float) -> float:
+        settings, inputs = self._settings, copies_of(self._inputs_for(kernel))
+        device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), kernel.device)
+        deadline = time.monotonic() + settings.timeout
+
+        def call() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            function(*inputs)
+
+        def measure(warmup: int, rep: int) -> float:
+            latency: float = do_bench(call, 0, 0, warmup, rep, backend=settings.backend, device=device)
+            return latency
+
+        if settings.early_stop and (glimpse := measure(1, 3)) > best * settings.early_stop_factor:
+            return glimpse
+        return measure(settings.warmup, settings.rep)
+
+
+def _reason(failure: Exception) -> str:
+    return "it ran out of time" if isinstance(failure, TimeoutError) else f"{type(failure).__name__}: {failure}"
