@@ -42,9 +42,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 class Outline:
     """What can be told about a function without running it."""
 
-    declared: frozenset[str]  # the parameters that a bare annotation in the body makes run-time
-    launches: bool  # it has a `with T.Kernel` of its own
-    outer_names: frozenset[str]  # what those annotations mention
+    declared: frozenset[str] = frozenset()  # the parameters that a bare annotation in the body makes run-time
+    launches: bool = False  # it has a `with T.Kernel` of its own
+    defines_program: bool = False  # it has a @T.prim_func inside
+    outer_names: frozenset[str] = frozenset()  # what those annotations mention
 
 
 def _definition(code: CodeType, module_globals: dict[str, Any]) -> ast.FunctionDef:
@@ -121,6 +122,7 @@ def outline(source: Source) -> Outline:
     return Outline(
         frozenset(declarations.values()),
         any(isinstance(call, ast.Call) and _last_name(call.func) == "Kernel" for call in entered),
+        any(_last_name(node) == "prim_func" for node in ast.walk(function)),
         frozenset(node.id for one in declarations for node in ast.walk(one.annotation) if isinstance(node, ast.Name)),
     )
 

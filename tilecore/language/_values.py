@@ -224,6 +224,13 @@ class Value:
     def __setitem__(self, index: Any, value: Scalar) -> None:
         self._variable(index).store(value)
 
+    def __tvm_ffi_object__(self) -> ir.Expr:
+        """What TVM's own functions get. It is a plain variable, as they would fold floats and lose track of loads."""
+        value = self.now()
+        if value.nodes > 1 or value.has_load:
+            value.nodes = _MOST_NODES + 1
+        return exact(value)
+
     def __repr__(self) -> str:
         return ir.format_expr(self._expr)
 
@@ -294,8 +301,26 @@ def as_value(thing: Any) -> Value:
     if isinstance(thing, NotScalar):
         raise thing.refusal()
     if ir.is_expr(thing):
-        return wrap(thing)
+        return _adopted(thing)
     raise mistake(f"a number is needed here, not {describe(thing)}")
+
+
+def _adopted(expr: ir.Expr) -> Value:
+    """An expression that the user built with TVM's own functions, such as `tvm.tirx.reinterpret`."""
+    op = ir.op_of(expr)
+    if op in ("const", "var"):
+        return wrap(expr)
+    kind = ir.dtype_of(expr)
+    if op not in ("call", "load"):
+        parts = [_adopted(child) for child in ir.operands(expr)]
+        return Value(ir.with_operands(expr, [exact(part) for part in parts]), kind, parts)
+    function = str(expr.op.name).rpartition(".")[2]
+    if function not in (*ir.FUNCTIONS, "if_then_else"):
+        raise mistake(f"TVM's {function} cannot be used in a kernel; use the functions of T")
+    parts = [_adopted(child) for child in expr.args]
+    if function == "if_then_else":
+        return select(*parts)
+    return Value(ir.call(function, kind, *map(exact, parts)), kind, parts, opaque=True)
 
 
 def describe(thing: Any) -> str:
@@ -306,7 +331,7 @@ def describe(thing: Any) -> str:
 
 
 def is_run_time(thing: Any) -> bool:
-    return isinstance(thing, Value) and thing.constant is None
+    return thing.constant is None if isinstance(thing, Value) else ir.is_expr(thing) and ir.value_of(thing) is None
 
 
 def _recast(value: Value, kind: ir.DType) -> Value:

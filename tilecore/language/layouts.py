@@ -127,11 +127,6 @@ def make_swizzled_layout(buffer: Array, k_major: bool = True, allow_pad: bool = 
     return _Swizzled()
 
 
-def make_mma_swizzle_layout(shared_buf: Array, is_smooth: bool = False) -> Any:
-    """The same as `make_swizzled_layout`."""
-    return _Swizzled()
-
-
 def _arrays(mapping: Any, operation: str) -> Mapping[Array, Any]:
     if not isinstance(mapping, Mapping):
         raise mistake(f"{operation} takes a dict whose keys are buffers, not {describe(mapping)}")

@@ -1,0 +1,296 @@
+"""@tilecore.jit: a function that compiles itself, once for each set of compile-time arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MethodType
+from typing import Any, overload
+
+from .. import ir
+from ..errors import ArgumentError, ProgramError, TilecoreError
+from ..language._eager import OMITTED, Specialization, signature_annotations, specialize
+from ..language._functions import Function
+from ..language._parameters import Reading
+from ..language._rewrite import Outline
+from ..language._trace import NoProgramError
+from .kernel import JITKernel, log
+from .plugins import TargetLike, registry
+
+__all__ = ["JITFunction", "jit"]
+
+
+@dataclass
+class _Calls:
+    """The eager calls seen with one set of compile-time arguments, told apart by what is read from their tensors."""
+
+    readings: tuple[tuple[int, Reading], ...] = ()  # each with the position of its argument
+    kernels: dict[tuple[Any, ...], tuple[JITKernel, tuple[int, ...]]] = field(default_factory=dict)
+
+
+def _frozen(name: str, value: Any) -> Hashable:
+    """A key that tells 1 from 1.0 and True, which are equal but trace differently."""
+    if isinstance(value, list | tuple):
+        return type(value), tuple(_frozen(name, item) for item in value)
+    if isinstance(value, dict):
+        return dict, tuple((key, _frozen(name, item)) for key, item in value.items())
+    if not isinstance(value, Hashable):
+        raise ArgumentError(
+            f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
+        )
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+def _binder(name: str, signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
+    """A function of that signature that returns its arguments in order. `Signature.bind` costs as much as a launch."""
+    bare = [each.replace(annotation=each.empty, default=each.empty) for each in signature.parameters.values()]
+    names = "".join(f"{parameter.name}, " for parameter in bare)
+    binder: Any = eval(f"lambda {str(inspect.Signature(bare))[1:-1]}: ({names})")
+    defaulted = [each for each in signature.parameters.values() if each.default is not each.empty]
+    binder.__defaults__ = tuple(each.default for each in defaulted if each.kind != each.KEYWORD_ONLY)
+    binder.__kwdefaults__ = {each.name: each.default for each in defaulted if each.kind == each.KEYWORD_ONLY}
+    binder.__qualname__ = name
+    return binder  # type: ignore[no-any-return]
+
+
+class JITFunction:
+    """What `@tilecore.jit` makes.
+
+    A function that returns a `@T.prim_func` is a factory: calling it gives the kernel. One that holds `T.Kernel`
+    itself is eager: calling it runs the kernel, and gives the outputs.
+    """
+
+    def __init__(self, func: Callable[..., Any], options: Mapping[str, Any], debug_root_path: str | None) -> None:
+        self._function = Function(func)
+        functools.update_wrapper(self, func)
+        self.func, self.signature = func, self._function.signature
+        self._options, self._debug_root_path = dict(options), debug_root_path
+        self._names = tuple(self.signature.parameters)
+        self._bind = _binder(self._function.name, self.signature)
+        self._kernels: dict[Hashable, JITKernel] = {}
+        self._calls: dict[Hashable, _Calls] = {}
+        try:
+            self._outline = self._function.outline
+        except ProgramError:  # a factory needs no source; for any other function, tracing will say so
+            self._outline = Outline()
+        self._is_eager = self._outline.launches or bool(self._outline.declared)
+        self._run_time = self._outline.declared.union(signature_annotations(self._function))
+        self._is_static = tuple(name not in self._run_time for name in self._names)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jit function {self._function.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            values = self._bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(str(error)) from None
+        if not self._is_eager:
+            kernel = self.compile(*args, **kwargs)
+            return self(*args, **kwargs) if self._is_eager else kernel
+        static = [value if fixed else value is None for value, fixed in zip(values, self._is_static, strict=False)]
+        key: Hashable = (os.environ.get("TILECORE_TARGET"), *static, *map(type, static))
+        try:
+            calls = self._calls[key]
+            kernel, inputs = calls.kernels[tuple([reading.of(values[at]) for at, reading in calls.readings])]
+        except (LookupError, TypeError, AttributeError):
+            kernel, inputs = self._first_call(key, values)
+        return kernel(*[values[at] for at in inputs])
+
+    def _first_call(self, key: Hashable, values: Sequence[Any]) -> tuple[JITKernel, tuple[int, ...]]:
+        arguments = dict(zip(self._names, values, strict=True))
+        try:
+            calls = self._calls.setdefault(key, _Calls())
+        except TypeError:  # a list or a dict is among them
+            key = self._key(arguments)
+            calls = self._calls.setdefault(key, _Calls())
+        try:
+            return calls.kernels[tuple(reading.of(values[at]) for at, reading in calls.readings)]
+        except (LookupError, TypeError, AttributeError):
+            pass
+        traced = self._specialize(arguments, {})
+        found = self._eager_kernel(traced, arguments), tuple(map(self._names.index, traced.inputs))
+        readings = tuple((self._names.index(reading.parameter), reading) for reading in traced.readings)
+        if readings != calls.readings:
+            calls = self._calls[key] = _Calls(readings)
+        calls.kernels[tuple(reading.of(values[at]) for at, reading in readings)] = found
+        return found
+
+    def _key(self, arguments: Mapping[str, Any]) -> Hashable:
+        static = (_frozen(name, value) for name, value in arguments.items() if name not in self._dynamic)
+        absent = (name for name, value in arguments.items() if name in self._dynamic and value is None)
+        return registry().resolve(self._options["target"]), tuple(static), tuple(absent)
+
+    @property
+    def _dynamic(self) -> frozenset[str]:
+        return self._run_time if self._is_eager else frozenset()
+
+    def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments of `.compile`, which may leave out run-time ones, and the `T.const` sizes that it names."""
+        parameters = self.signature.parameters
+        takes_any = not self._is_eager or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        sizes = {name: value for name, value in kwargs.items() if name not in parameters and not takes_any}
+        given = {*self._names[: len(args)], *kwargs}
+        omitted = {name: OMITTED for name in self._dynamic - given if parameters[name].default is not None}
+        try:
+            values = self._bind(
+                *args, **{name: value for name, value in kwargs.items() if name not in sizes}, **omitted
+            )
+        except TypeError as error:
+            raise ArgumentError(str(error)) from None
+        return dict(zip(self._names, values, strict=True)), sizes
+
+    def _specialize(self, arguments: Mapping[str, Any], sizes: Mapping[str, int]) -> Specialization:
+        if self._options["out_idx"] is not None:
+            message = f"{self._function.name} holds T.Kernel itself, so it makes its outputs with T.empty, not out_idx"
+            raise ArgumentError(message)
+        return specialize(self._function, arguments, sizes)
+
+    def _eager_kernel(self, traced: Specialization, arguments: Mapping[str, Any]) -> JITKernel:
+        observed = (
+            (reading, reading.of(arguments[reading.parameter])) for reading in traced.readings if reading.axis is None
+        )
+        key = self._key(arguments), frozenset(traced.sizes.items()), frozenset(observed)
+        return self._kernels.get(key) or self._build(key, traced.program)
+
+    def _build(self, key: Hashable, program: ir.Program) -> JITKernel:
+        kernel = JITKernel(program, **self._options)
+        if self._debug_root_path is not None:
+            folder = Path(self._debug_root_path)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{self._function.name}.ir").write_text(ir.format_program(program), encoding="utf-8")
+            (folder / f"{self._function.name}.cu").write_text(kernel.get_kernel_source(), encoding="utf-8")
+        return self._kernels.setdefault(key, kernel)
+
+    def _from_factory(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ir.Program | None:
+        """None if the function turns out to be eager, with its T.Kernel in a macro."""
+        try:
+            program = self.func(*args, **kwargs)
+        except NoProgramError:
+            if self._outline.defines_program:
+                raise
+            self._is_eager = True
+            return None
+        if not isinstance(program, ir.Program):
+            raise ProgramError(
+                f"{self._function.name} must return a @T.prim_func or hold `with T.Kernel(...)`, but it returned "
+                + ("nothing" if program is None else f"a {type(program).__name__}"),
+                self._function.location,
+            )
+        return program
+
+    def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments. An eager function takes example tensors, or its sizes as in `M=128`."""
+        if not self._is_eager and not (self._run_time and self.is_eager(*args, **kwargs)):
+            key = self._key(self._arguments(args, kwargs)[0])
+            if key in self._kernels:
+                return self._kernels[key]
+            if (program := self._from_factory(args, kwargs)) is not None:
+                return self._build(key, program)
+        arguments, sizes = self._arguments(args, kwargs)
+        return self._eager_kernel(self._specialize(arguments, sizes), arguments)
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> ir.Program:
+        """The traced program for the arguments of `compile`."""
+        program = None if self._is_eager else self._from_factory(args, kwargs)
+        return program or self._specialize(*self._arguments(args, kwargs)).program
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        """The generated source for the arguments of `compile`."""
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def par_compile(
+        self,
+        configs: Iterable[Mapping[str, Any] | Sequence[Any]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[JITKernel | None]:
+        """`compile` for each dict or tuple of arguments, in threads. With `ignore_error`, a failure gives None."""
+
+        def attempt(config: Mapping[str, Any] | Sequence[Any]) -> JITKernel | None:
+            try:
+                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+            except TilecoreError as failure:
+                if not ignore_error:
+                    raise
+                log.warning("%s did not compile for %s: %s", self._function.name, config, failure)
+                return None
+
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(attempt, configs))
+
+    def is_eager(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether a call with these arguments would run the kernel, rather than return it."""
+        if not self._is_eager and not self._kernels and not self._outline.defines_program:
+            self._from_factory(args, kwargs)
+        return self._is_eager
+
+    def run_time_arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The tensors and scalars of an eager call, in the order in which its kernel takes them."""
+        arguments, sizes = self._arguments(args, kwargs)
+        return [arguments[name] for name in self._specialize(arguments, sizes).inputs]
+
+    def with_pass_configs(self, extra: Mapping[str, Any]) -> JITFunction:
+        """The same function with further `pass_configs`, and kernels of its own."""
+        other = JITFunction.__new__(JITFunction)
+        vars(other).update(vars(self), _kernels={}, _calls={})
+        other._options = self._options | {"pass_configs": {**(self._options["pass_configs"] or {}), **extra}}
+        return other
+
+
+class _Method:
+    """A jit function that was found on an instance, which becomes its first compile-time argument."""
+
+    def __init__(self, function: JITFunction, instance: object) -> None:
+        self._function, self._instance = function, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._function, name)
+        takes_arguments = name in ("compile", "get_tir", "get_kernel_source", "is_eager", "run_time_arguments")
+        return MethodType(found, self._instance) if takes_arguments else found
+
+
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> JITFunction: ...
+@overload
+def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(  # type: ignore[misc]
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: TargetLike = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[str, Any] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    debug_root_path: str | None = None,
+) -> Any:
+    """Decorate a kernel factory or an eager function, bare or with the keywords of `tilecore.compile`.
+
+    `debug_root_path` is a folder that gets the traced program and the generated source.
+    """
+    options = {"out_idx": out_idx, "execution_backend": execution_backend, "target": target, "target_host": target_host}
+    options |= {"verbose": verbose, "pass_configs": pass_configs, "compile_flags": compile_flags}
+
+    def decorate(function: Callable[..., Any]) -> JITFunction:
+        if isinstance(function, ir.Program):
+            raise ArgumentError(
+                "@tilecore.jit takes the place of @T.prim_func; for a traced program, use tilecore.compile"
+            )
+        if not inspect.isfunction(function):
+            raise ArgumentError(f"@tilecore.jit decorates a function, not {function!r}; its options are keywords")
+        return JITFunction(function, options, debug_root_path)
+
+    return decorate if func is None else decorate(func)
