@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "DataType", "JITKernel", "PassConfigKey", "Profiler", "TensorSupplyType", "autotune", "autotuner", "cdiv", "compile",
-    "disable_cache", "enable_cache", "errors", "jit", "language", "layout", "next_power_of_2", "par_compile", "profiler",
-    "set_log_level", "testing", "tvm",
+    "DataType", "JITKernel", "PassConfigKey", "Profiler", "TensorSupplyType", "autotune", "autotuner", "cdiv",
+    "compile", "disable_cache", "enable_cache", "errors", "jit", "language", "layout", "next_power_of_2", "par_compile",
+    "profiler", "set_log_level", "testing", "tvm",
 ]  # fmt: skip
 
 # A name loads when it is first used, since torch and TVM take seconds to import.

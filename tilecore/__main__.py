@@ -63,9 +63,7 @@ def doctor() -> int:
 
     installed = _registry()
     cache.disable_cache()
-    print(
-        f"tilecore {__version__}, Python {sys.version.split()[0]}, torch {version('torch')}, TVM {version('apache-tvm')}"
-    )
+    print(f"tilecore {__version__}, Python {sys.version.split()[0]}, torch {version('torch')}")
     lines = [("FAILED", report) for report in installed.reports()]
     for backend in installed.backends.values():
         lines += [("ok" if present else "missing", text) for present, text in backend.diagnose()]

@@ -201,7 +201,8 @@ class CudaBackend(Backend):
         return f"{nvrtc.nvrtc_for(version)} {architecture(version)}"
 
     def diagnose(self) -> Sequence[tuple[bool, str]]:
-        found = [(True, f"{each}: {each.path}") for each in nvrtc.installed()]
+        libraries = {each.version: each for each in reversed([*nvrtc.installed()])}
+        found = [(True, f"{each}: {each.path}") for each in libraries.values()]
         gpu = _capability()
         compiler = next(
             filter(None, map(shutil.which, os.environ.get("CXX", "").split()[:1] or ("c++", "g++", "clang++"))), None

@@ -74,13 +74,14 @@ class MockGpu(Backend):
     def build(self, lowered, target, options, intrinsics):
         return MockModule(self, lowered)
 
-    def compile(self, parameters, *kernels, written=(), alignments=None, requires=(), out_idx=None, **fields):
+    def compile(self, parameters, *kernels, written=(), alignments=None, requires=(), out_idx=None, added=(), **fields):
         """The lowering that assumes nothing differs in having 32 threads."""
         program = ir.Program("main", tuple(parameters), kernels or (kernel(parameters),), **fields)
         used = [getattr(each, "tensor", each) for kernel in program.kernels for each in kernel.parameters]
         touched = frozenset(each for each in used if isinstance(each, ir.Buffer))
-        ordinary = Lowered(program, alignments or {}, tuple(requires), touched, frozenset(written), (), ())
-        narrow = replace(program, kernels=tuple(replace(kernel, threads=32) for kernel in program.kernels))
+        grown = replace(program, workspaces=(*program.workspaces, *added))
+        ordinary = Lowered(grown, alignments or {}, tuple(requires), touched, frozenset(written), (), ())
+        narrow = replace(grown, kernels=tuple(replace(kernel, threads=32) for kernel in program.kernels))
         self._lowerings[program] = replace(ordinary, program=narrow, alignments={}, requires=()), ordinary
         return tilecore.compile(program, out_idx, target=TARGET)
 

@@ -44,7 +44,8 @@ def test_addresses_sizes_and_the_grid(gpu):
 @pytest.mark.parametrize(
     ("dtype", "code", "value"),
     [
-        ("int8", "b", -128), ("uint16", "H", 65535), ("int32", "i", -7), ("uint32", "I", 2**32 - 1), ("bool", "?", True),
+        ("int8", "b", -128), ("uint16", "H", 65535), ("int32", "i", -7), ("uint32", "I", 2**32 - 1),
+        ("bool", "?", True),
         ("int64", "q", -(2**63)), ("int64", "q", 2**63 - 1), ("float32", "f", 0.1), ("float32", "f", 3),
         ("float64", "d", -1e300), ("float32", "f", -0.0), ("uint64", "Q", 2**64 - 1), ("float16", "e", 0.3),
     ],
@@ -226,3 +227,10 @@ def test_the_stub_and_the_checks_in_python_agree(gpu):
 
     compare()
     assert outcomes == {"refused", "native", "checked"}
+
+
+def test_a_lowering_may_add_workspaces(gpu):
+    x, scratch = tensor("x", (4,)), tensor("scratch", (8,))
+    compiled = gpu.compile((x,), kernel((x, scratch)), alignments={x: 16}, added=(scratch,))
+    for part in torch.empty(5)[1:], torch.empty(4):
+        assert all(launch.words[1, 0] not in (0, part.data_ptr()) for launch in twice(gpu, compiled, part))

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ..errors import ArgumentError
 from ..runtime.jit import jit
@@ -44,7 +45,7 @@ def _updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 def _summary(value: Any) -> Hashable:
     if hasattr(value, "__dlpack__"):
-        tensor = value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+        tensor = value if isinstance(value, torch.Tensor) else from_dlpack(value)
         return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
     return tuple(map(_summary, value)) if isinstance(value, list | tuple) else value
 

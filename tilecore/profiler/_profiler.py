@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ..runtime.kernel import JITKernel
 from ..testing import torch_assert_close
@@ -20,7 +21,7 @@ def copies_of(arguments: Sequence[Any]) -> list[Any]:
 
     def copy(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return copy(torch.from_dlpack(value)) if hasattr(value, "__dlpack__") else value
+            return copy(from_dlpack(value)) if hasattr(value, "__dlpack__") else value
         storage = value.untyped_storage()
         if storage.data_ptr() not in storages:
             storages[storage.data_ptr()] = storage.clone()  # type: ignore[no-untyped-call]

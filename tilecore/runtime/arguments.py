@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .. import ir
 from ..errors import ArgumentError, ProgramError
@@ -143,7 +144,7 @@ class Signature:
         return [everything[at] for at in self.outputs] or None
 
     def completer(self, device: torch.device) -> Completer:
-        """Quickly adds the outputs and workspaces to unchecked arguments, or gives None. A launcher checks the result."""
+        """Quickly adds outputs and workspaces to unchecked arguments, or gives None. A launcher checks the rest."""
         makers: list[tuple[int, Callable[..., torch.Tensor], bool]] = []
         needed: set[ir.Var] = set()
         for at in self.allocated:
@@ -192,7 +193,7 @@ class Signature:
                         min(value.strides, default=0) < 0 or not value.flags.writeable
                     ):
                         raise BufferError("it is reversed or read-only")
-                    converted[at] = torch.from_dlpack(value)
+                    converted[at] = from_dlpack(value)
                 except (BufferError, RuntimeError, TypeError, ValueError) as failure:
                     raise self.error(f"{name_of(parameter)} cannot be shared through DLPack: {failure}") from None
         return converted

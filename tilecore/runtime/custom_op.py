@@ -18,9 +18,7 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
     return () if results is None else tuple(results) if isinstance(results, list | tuple) else (results,)
 
 
-def define(
-    name: str, kernel: JITKernel, signature: Signature, written: frozenset[ir.Buffer]
-) -> torch.library.CustomOpDef:
+def define(name: str, kernel: JITKernel, signature: Signature, written: frozenset[ir.Buffer]) -> Any:
     if name.count("::") != 1:
         raise signature.error(f'an operator\'s name has the form "library::operator", unlike {name!r}')
     declarations, mutated = [], []
@@ -54,9 +52,7 @@ def define(
     return operator
 
 
-def add_backward(
-    operator: torch.library.CustomOpDef, signature: Signature, backward: Callable[..., Any], takes_outputs: bool
-) -> None:
+def add_backward(operator: Any, signature: Signature, backward: Callable[..., Any], takes_outputs: bool) -> None:
     differentiable = [
         at
         for at, parameter in enumerate(signature.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -94,24 +94,41 @@ class JITKernel:
         return self._call_checked(arguments)
 
     def _call_checked(self, arguments: Sequence[Any]) -> Any:
-        signature, build = self._signature, self._ordinary
-        values, device = signature.bind(arguments, build.outline, lambda: self.device)
-        if unmet_assumption(build.outline, values):
-            build = self._general_build()
-            if problem := unmet_assumption(build.outline, values):
-                raise signature.error(problem)
+        tried = []
+        for build in self._builds():
+            signature = self._signature_of(build)
+            values, device = signature.bind(arguments, build.outline, lambda: self.device)
+            everything = list(arguments)
+            for at in signature.allocated:
+                everything.insert(at, values[signature.everything[at]])
+            tried.append((build, everything))
+            if not (problem := unmet_assumption(build.outline, values)):
+                break
+        else:
+            raise signature.error(str(problem))
         signature.check_grids(build.outline, values, self.target)
         if self._backend.emulates(self.target, device):
             emulation.record(self.target.name)
         build.module.run(values, device)
-        everything = list(arguments)
-        for at in signature.allocated:
-            everything.insert(at, values[signature.everything[at]])
         if any(isinstance(argument, torch.Tensor) for argument in arguments):  # else the next call's device may differ
             # The general lowering would take ordinary calls too, so the ordinary one is always offered them first.
-            self._add_shortcut(self._ordinary, everything, device)
-            self._add_shortcut(build, everything, device)
+            for each, example in tried:
+                self._add_shortcut(each, example, device)
         return signature.results(everything)
+
+    def _builds(self) -> Iterator[Build]:
+        """The ordinary lowering, and then one that assumes nothing, which is made only if it is asked for."""
+        yield self._ordinary
+        with self._lock:
+            if self._general is None:
+                self._general = Build(self.prim_func, self.target, self._options, self._registry, assume_ordinary=False)
+        yield self._general
+
+    def _signature_of(self, build: Build) -> Signature:
+        """A lowering may add workspaces of its own."""
+        program = build.outline.program
+        same = program.workspaces == self.prim_func.workspaces
+        return self._signature if same else Signature(program, None if program.outputs else self.out_idx)
 
     def _add_shortcut(self, build: Build, example: Sequence[Any], device: torch.device) -> None:
         kind = (build, device, *((type(value), getattr(value, "dtype", None)) for value in example))
@@ -119,16 +136,11 @@ class JITKernel:
             if kind not in self._kinds_seen:
                 self._kinds_seen.add(kind)
                 if launch := build.module.launcher(example, device):
-                    if self._launch is _decline and not self._signature.allocated:
+                    signature = self._signature_of(build)
+                    if build is self._ordinary and self._launch is _decline and not signature.allocated:
                         self._launch = launch
                     else:
-                        self._shortcuts.append((self._signature.completer(device), launch))
-
-    def _general_build(self) -> Build:
-        with self._lock:
-            if self._general is None:
-                self._general = Build(self.prim_func, self.target, self._options, self._registry, assume_ordinary=False)
-            return self._general
+                        self._shortcuts.append((signature.completer(device), launch))
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name} for {self.target.name}>"
@@ -171,7 +183,7 @@ class JITKernel:
         """What the compiler chose for each line and why, and what the kernels take of the device."""
         return explain(self._ordinary.outline, self.target, self._ordinary.module.resources(), self._without_effect)
 
-    def as_custom_op(self, name: str, backward: Callable[..., Any] | None = None) -> torch.library.CustomOpDef:
+    def as_custom_op(self, name: str, backward: Callable[..., Any] | None = None) -> Any:
         """Register the kernel as the torch operator "library::operator", which `torch.compile` can trace.
 
         `backward` takes the inputs, the outputs and the outputs' gradients, and returns a gradient for each

@@ -112,7 +112,7 @@ def _name_of(kind: type) -> str:
 
 
 def _decodable() -> dict[str, Any]:
-    def family(kind: type) -> Iterator[type]:
+    def family(kind: type[object]) -> Iterator[type]:
         yield kind
         for child in kind.__subclasses__():
             yield from family(child)

@@ -40,7 +40,8 @@ _OPERATIONS = {
     "load": "%$.at = getelementptr i8, ptr %pointer, i64 %b\n %$ = load i64, ptr %$.at, align 1",
     "store": "store i64 %b, ptr %pointer\n %$ = add i64 %b, 0",
     # The arguments are the registers from the second operand on.
-    "call": "".join(f"%$.p{n} = getelementptr i64, ptr %b.at, i32 {n}\n %$.{n} = load i64, ptr %$.p{n}\n " for n in _WORDS)
+    "call": "".join(f"%$.p{n} = getelementptr i64, ptr %b.at, i32 {n}\n " for n in _WORDS)
+    + "".join(f"%$.{n} = load i64, ptr %$.p{n}\n " for n in _WORDS)
     + f"%$ = call i64 %pointer({', '.join(f'i64 %$.{n}' for n in _WORDS)})",
     "call_double": "%$.real = call double %pointer(i64 %b)\n %$ = bitcast double %$.real to i64",
     "narrow": "%$.wide = bitcast i64 %a to double\n %$.real = fptrunc double %$.wide to float\n"
