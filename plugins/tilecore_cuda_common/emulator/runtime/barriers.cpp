@@ -1,0 +1,103 @@
+// Collectives, and the barriers of warps, blocks, clusters and grids.
+#include "state.h"
+
+namespace emu {
+
+// Null for all but the last thread to arrive, which has to wake the others.
+static Rendezvous* meet(const char* what, int threads, unsigned members, void* mine) {
+  const unsigned lane = self->index % threads, first = self->index - lane;
+  const unsigned present = std::min<unsigned>(threads, state->launch.threads - first);
+  if (threads > 32 && present < unsigned(threads)) fail("%s needs %d threads, but only %u are there", what, threads, present);
+  if (present < 32) members &= (1u << present) - 1;
+  if (!(members >> lane % 32 & 1)) fail("%s is run by a lane that its mask 0x%x leaves out", what, members);
+  Rendezvous& place = self->block->rendezvous[uint64_t(first + threads / 32) << 32 | members];
+  if (place.threads.empty()) {
+    place.what = what, place.line = now.line;
+    memset(place.lanes, 0, threads * sizeof(void*));
+  } else if (place.line != now.line) {
+    fail("divergent threads: %s is reached while others of the same %s wait at %s\n  thread %u at {L%d}", what,
+         threads > 32 ? "warpgroup" : "warp", place.what, place.threads[0]->index, place.line);
+  }
+  place.lanes[lane] = mine;
+  place.threads.push_back(self);
+  if (place.threads.size() == (threads > 32 ? present : __builtin_popcount(members))) return &place;
+  park(what);
+  return nullptr;
+}
+
+void gather(const char* what, int threads, unsigned members, void* mine, void (*run)(void* const*)) {
+  if (Rendezvous* place = meet(what, threads, members, mine)) {
+    run(place->lanes);
+    wake(place->threads);
+  }
+}
+
+Bits shuffle(unsigned members, Bits value, int source_lane) {
+  struct Lane {
+    Bits value, result;
+    int source;
+  } mine = {value, ~0ull, source_lane & 31};
+  auto exchange = [](Lane* const* lanes) {
+    for (int i = 0; i < 32; ++i)
+      if (lanes[i] && lanes[lanes[i]->source]) lanes[i]->result = lanes[lanes[i]->source]->value;
+  };
+  collective("a shuffle", 32, mine, exchange, members);
+  return mine.result;
+}
+
+void pass(Barrier& barrier) {
+  const Clock clock = barrier.meeting.publish();
+  for (Thread* thread : barrier.waiting) thread->acquire(clock);
+  wake(barrier.waiting);
+  barrier.arrived = barrier.warps = 0;
+  barrier.meeting = {};
+}
+
+void sync_warp(unsigned members) {
+  if (Rendezvous* place = meet("a warp barrier", 32, members, nullptr)) {
+    Barrier barrier;
+    barrier.waiting.swap(place->threads);
+    for (Thread* thread : barrier.waiting) thread->release(barrier.meeting);
+    pass(barrier);
+  }
+}
+
+// The hardware counts whole warps, a partial last one as 32 threads too.
+void barrier(int number, int threads, bool waits) {
+  const int all = (state->launch.threads + 31) / 32 * 32;
+  if (number < 0 || number > 15) fail("a block has barriers 0 to 15, and no barrier %d", number);
+  if (threads < 0 || threads % 32 || threads > all) fail("a barrier cannot wait for %d threads", threads);
+  Rendezvous* warp = meet("a barrier", 32, ~0u, nullptr);
+  if (!warp) return;
+  Barrier& it = self->block->barriers[number];
+  const int expected = threads ? threads : all;
+  if (it.arrived && it.expected != expected)
+    fail("barrier %d is used for %d threads and for %d at once", number, it.expected, expected);
+  if (it.warps >> self->index / 32 & 1) fail("a warp arrives twice at barrier %d before the others come", number);
+  it.expected = expected, it.arrived += 32, it.warps |= 1u << self->index / 32;
+  for (Thread* thread : warp->threads) thread->release(it.meeting);
+  if (waits) {
+    it.waiting.insert(it.waiting.end(), warp->threads.begin(), warp->threads.end());
+    warp->threads.clear();
+  }
+  wake(warp->threads);
+  if (it.arrived == expected) pass(it);
+  else if (waits) park("a barrier");
+}
+
+static void sync_all(Barrier& barrier, long expected, const char* what) {
+  self->release(barrier.meeting);
+  barrier.waiting.push_back(self);
+  if (++barrier.arrived == expected) pass(barrier);
+  else park(what);
+}
+
+void sync_cluster() { sync_all(self->block->cluster->barrier, self->block->cluster->live, "a cluster barrier"); }
+
+void sync_grid() {
+  const Launch& launch = state->launch;
+  if (!launch.cooperative) fail("a grid barrier needs a cooperative launch");
+  sync_all(state->grid_barrier, 1l * launch.grid.x * launch.grid.y * launch.grid.z * launch.threads, "a grid barrier");
+}
+
+}  // namespace emu

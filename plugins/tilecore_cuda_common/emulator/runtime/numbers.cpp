@@ -1,0 +1,78 @@
+// Number formats, from their definitions. Nothing here is shared with the conversions that the device runs.
+#include <cmath>
+
+#include "state.h"
+
+namespace emu {
+
+struct Format {
+  int exponent_bits, fraction_bits;
+  unsigned largest, overflow, nan;  // codes
+};
+
+// By Type. e2m1 has no NaN, and turns one into its largest value.
+constexpr Format kFormats[] = {
+    {2, 1, 0x7, 0x7, 0x7},           {4, 3, 0x7e, 0x7e, 0x7f},       {5, 2, 0x7b, 0x7b, 0x7f},
+    {5, 10, 0x7bff, 0x7c00, 0x7fff}, {8, 7, 0x7f7f, 0x7f80, 0x7fff},
+};
+
+int bits_of(Type type) {
+  constexpr int widths[] = {4, 8, 8, 16, 16, 32, 32, 64, 8, 8, 32, 32, 64, 64};
+  return widths[type];
+}
+
+static double power_of_two(int exponent) { return __builtin_bit_cast(double, Bits(exponent + 1023) << 52); }
+
+static int least_exponent(const Format& format) { return 2 - (1 << (format.exponent_bits - 1)); }
+
+static double decode_small(const Format& format, unsigned bits) {
+  const int width = format.exponent_bits + format.fraction_bits;
+  const unsigned code = bits & ((1 << width) - 1), one = 1 << format.fraction_bits;
+  const double sign = 1 - 2 * int(bits >> width & 1);
+  if (code > format.largest) return code % one ? NAN : sign * INFINITY;
+  const int steps = code < one ? 0 : (code >> format.fraction_bits) - 1;
+  return sign * int(code - steps * one) * power_of_two(least_exponent(format) + steps - format.fraction_bits);
+}
+
+static Bits encode_small(const Format& format, double value) {
+  if (std::isnan(value)) return format.nan;
+  const double size = std::min(std::fabs(value), 0x1p200);
+  const int exponent = std::max(int(__builtin_bit_cast(Bits, size) >> 52) - 1023, least_exponent(format));
+  const Bits units = std::llrint(size * power_of_two(format.fraction_bits - exponent));
+  const Bits code = (Bits(exponent - least_exponent(format)) << format.fraction_bits) + units;
+  const Bits sign = Bits(std::signbit(value)) << (format.exponent_bits + format.fraction_bits);
+  return sign | (code > format.largest ? format.overflow : code);
+}
+
+double decode(Type type, Bits bits) {
+  switch (type) {
+    case kTFloat32: return __builtin_bit_cast(float, unsigned(bits) & 0xffffe000);  // tensor cores ignore the rest
+    case kFloat32: return __builtin_bit_cast(float, unsigned(bits));
+    case kFloat64: return __builtin_bit_cast(double, bits);
+    case kInt8: return int8_t(bits);
+    case kUInt8: return uint8_t(bits);
+    case kInt32: return int32_t(bits);
+    case kUInt32: return uint32_t(bits);
+    case kInt64: return int64_t(bits);
+    case kUInt64: return bits;
+    default: return decode_small(kFormats[type], bits);
+  }
+}
+
+Bits encode(Type type, double value) {
+  if (type <= kBFloat16) return encode_small(kFormats[type], value);
+  if (type == kFloat64) return __builtin_bit_cast(Bits, value);
+  if (type <= kFloat32) return __builtin_bit_cast(unsigned, float(value));
+  return Bits(int64_t(value)) & ~0ull >> (64 - bits_of(type));
+}
+
+void multiply(int m, int n, int k, const double* a, const double* b, double* c) {
+  for (int i = 0; i < m; ++i)
+    for (int j = 0; j < n; ++j) {
+      double sum = 0;
+      for (int l = 0; l < k; ++l) sum += a[i * k + l] * b[j * k + l];
+      c[i * n + j] += sum;
+    }
+}
+
+}  // namespace emu

@@ -1,0 +1,251 @@
+// Runs a launch: one fiber a thread, each until it has to wait, and one cluster of blocks after another.
+//
+// Reports hold marks that emulation.py fills in: {L7} is the user's place for line 7 of the generated source, {B7}
+// the buffer declared there, {S64} the shared buffer at byte 64, and {M7} the message of the assertion on line 7.
+#include <sys/mman.h>
+
+#include <cstdarg>
+#include <numeric>
+
+#include "state.h"
+
+namespace emu {
+
+Now now;
+State* state;
+Thread* self;
+
+// A thread that polls memory may be waiting for a block that has not started.
+constexpr unsigned long kPollsBeforeAnotherCluster = 4096, kMostClusters = 256, kPollsBeforeDeadlock = 1 << 23;
+
+static std::string format_text(const char* format, va_list arguments) {
+  char buffer[2048];
+  vsnprintf(buffer, sizeof buffer, format, arguments);
+  return buffer;
+}
+
+std::string text(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  std::string result = format_text(format, arguments);
+  va_end(arguments);
+  return result;
+}
+
+static Dim coordinates(unsigned long number, Dim size) {
+  return {unsigned(number % size.x), unsigned(number / size.x % size.y), unsigned(number / size.x / size.y)};
+}
+
+static unsigned long volume(Dim size) { return 1ul * size.x * size.y * size.z; }
+
+// Blocks are numbered cluster by cluster.
+static Dim block_index(unsigned long number) {
+  Dim grid = state->launch.grid, size = state->launch.cluster;
+  Dim outer = coordinates(number / volume(size), {grid.x / size.x, grid.y / size.y, grid.z / size.z});
+  Dim inner = coordinates(number % volume(size), size);
+  return {outer.x * size.x + inner.x, outer.y * size.y + inner.y, outer.z * size.z + inner.z};
+}
+
+static std::string describe_block(unsigned block) {
+  Dim index = block_index(block), grid = state->launch.grid;
+  if (grid.z > 1) return text("block (%u, %u, %u)", index.x, index.y, index.z);
+  return grid.y > 1 ? text("block (%u, %u)", index.x, index.y) : text("block %u", index.x);
+}
+
+std::string describe_thread(unsigned block, unsigned thread) {
+  return text("thread %u of %s", thread, describe_block(block).c_str());
+}
+
+void fail(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  state->failure = format_text(format, arguments);
+  va_end(arguments);
+  state->failure += text("\n  %s at {L%d}", describe_thread(self->block->number, self->index).c_str(), now.line);
+  self->fiber.switch_to(state->scheduler);
+  abort();
+}
+
+int cluster_rank() { return self->block->rank; }
+int cluster_size() { return volume(state->launch.cluster); }
+
+void* block_state(const char* name, long bytes, void (*at_exit)(void*)) {
+  PluginState& found = self->block->states[name];
+  if (found.bytes.empty()) found = {std::vector<char>(bytes), at_exit};
+  return found.bytes.data();
+}
+
+void park(const char* where) {
+  self->waits_at = where;
+  self->line = now.line;
+  self->fiber.switch_to(state->scheduler);
+}
+
+void wake(std::vector<Thread*>& threads) {
+  if (state->launch.seed && state->random() % 2) std::reverse(threads.begin(), threads.end());
+  for (Thread* thread : threads)
+    if (thread != self) state->ready.push_back(thread);
+  threads.clear();
+}
+
+// Called for an atomic that changed nothing. The second in a row lets the others run.
+void poll() {
+  if (self->changes_seen != state->changes) {
+    self->changes_seen = state->changes;
+    return;
+  }
+  if (++state->polls > kPollsBeforeDeadlock) fail("deadlock: an atomic polls memory that no thread changes");
+  state->ready.push_back(self);
+  park("an atomic");
+}
+
+static void check_block_exit(Block& block) {
+  for (Operation operation : block.operations) {
+    const OperationState& it = state->operations[operation];
+    if (it.complete || it.rules & kMayOutliveBlock) continue;
+    now.line = it.line;
+    fail("the block exits while %s still uses its memory: a wait is missing", it.what);
+  }
+  for (auto& [thread, visit] : block.visitors)
+    if (!knows(block.exits.publish(), visit.first))
+      fail("the block may exit before a peer reaches its shared memory: a cluster barrier is missing\n  %s at {L%d}",
+           describe_thread(visit.first.block, visit.first.agent).c_str(), visit.second);
+  for (auto& [name, plugin] : block.states)
+    if (plugin.at_exit) plugin.at_exit(plugin.bytes.data());
+}
+
+static void thread_main() {
+  state->launch.enter(state->launch.arguments);
+  Block& block = *self->block;
+  Cluster& cluster = *block.cluster;
+  self->exited = true;
+  ++state->changes, state->polls = 0;
+  if (cluster.blocks.size() > 1) {
+    block.exits.add(self->clock, self->moment());
+    self->release(cluster.barrier.meeting);
+  }
+  // A cluster barrier waits only for the threads that have not exited.
+  if (--cluster.live && cluster.barrier.arrived == cluster.live) pass(cluster.barrier);
+  if (--block.live == 0) check_block_exit(block);
+  self->fiber.switch_to(state->scheduler);
+}
+
+// The odd part spreads the tops of the stacks over the sets of the cache.
+static long stack_bytes() { return (state->launch.local_bytes + 4095) / 4096 * 4096 + 256 * 1024 + 320; }
+
+static char* new_stacks() {
+  if (!state->spare_stacks.empty()) {
+    char* stacks = state->spare_stacks.back();
+    state->spare_stacks.pop_back();
+    return stacks;
+  }
+  void* stacks = mmap(nullptr, stack_bytes() * state->launch.threads, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (stacks == MAP_FAILED) throw std::bad_alloc();
+  return (char*)stacks;
+}
+
+Block::~Block() {
+  if (stacks) state->spare_stacks.push_back(stacks);
+}
+
+static void start_cluster() {
+  const Launch& launch = state->launch;
+  Cluster& cluster = *state->clusters.emplace_back(new Cluster);
+  std::vector<std::vector<Thread*>> warps;
+  for (int rank = 0; rank < cluster_size(); ++rank) {
+    Block& block = *cluster.blocks.emplace_back(new Block{});
+    block.number = state->started_clusters * cluster_size() + rank;
+    block.index = block_index(block.number);
+    block.rank = rank;
+    block.cluster = &cluster;
+    cluster.live += block.live = launch.threads;
+    block.stacks = new_stacks();
+    block.shared.reset(new Memory(&block, nullptr, launch.shared_bytes));
+    block.threads.resize(launch.threads);
+    block.proxy_fences.resize(launch.threads);
+    for (unsigned i = 0; i < launch.threads; ++i) {
+      Thread& thread = block.threads[i];
+      thread.block = &block;
+      thread.index = i;
+      thread.fiber.prepare(block.stacks + i * stack_bytes(), stack_bytes(), thread_main);
+      if (i % 32 == 0) warps.emplace_back();
+      warps.back().push_back(&thread);
+    }
+  }
+  ++state->started_clusters;
+  if (launch.seed) std::shuffle(warps.begin(), warps.end(), state->random);
+  for (auto& warp : warps) {
+    if (launch.seed) std::shuffle(warp.begin(), warp.end(), state->random);
+    state->ready.insert(state->ready.end(), warp.begin(), warp.end());
+  }
+}
+
+static std::string describe_wait(const Thread& thread) {
+  if (thread.exited) return "exited";
+  std::string where = thread.waits_on.array ? describe_mbarrier(thread.waits_on) : thread.waits_at;
+  return text("waiting for %s at {L%d}", where.c_str(), thread.line);
+}
+
+static std::string describe_deadlock() {
+  std::string report = "deadlock: some threads wait for others that never come, as at a barrier under a branch";
+  int lines = 0;
+  for (auto& cluster : state->clusters)
+    for (auto& block : cluster->blocks)
+      for (unsigned first = 0, end; first < block->threads.size() && lines < 12; first = end, ++lines) {
+        std::string wait = describe_wait(block->threads[first]);
+        for (end = first + 1; end < block->threads.size() && describe_wait(block->threads[end]) == wait;) ++end;
+        report += end == first + 1 ? text("\n  thread %u", first) : text("\n  threads %u to %u", first, end - 1);
+        report += " of " + describe_block(block->number) + ": " + wait;
+      }
+  return report;
+}
+
+static void run() {
+  const unsigned long clusters = volume(state->launch.grid) / cluster_size();
+  now.block_size = {state->launch.threads, 1, 1};
+  now.grid_size = state->launch.grid;
+  while (state->failure.empty()) {
+    bool stuck = state->polls > kPollsBeforeAnotherCluster && state->clusters.size() < kMostClusters;
+    if (state->started_clusters < clusters && (state->clusters.empty() || state->launch.cooperative || stuck)) {
+      self = nullptr, state->polls = 0;
+      start_cluster();
+      continue;
+    }
+    if (state->clusters.empty()) return;
+    if (state->ready.empty()) {
+      state->failure = describe_deadlock();
+      return;
+    }
+    self = state->ready.front();
+    state->ready.pop_front();
+    now.thread = {self->index, 0, 0};
+    now.block = self->block->index;
+    now.line = self->line;
+    state->scheduler.switch_to(self->fiber);
+    if (Cluster* cluster = self->block->cluster; cluster->live == 0)
+      state->clusters.erase(std::find_if(state->clusters.begin(), state->clusters.end(),
+                                         [&](auto& each) { return each.get() == cluster; }));
+  }
+}
+
+}  // namespace emu
+
+// Gives the report of what went wrong, or an empty string.
+extern "C" const char* emu_launch(const emu::Launch* launch) {
+  using namespace emu;
+  static std::string report;
+  State launched{*launch};
+  state = &launched;
+  state->random.seed(launch->seed);
+  try {
+    run();
+  } catch (const std::bad_alloc&) {
+    state->failure = "this machine has too little memory to emulate the launch";
+  }
+  report = state->failure;
+  state->clusters.clear();
+  for (char* stacks : state->spare_stacks) munmap(stacks, stack_bytes() * launch->threads);
+  fflush(stdout);
+  return report.c_str();
+}

@@ -1,0 +1,181 @@
+"""Conversions. Each rounds once, to nearest even, whether the target has an instruction for it or not."""
+
+from __future__ import annotations
+
+from tilecore import ir
+
+from ..device_function import DeviceFunction
+from .library import Library, infix, prefix
+from .types import BIT_CAST, SMALL_FLOATS, emulator_type, from_bits, short_name, value_type
+
+_define = DeviceFunction.define
+FLOAT, HALF = ir.dtype("float32"), ir.dtype("float16")
+
+# The feature that converts two at once, and the type's name in PTX.
+_PAIRED = {
+    "bfloat16": ("cvt.bf16", "bf16x2"), "float16": ("cvt.bf16", "f16x2"),
+    "float8_e4m3fn": ("cvt.fp8", "e4m3x2"), "float8_e5m2": ("cvt.fp8", "e5m2x2"), "float4_e2m1fn": ("cvt.fp4", "e2m1x2"),
+}  # fmt: skip
+# Fraction bits, exponent bias, and what NaN becomes.
+_FORMATS = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7F), "float4_e2m1fn": (1, 1, 0x7)}
+
+# Rounding "to odd" sets the last bit if any was lost. A second, coarser rounding then gives what one alone would.
+_ODD_FROM_DOUBLE = _define(
+    "float round_to_odd(double x)",
+    """
+    const float near = (float)x;
+    if (near == x || x != x) return near;
+    return bit_cast<float>((bit_cast<unsigned>(near) - (x > 0 ? near > x : near < x)) | 1);
+    """,
+    needs=[BIT_CAST],
+)
+_STICKY = _define(
+    "template <int Keep, class T> T keep_leading_bits(T x)",
+    """
+    const T low = ((T)1 << (8 * sizeof(T) - Keep + 1)) - 1, limit = (T)1 << Keep;
+    const bool fits = x > 0 ? x <= limit : x + limit > 0;
+    return fits || !(x & low) ? x : (x & ~low) | (low + 1);
+    """,
+)
+
+
+def cast(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str:
+    if source == dtype:
+        return value
+    if supplied := library.supplied("cast", source, dtype):
+        return library.call(supplied, value)
+    if source in SMALL_FLOATS:
+        if dtype == FLOAT:
+            return library.call(_widen(library, source), value)
+        return cast(library, cast(library, value, source, FLOAT), FLOAT, dtype)
+    if dtype in SMALL_FLOATS:
+        if source == FLOAT:
+            return library.call(_narrow(library, dtype), value)
+        return cast(library, float_for(library, value, source, dtype), FLOAT, dtype)
+    if source.is_float and dtype.is_integer:
+        whole = dtype if dtype.bits >= 32 else ir.dtype("int32")
+        return cast(library, library.call(_truncate(library, source, whole), value), whole, dtype)
+    return from_bits(library, value, dtype) if dtype.bits == 4 else prefix(f"({value_type(library, dtype)})", value)
+
+
+def float_for(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str:
+    """A float32 that rounds to the small float `dtype` just as the value itself does."""
+    if source == "float64":
+        return library.call(_ODD_FROM_DOUBLE, value)
+    # An integer that float32 has to round is beyond the range of every small float but bfloat16.
+    if dtype == "bfloat16" and source.is_integer and source.bits == 32:
+        return prefix("(float)", f"{library.use(_STICKY)}<24>({value})")
+    if dtype == "bfloat16" and source.is_integer and source.bits == 64:
+        return library.call(_ODD_FROM_DOUBLE, f"(double){library.use(_STICKY)}<53>({value})")
+    return cast(library, value, source, FLOAT)
+
+
+def _truncate(library: Library, source: ir.DType, dtype: ir.DType) -> DeviceFunction:
+    """Values out of range saturate, and NaN gives zero. C leaves both undefined."""
+    kind, given = value_type(library, dtype), value_type(library, source)
+    converted = f"__{given}2{'u' * (not dtype.is_signed)}{'int' if dtype.bits == 32 else 'll'}_rz(x)"
+    least = f"-0x1p{dtype.bits - 1}" if dtype.is_signed else "0"
+    return _define(
+        f"{kind} to_{dtype}({given} x)",
+        f"return {converted};" if source.bits == dtype.bits == 32 else f"return x != x ? 0 : {converted};",
+        f"""
+        if (x >= 0x1p{dtype.bits - dtype.is_signed}) return {dtype.largest}ull;
+        return x != x ? 0 : ({kind})(x < {least} ? {least} : x);
+        """,
+    )
+
+
+def _widen(library: Library, source: ir.DType) -> DeviceFunction:
+    signature = f"float to_float({value_type(library, source)} x)"
+    if source == HALF:
+        device = 'float y;\nasm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));\nreturn y;'
+        return _define(signature, device, "return emu::decode(emu::kFloat16, x.bits);")
+    if source == "bfloat16":
+        return _define(signature, "return bit_cast<float>((unsigned)x.bits << 16);", needs=[BIT_CAST])
+
+    def through_half(bits: str) -> str:
+        return cast(library, from_bits(library, bits, HALF), HALF, FLOAT)
+
+    if pair := widen_pair(library, source):
+        return _define(signature, f"return {through_half(library.call(pair, 'x.bits'))};")
+    if source == "float8_e5m2":
+        return _define(signature, f"return {through_half(infix('x.bits', '<<', '8'))};")
+    # With the fields moved to where float16 has them, only the exponent's bias is wrong, for subnormals too.
+    fraction, bias, nan = _FORMATS[source]
+    sign = 1 << source.bits - 1
+    lines = [
+        f"unsigned half = (x.bits & {sign:#x}) << {16 - source.bits} | (x.bits & {sign - 1:#x}) << {10 - fraction};"
+    ]
+    if source.bits == 8:
+        lines.append(f"if ((x.bits & {nan:#x}) == {nan:#x}) half = 0x7fff;")
+    return _define(signature, "\n".join([*lines, f"return {through_half('half')} * {2.0 ** (15 - bias)}f;"]))
+
+
+def _narrow(library: Library, dtype: ir.DType) -> DeviceFunction:
+    kind = value_type(library, dtype)
+    signature = f"{kind} to_{kind}(float x)"
+    if dtype == HALF or (dtype == "bfloat16" and library.has("cvt.bf16")):
+        name = _PAIRED[dtype][1].removesuffix("x2")
+        device = f'{kind} y;\nasm("cvt.rn.{name}.f32 %0, %1;" : "=h"(y.bits) : "f"(x));\nreturn y;'
+        return _define(signature, device, f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, x)}};")
+    if pair := narrow_pair(library, dtype):
+        return _define(signature, f"return {from_bits(library, library.call(pair, 'x', '0.0f'), dtype)};")
+    if dtype == "bfloat16":
+        body = """
+            const unsigned bits = bit_cast<unsigned>(x);
+            return {(unsigned short)(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+            """
+        return _define(signature, body, needs=[BIT_CAST])
+    fraction, bias, nan = _FORMATS[dtype]
+    lost = 23 - fraction
+    # The last bit of this float is worth the least subnormal, so adding to it rounds as is needed.
+    ruler = f"{2.0 ** (1 - bias + lost)}f"
+    body = f"""
+        const float whole = bit_cast<float>(bit_cast<unsigned>(x) & 0x7fffffff);
+        const float size = whole < {dtype.largest}f ? whole : {dtype.largest}f;
+        const unsigned bits = bit_cast<unsigned>(size), sign = bit_cast<unsigned>(x) >> 31 << {dtype.bits - 1};
+        const unsigned normal = ((bits + {(1 << lost - 1) - 1:#x} + (bits >> {lost} & 1)) >> {lost}) - {127 - bias << fraction};
+        const unsigned subnormal = bit_cast<unsigned>(size + {ruler}) - bit_cast<unsigned>({ruler});
+        return {{(unsigned char)(x != x ? {nan:#x} : sign | (size < {2.0 ** (1 - bias)}f ? subnormal : normal))}};
+        """
+    return _define(signature, body, needs=[BIT_CAST])
+
+
+def narrow_pair(library: Library, dtype: ir.DType) -> DeviceFunction | None:
+    """(float low, float high) -> the bits of both as `dtype`, if one instruction does that."""
+    if supplied := library.supplied("cast_pair", FLOAT, dtype):
+        return supplied
+    feature, name = _PAIRED[dtype]
+    if not library.has(feature):
+        return None
+    instruction = f"cvt.rn{'.satfinite' * (dtype.bits <= 8)}.{name}.f32"
+    if dtype.bits == 16:
+        text = f"{instruction} %0, %1, %2;"
+    else:
+        width = 2 * dtype.bits
+        text = f"{{ .reg .b{width} t; {instruction} t, %1, %2; cvt.u32.u{width} %0, t; }}"
+    kind = emulator_type(dtype)
+    return _define(
+        f"unsigned to_{short_name(dtype)}_pair(float low, float high)",
+        f'unsigned pair;\nasm("{text}" : "=r"(pair) : "f"(high), "f"(low));\nreturn pair;',
+        f"return emu::encode({kind}, low) | emu::encode({kind}, high) << {dtype.bits};",
+    )
+
+
+def widen_pair(library: Library, source: ir.DType) -> DeviceFunction | None:
+    """The low bits of an unsigned, as two 8- or 4-bit floats -> the bits of both as float16, in one instruction."""
+    if source not in _FORMATS:
+        return None
+    if supplied := library.supplied("cast_pair", source, HALF):
+        return supplied
+    feature, name = _PAIRED[source]
+    if not library.has(feature):
+        return None
+    width = 2 * source.bits
+    text = f"{{ .reg .b{width} t; cvt.u{width}.u32 t, %1; cvt.rn.f16x2.{name} %0, t; }}"
+    low, high = (f"emu::encode(emu::kFloat16, emu::decode({emulator_type(source)}, pair >> {shift}))" for shift in (0, source.bits))  # fmt: skip
+    return _define(
+        f"unsigned widen_{short_name(source)}_pair(unsigned pair)",
+        f'unsigned halves;\nasm("{text}" : "=r"(halves) : "r"(pair));\nreturn halves;',
+        f"return {low} | {high} << 16;",
+    )

@@ -1,0 +1,173 @@
+"""Arithmetic, and the functions of `ir.FUNCTIONS`. A small float is computed as a float32 and rounded back."""
+
+from __future__ import annotations
+
+from tilecore import ir
+
+from ..device_function import DeviceFunction
+from .casts import FLOAT, cast
+from .library import Library, infix, prefix
+from .types import BIT_CAST, SMALL_FLOATS, emulator_type, from_bits, reinterpreted, to_bits, value_type
+
+_define = DeviceFunction.define
+
+SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&&", "or": "||",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+    "bitand": "&", "bitor": "|", "bitxor": "^", "shl": "<<", "shr": ">>",
+}  # fmt: skip
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_C_NAMES = {"round": "rint", "abs": "fabs", "min": "fmin", "max": "fmax", "mod": "fmod"}
+_NATIVE = {"float16": "fp16.math", "bfloat16": "bf16.math"}
+
+_FLUSH = DeviceFunction(
+    "flush", "", "static inline float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }"
+)
+# The instruction, and its model.
+_APPROXIMATE = {
+    "exp2": ("ex2", "__builtin_exp2f(flush(a))"),
+    "log2": ("lg2", "__builtin_log2f(flush(a))"),
+    "sqrt": ("sqrt", "__builtin_sqrtf(flush(a))"),
+    "rsqrt": ("rsqrt", "1 / __builtin_sqrtf(flush(a))"),
+    "div": ("div", "flush(a) * flush(1 / flush(b))"),
+}
+
+
+def operation(library: Library, op: str, dtype: ir.DType, *operands: str) -> str:
+    """A binary operation or a function, whose operands all have that dtype."""
+    if dtype in SMALL_FLOATS:
+        return _of_small_floats(library, op, dtype, operands)
+    if op == "neg":
+        return prefix("-", operands[0])
+    return (_of_floats if dtype.is_float else _of_integers)(library, op, dtype, operands)
+
+
+def function(library: Library, name: str, result: ir.DType, dtypes: list[ir.DType], operands: list[str]) -> str | None:
+    if supplied := library.supplied(name, result, *dtypes):
+        return library.call(supplied, *operands)
+    if name == "reinterpret":
+        return reinterpreted(library, operands[0], dtypes[0], result)
+    return operation(library, name, dtypes[0], *operands) if name in ir.FUNCTIONS else None
+
+
+def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
+    if op in ("neg", "abs"):
+        sign = 1 << dtype.bits - 1
+        symbol, mask = ("^", sign) if op == "neg" else ("&", sign - 1)
+        return from_bits(library, infix(to_bits(library, operands[0], dtype), symbol, hex(mask)), dtype)
+    if op in ("add", "sub", "mul", "fma") and library.has(_NATIVE.get(dtype, "")):
+        native = _native(library, op, dtype)
+        if op == "fma":
+            return library.call(native, *operands)
+        library.use(native)
+        return infix(operands[0], SYMBOLS[op], operands[1])
+    result = _of_floats(library, op, FLOAT, tuple(cast(library, operand, dtype, FLOAT) for operand in operands))
+    return result if op in (*_COMPARISONS, "isnan", "isinf", "isfinite") else cast(library, result, FLOAT, dtype)
+
+
+def _native(library: Library, op: str, dtype: ir.DType) -> DeviceFunction:
+    kind, names = value_type(library, dtype), "abc" if op == "fma" else "ab"
+    if dtype == "float16":
+        text = "fma.rn.f16 %0, %1, %2, %3;" if op == "fma" else f"{op}.f16 %0, %1, %2;"
+    else:  # before Hopper, bfloat16 has only the fused form; the constants are 1, -1 and -0
+        constant, order = {
+            "add": ("0x3f80", "%1, k, %2"), "sub": ("0xbf80", "%2, k, %1"), "mul": ("0x8000", "%1, %2, k"),
+            "fma": ("0", "%1, %2, %3"),
+        }[op]  # fmt: skip
+        text = f"{{ .reg .b16 k; mov.b16 k, {constant}; fma.rn.bf16 %0, {order}; }}"
+    inputs = ", ".join(f'"h"({name}.bits)' for name in names)
+    a, b, c = (f"emu::decode({emulator_type(dtype)}, {name}.bits)" for name in "abc")
+    exact = f"{a} * {b} + {c}" if op == "fma" else f"{a} {SYMBOLS[op]} {b}"
+    return _define(
+        f"{kind} {f'fma_{kind}' if op == 'fma' else f'operator{SYMBOLS[op]}'}({', '.join(f'{kind} {n}' for n in names)})",
+        f'{kind} y;\nasm("{text}" : "=h"(y.bits) : {inputs});\nreturn y;',
+        f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {exact})}};",
+    )
+
+
+def _built_in(name: str, host: str) -> DeviceFunction:
+    """One of CUDA's own, which NVRTC knows without a header."""
+    return DeviceFunction(name, "", f"#define {name}(...) {host}")
+
+
+def _of_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
+    kind, suffix = value_type(library, dtype), "f" * (dtype == FLOAT)
+
+    def again(op: str, *operands: str) -> str:
+        return _of_floats(library, op, dtype, operands)
+
+    if library.options.fast_math and dtype == FLOAT:
+        if op in _APPROXIMATE:
+            return library.call(_approximate(op, len(operands)), *operands)
+        if op == "exp":
+            return again("exp2", infix(operands[0], "*", "1.442695f"))
+        if op == "log":
+            return infix(again("log2", *operands), "*", "0.6931472f")
+    if op in SYMBOLS and op != "mod":
+        return infix(operands[0], SYMBOLS[op], operands[1])
+    if op == "floordiv":
+        return again("floor", again("div", *operands))
+    if op == "floormod":
+        body = f"const {kind} r = {again('mod', 'a', 'b')};\nreturn r != 0 && (r < 0) != (b < 0) ? r + b : r;"
+        return library.call(_define(f"{kind} floormod({kind} a, {kind} b)", body), *operands)
+    if op in ("max_nan", "min_nan"):
+        body = f"return a != a || a {'>' if op == 'max_nan' else '<'} b ? a : b;"
+        return library.call(_define(f"{kind} {op}({kind} a, {kind} b)", body), *operands)
+    if op in ("isnan", "isinf", "isfinite"):
+        size = f"bit_cast<unsigned{' long long' * (dtype != FLOAT)}>(x) << 1"
+        infinite = "0xff000000u" if dtype == FLOAT else "0xffe0000000000000ull"
+        body = "return x != x;" if op == "isnan" else f"return {size} {'==' if op == 'isinf' else '<'} {infinite};"
+        return library.call(_define(f"bool is_{op[2:]}({kind} x)", body, needs=[BIT_CAST]), *operands)
+    name = _C_NAMES.get(op, op) + suffix
+    host = {"rsqrt": f"(1 / __builtin_sqrt{suffix}(__VA_ARGS__))", "exp10": f"__builtin_pow{suffix}(10, __VA_ARGS__)"}
+    return library.call(_built_in(name, host.get(op, f"__builtin_{name}(__VA_ARGS__)")), *operands)
+
+
+def _approximate(op: str, count: int) -> DeviceFunction:
+    instruction, model = _APPROXIMATE[op]
+    places, inputs = ("%1", '"f"(a)') if count == 1 else ("%1, %2", '"f"(a), "f"(b)')
+    return _define(
+        f"float fast_{op}(float a{', float b' * (count - 1)})",
+        f'float y;\nasm("{instruction}.approx.ftz.f32 %0, {places};" : "=f"(y) : {inputs});\nreturn y;',
+        f"return flush({model});",
+        [_FLUSH],
+    )
+
+
+def _of_integers(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
+    # C computes what is narrower as int, so even an unsigned one may have become negative.
+    dtype = dtype if dtype.bits >= 32 else ir.dtype("int32")
+    kind = value_type(library, dtype)
+    both = f"({kind} a, {kind} b)"
+    if op in ("floordiv", "floormod") and not dtype.is_signed:
+        op = op.removeprefix("floor")
+    if op in ("div", "mod"):
+        divisor = operands[1].rstrip("ul")
+        if divisor.isdigit() and int(divisor):
+            return infix(operands[0], SYMBOLS[op], operands[1])
+        # A GPU does not trap on a zero divisor, which a thread beyond the edge of a tensor may well have loaded.
+        name, plain, overflow = ("quotient", "a / b", "-a") if op == "div" else ("remainder_of", "a % b", "0")
+        host = f"return b == 0 ? -1 : {f'b == -1 ? {overflow} : ' * dtype.is_signed}{plain};"
+        return library.call(_define(f"{kind} {name}{both}", f"return {plain};", host), *operands)
+    if op in SYMBOLS:
+        return infix(operands[0], SYMBOLS[op], operands[1])
+    if op in ("floordiv", "floormod"):
+        rest = f"const {kind} r = {_of_integers(library, 'mod', dtype, ('a', 'b'))};\n"
+        rounds = "r != 0 && (r ^ b) < 0"
+        if op == "floormod":
+            return library.call(_define(f"{kind} floormod{both}", f"{rest}return {rounds} ? r + b : r;"), *operands)
+        body = f"{rest}return {_of_integers(library, 'div', dtype, ('a', 'b'))} - ({rounds});"
+        return library.call(_define(f"{kind} floordiv{both}", body), *operands)
+    if op in ("min", "max", "min_nan", "max_nan"):
+        host = f"static inline {kind} {op[:3]}{both} {{ return a {'<' if op[:3] == 'min' else '>'} b ? a : b; }}"
+        return library.call(DeviceFunction(op[:3], "", host), *operands)
+    if op == "abs":
+        return library.call(_define(f"{kind} absolute({kind} x)", "return x < 0 ? -x : x;"), *operands)
+    wide = "ll" * (dtype.bits == 64)
+    if op == "popcount":
+        return library.call(_built_in(f"__popc{wide}", f"__builtin_popcount{wide}(__VA_ARGS__)"), *operands)
+    if op == "clz":
+        host = f"static inline int __clz{wide}({'long long' if wide else 'int'} x) "
+        host += f"{{ return x ? __builtin_clz{wide}(x) : {dtype.bits}; }}"
+        return library.call(DeviceFunction(f"__clz{wide}", "", host), *operands)
+    raise NotImplementedError(op)

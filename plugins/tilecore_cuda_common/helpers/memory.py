@@ -1,0 +1,104 @@
+"""The accessors through which kernels reach memory. The host's meaning of most is in emulator/include/kernel.h."""
+
+from __future__ import annotations
+
+from ..device_function import DeviceFunction
+
+_define = DeviceFunction.define
+
+BASICS = DeviceFunction(
+    "Pointer",
+    "template <class T> using Pointer = T*;\n"
+    "template <class T, int N> using Local = T[N];\n"
+    "typedef const void* Address;",
+    host="",
+)
+TENSOR_MAP = DeviceFunction("TensorMap", "struct alignas(64) TensorMap { unsigned long long opaque[16]; };", host="")
+_ARENA = DeviceFunction("shared_memory", "extern __shared__ __align__(1024) unsigned char shared_memory[];", host="")
+
+
+def _device_only(signature: str, body: str, *needs: DeviceFunction) -> DeviceFunction:
+    function = _define(signature, body)
+    return DeviceFunction(function.name, function.device, "", needs)
+
+
+STORE = _device_only(
+    "template <class T, class Index, class Value> void store(T* array, Index i, Value value)", "array[i] = value;"
+)
+SHARED_ARRAY = _device_only(
+    "template <class T> T* shared_array(int offset, int count)", "return (T*)(shared_memory + offset);", _ARENA
+)
+GLOBAL_ARRAY = _device_only(
+    "template <class T> T* global_array(long long address, long long count)",
+    "return (T*)__cvta_global_to_generic(address);",
+)
+VIEW = _device_only("template <class T> T* view(Address root)", "return (T*)root;")
+
+SHARED_ADDRESS = _define(
+    "unsigned shared_address(Address pointer)",
+    "return (unsigned)__cvta_generic_to_shared(pointer);",
+    "return emu::shared_address(pointer);",
+)
+RAW_POINTER = _define(
+    "template <class T> T* raw_pointer(Address pointer)", "return (T*)pointer;", "return (T*)emu::raw_pointer(pointer);"
+)
+
+LOAD_NIBBLE = _define(
+    "unsigned load_nibble(Address array, long long i)",
+    "return ((const unsigned char*)array)[i >> 1] >> (i & 1) * 4 & 15;",
+    "return emu::read_nibble(array + (i >> 1), (i & 1) * 4);",
+)
+# It clears only the bits that are to be zero, so threads that store the same value never undo each other's work.
+STORE_NIBBLE = _define(
+    "void store_nibble(Address array, long long i, unsigned bits)",
+    """
+    const unsigned char* byte = (const unsigned char*)array + (i >> 1);
+    const int within = (unsigned long long)byte & 3, shift = within * 8 + (i & 1) * 4;
+    atomicAnd((unsigned*)(byte - within), ~((bits ^ 15) << shift));
+    atomicOr((unsigned*)(byte - within), bits << shift);
+    """,
+    "emu::write_nibble(array + (i >> 1), (i & 1) * 4, bits);",
+)
+
+_UNIT = DeviceFunction(
+    "Unit",
+    "template <int Bytes> struct Unit { struct alignas(Bytes) Type { unsigned words[Bytes / 4]; }; };\n"
+    "template <> struct Unit<1> { typedef unsigned char Type; };\n"
+    "template <> struct Unit<2> { typedef unsigned short Type; };\n"
+    "template <> struct Unit<8> { typedef uint2 Type; };\n"
+    "template <> struct Unit<16> { typedef uint4 Type; };",
+    host="",
+)
+
+# Each is one access of 1 to 16 bytes, `offset` bytes past the address.
+LOAD_VECTOR = _define(
+    "template <int Bytes> void load_vector(unsigned* words, Address from, int offset)",
+    """
+    const auto unit = *(const typename Unit<Bytes>::Type*)((const char*)from + offset);
+    memcpy(words, &unit, Bytes);
+    """,
+    "emu::read(words, from + offset, Bytes, Bytes);",
+    [_UNIT],
+)
+STORE_VECTOR = _define(
+    "template <int Bytes> void store_vector(Address to, int offset, const unsigned* words)",
+    """
+    typename Unit<Bytes>::Type unit;
+    memcpy(&unit, words, Bytes);
+    *(decltype(unit)*)((char*)to + offset) = unit;
+    """,
+    "emu::write(to + offset, words, Bytes, Bytes);",
+    [_UNIT],
+)
+
+# For local arrays, whose elements need no alignment: the compiler only renames registers.
+READ_WORDS = _define(
+    "template <int Bytes> void read_words(unsigned* words, Address from, int offset = 0)",
+    "memcpy(words, (const char*)from + offset, Bytes);",
+    "emu::read(words, from + offset, Bytes);",
+)
+WRITE_WORDS = _define(
+    "template <int Bytes> void write_words(Address to, int offset, const unsigned* words)",
+    "memcpy((char*)to + offset, words, Bytes);",
+    "emu::write(to + offset, words, Bytes);",
+)

@@ -1,0 +1,266 @@
+"""One kernel: its statements first, and then the head and the declarations that those turned out to need."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from tilecore import ir
+
+from ..helpers import instructions, memory, random
+from ..helpers.atomics import atomic
+from ..helpers.casts import cast
+from ..helpers.library import SUM, Library, bound, infix
+from ..helpers.moves import Side, move
+from ..helpers.types import element_type, value_type
+from ..tensor_map import TensorMap
+from .calls import GENERATOR, print_call
+from .expressions import Expressions
+from .names import Names, comment
+from .source import Line, PrintedKernel
+
+_WARP = "warp index"  # among the named things
+_PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "rolled": "#pragma unroll 1"}
+
+
+class KernelPrinter(Expressions):
+    def __init__(self, library: Library, names: Names, kernel: ir.Kernel) -> None:
+        super().__init__(library, names)
+        self._kernel = kernel
+        self._lines: list[Line | ir.Role] = []  # a role stands for the declarations of its own locals
+        self._depth = 1
+        self._role_depths: dict[ir.Role, int] = {}
+        self._threads = range(kernel.threads)  # that can reach the statement being printed
+        self._in_loop = False
+        self._communicates = False  # threads may see each other's writes to global memory
+        self._local_bytes = 0
+
+    def run(self, name: str) -> tuple[list[Line], PrintedKernel]:
+        kernel = self._kernel
+        for parameter in kernel.parameters:
+            self.names.define(parameter, ir.name_of(parameter) if ir.is_expr(parameter) else parameter.name)
+        for variable in (kernel.thread_var, *kernel.block_vars):
+            self.names.define(variable, ir.name_of(variable))
+        self.location = kernel.location
+        self._statements(kernel.body)
+
+        types = tuple(map(self._parameter_type, kernel.parameters))
+        lines = [Line(text, kernel.location) for text in (*self._head(name, types), *self._indices())]
+        lines += self._declarations(None, 1)
+        for line in self._lines:
+            lines += [line] if isinstance(line, Line) else self._declarations(line, self._role_depths[line])
+        lines += [Line("}"), Line("")]
+        return lines, PrintedKernel(name, types, frozenset(self.written), self._local_bytes + 64 * len(lines))
+
+    # What comes before the statements
+
+    def _parameter_type(self, parameter: ir.Buffer | ir.Var | ir.HiddenParameter) -> str:
+        if isinstance(parameter, TensorMap):
+            return f"const __grid_constant__ {self.library.use(memory.TENSOR_MAP)}"
+        if isinstance(parameter, ir.HiddenParameter):
+            raise self.mistake(f"CUDA has no parameter of the kind {type(parameter).__name__}")
+        if not isinstance(parameter, ir.Buffer):
+            return value_type(self.library, ir.dtype_of(parameter))
+        kind = element_type(self.library, parameter.dtype)
+        if parameter not in self.written:
+            return f"Pointer<const {kind}> __restrict__"
+        # The compiler moves accesses through a restricted pointer across barriers.
+        return f"Pointer<{kind}>" + " __restrict__" * (not self._communicates)
+
+    def _head(self, name: str, types: Sequence[str]) -> Iterator[str]:
+        kernel = self._kernel
+        marks = f"__launch_bounds__({kernel.threads}{f', {kernel.min_blocks}' if kernel.min_blocks else ''})"
+        if math.prod(kernel.cluster) > 1:
+            marks += f" __cluster_dims__{tuple(kernel.cluster)}"
+        yield f'extern "C" __global__ void {marks} {name}(' + ") {" * (not types)
+        for number, (kind, parameter) in enumerate(zip(types, kernel.parameters, strict=True), 1):
+            yield f"    {kind} {self.names.get(parameter)}{',' if number < len(types) else ') {'}"
+
+    def _indices(self) -> Iterator[str]:
+        kernel = self._kernel
+        sources = ("threadIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z")
+        for variable, source in zip((kernel.thread_var, *kernel.block_vars), sources, strict=True):
+            if variable in self.used:
+                yield f"  const {value_type(self.library, ir.dtype_of(variable))} {self.names.get(variable)} = {source};"
+        if warp := self.names.get(_WARP):
+            yield f"  const int {warp} = {self.library.call(instructions.WARP_INDEX)};"
+        if generator := self.names.get(GENERATOR):
+            yield f"  {self.library.use(random.GENERATOR)} {generator} = {{}};"
+
+    def _declarations(self, role: ir.Role | None, depth: int) -> Iterator[Line]:
+        for buffer, home in sorted(self.undeclared.items(), key=lambda item: item[0].scope != "shared"):
+            if (home if buffer.scope == "local" else None) is role:
+                text = self._declaration(buffer, str(self.names.get(buffer)))
+                yield Line("  " * depth + text, buffer.location, buffer.name)
+
+    def _declaration(self, buffer: ir.Buffer, name: str) -> str:
+        kind, root = element_type(self.library, buffer.dtype), buffer.root
+        if buffer.scope == "local":
+            self._local_bytes += buffer.size * (buffer.dtype.bytes + 4) + 128
+            # Should an array end up in memory, the user's own code may reach it through vector types.
+            return f"{'alignas(16) ' * (buffer.size > 1)}Local<{kind}, {max(buffer.size, 1)}> {name};"
+        if root not in self._kernel.offsets:
+            raise self.mistake(f"{root.name} has no place in shared memory")
+        count = -(-root.size * root.dtype.bits // (8 * buffer.dtype.bytes))
+        place = f"{self.library.use(memory.SHARED_ARRAY)}<{kind}>({self._kernel.offsets[root]}, {count})"
+        return f"const Pointer<{kind}> {name} = {place};"
+
+    # Statements
+
+    def _emit(self, text: str, subject: str = "") -> None:
+        self._lines.append(Line("  " * self._depth + text, self.location, subject))
+
+    def _statements(self, body: ir.Body) -> None:
+        outer = self.location
+        for are_roles, run in itertools.groupby(body, key=lambda stmt: isinstance(stmt, ir.Role)):
+            if are_roles:
+                self._roles([stmt for stmt in run if isinstance(stmt, ir.Role)])
+                continue
+            for stmt in run:
+                self.location = stmt.location or outer
+                method = getattr(self, f"_print_{type(stmt).__name__.lower()}", None)
+                if method is None:
+                    raise self.mistake(f"thread IR holds a {type(stmt).__name__}")
+                method(stmt)
+            self.location = outer
+
+    def _nested(self, body: ir.Body, *, is_loop: bool = False) -> None:
+        outer = self._in_loop
+        self._depth, self._in_loop = self._depth + 1, outer or is_loop
+        with self.names.scope():
+            self._statements(body)
+        self._depth, self._in_loop = self._depth - 1, outer
+
+    def _define(self, variable: ir.Var | None, code: str, subject: str = "") -> None:
+        if variable is not None:
+            kind = value_type(self.library, ir.dtype_of(variable))
+            code = f"const {kind} {self.names.define(variable, ir.name_of(variable))} = {code}"
+        self._emit(f"{code};", subject)
+
+    def _print_let(self, let: ir.Let) -> None:
+        self._define(let.var, self._converted(let.value, ir.dtype_of(let.var)))
+
+    def _converted(self, value: ir.Expr, dtype: ir.DType) -> str:
+        return cast(self.library, self.value(value), ir.dtype_of(ir.as_expr(value)), dtype)
+
+    def _print_declare(self, declare: ir.Declare) -> None:
+        buffer = declare.buffer
+        if buffer.scope == "local" and buffer.base is None:
+            self._emit(self._declaration(buffer, self.names.define(buffer, buffer.name)), buffer.name)
+        elif declare.address is not None:
+            count = ir.const(1, "int64")
+            for extent, stride in zip(buffer.shape, buffer.element_strides, strict=True):
+                extent, stride = (ir.cast(ir.as_expr(each), "int64") for each in (extent, stride))
+                count = count + (extent - 1) * stride
+            count = (count + 1) // 2 if buffer.dtype.bits == 4 else count
+            kind, arguments = element_type(self.library, buffer.dtype), (self.print(declare.address), self.print(count))
+            place = f"{self.library.use(memory.GLOBAL_ARRAY)}<{kind}>({', '.join(arguments)})"
+            self._emit(f"const Pointer<{kind}> {self.names.define(buffer, buffer.name)} = {place};", buffer.name)
+
+    def _print_store(self, store: ir.Store) -> None:
+        self._emit(f"{self.store(store.buffer, store.indices, self._converted(store.value, store.buffer.dtype))};")
+
+    def _print_move(self, stmt: ir.Move) -> None:
+        dst, src = (Side(ref.buffer.dtype, ref.buffer.scope == "local") for ref in (stmt.dst, stmt.src))
+        if stmt.count == 1:
+            self._print_store(ir.Store(stmt.dst.buffer, stmt.dst.indices, ir.load(stmt.src.buffer, stmt.src.indices)))
+        elif stmt.count < 1 or stmt.count & stmt.count - 1:
+            raise self.mistake(f"a Move of {stmt.count} elements, which is no power of two")
+        else:
+            self.written.add(stmt.dst.buffer.root)
+            function = move(self.library, dst, src, stmt.count)
+            self._emit(f"{self.effect(function, self.address(stmt.dst), self.address(stmt.src))};")
+
+    def _print_atomic(self, stmt: ir.Atomic) -> None:
+        self._communicates = True
+        self.written.add(stmt.buffer.root)
+        arguments = [f"{self.array(stmt.buffer)} + 0", self.index(stmt.buffer, stmt.indices)]
+        if stmt.value is not None:
+            arguments.append(self._converted(stmt.value, stmt.buffer.dtype))
+        self._define(stmt.result, self.effect(atomic(self.library, stmt), *arguments))
+
+    def _print_call(self, call: ir.Call) -> None:
+        self._communicates |= not call.name.startswith(("shuffle", "rng_"))
+        self._define(call.result, print_call(self, call), call.constants[0] if call.name == "assert" else "")
+
+    def _print_barrier(self, barrier: ir.Barrier) -> None:
+        self._communicates = True
+        if barrier.number == 0 and barrier.threads in (None, self._kernel.threads):
+            self._emit(f"{self.library.call(instructions.SYNC_THREADS)};")
+        else:  # the hardware counts a partial warp as a whole one
+            threads = -(-(barrier.threads or self._kernel.threads) // 32) * 32
+            self._emit(f"{self.effect(instructions.BARRIER, str(barrier.number), str(threads))};")
+
+    def _print_if(self, branch: ir.If, opening: str = "") -> None:
+        self._emit(f"{opening}if ({self.print(branch.condition)}) {{")
+        self._nested(branch.then)
+        if len(branch.otherwise) == 1 and isinstance(further := branch.otherwise[0], ir.If):
+            self.location = further.location or self.location
+            return self._print_if(further, "} else ")
+        if branch.otherwise:
+            self._emit("} else {")
+            self._nested(branch.otherwise)
+        self._emit("}")
+
+    def _print_for(self, loop: ir.For) -> None:
+        extent, kind = self.print(ir.as_expr(loop.extent)), value_type(self.library, ir.dtype_of(loop.var))
+        if loop.kind in _PRAGMAS:
+            self._emit(_PRAGMAS[loop.kind])
+        with self.names.scope():
+            name = self.names.define(loop.var, ir.name_of(loop.var))
+            self._emit(f"for ({kind} {name} = 0; {name} < {bound(extent, SUM)}; ++{name}) {{")
+            self._nested(loop.body, is_loop=True)
+        self._emit("}")
+
+    def _print_while(self, loop: ir.While) -> None:
+        self._emit(f"while ({self.print(loop.condition)}) {{")
+        self._nested(loop.body, is_loop=True)
+        self._emit("}")
+
+    def _print_jump(self, jump: ir.Jump) -> None:
+        self._emit(f"{jump.kind};")
+
+    def _print_block(self, block: ir.Block) -> None:
+        if any(isinstance(s, ir.Declare) or (ir.defined_by(s) and not isinstance(s, ir.For)) for s in block.body):
+            self._emit(f"{{  {comment(block.label)}" if block.label else "{")
+            self._nested(block.body)
+            self._emit("}")
+        else:
+            if block.label:
+                self._emit(comment(block.label))
+            self._statements(block.body)
+
+    def _roles(self, roles: Sequence[ir.Role]) -> None:
+        """One chain of branches, so that the assembler can give each role its own number of registers."""
+        outer, outer_role, outer_location = self._threads, self.role, self.location
+        edges = {edge for role in roles for edge in (role.first, role.first + role.count)}
+        by_warp = all(edge % 32 == 0 for edge in (*edges, self._kernel.threads))
+        left = set(outer)
+        for number, role in enumerate(roles):
+            self._threads = range(role.first, role.first + role.count)
+            if not left.issuperset(self._threads):
+                raise self.mistake(f"the role {role.name} has threads that another has, or that are not there")
+            self.location = role.location or outer_location
+            test = self._role_test(role, left, by_warp)
+            self._emit(f"{'} else ' * bool(number)}{f'if ({test}) ' * bool(test)}{{  {comment(role.name)}")
+            left.difference_update(self._threads)
+            # What a local holds must last from one pass of a loop to the next.
+            if outer_role is None and not self._in_loop and role not in self._role_depths:
+                self.role, self._role_depths[role] = role, self._depth + 1
+                self._lines.append(role)
+            self._nested(role.body)
+            self.role = outer_role
+        self._emit("}")
+        self._threads, self.location = outer, outer_location
+
+    def _role_test(self, role: ir.Role, left: set[int], by_warp: bool) -> str:
+        end = role.first + role.count
+        limits = [(">=", role.first)] * (min(left) < role.first) + [("<", end)] * (max(left) >= end)
+        if not limits:
+            return ""
+        if by_warp:
+            index, unit = self.names.get(_WARP) or self.names.define(_WARP, "warp", outermost=True), 32
+        else:
+            index, unit = self.print(self._kernel.thread_var), 1
+        return " && ".join(infix(index, symbol, str(limit // unit)) for symbol, limit in limits)
