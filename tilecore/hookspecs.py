@@ -14,6 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from .backend import Backend
+    from .strategy import CopyStrategy, ProductStrategy, Schedule
     from .target import Target
 
 # A plugin sets `API_VERSION` to the version that it was written for, and may set `REQUIRES` to the names of the plugins
@@ -40,3 +41,21 @@ def tilecore_intrinsic(name: str, constants: tuple[Any, ...], target: Target) ->
 
     What a definition is, the target's back end says. One that a plugin gives replaces the back end's own.
     """
+
+
+@hookspec
+def tilecore_product_strategies(target: Target) -> Sequence[ProductStrategy]:  # type: ignore[empty-body]
+    """Ways to lower `T.gemm` that this target's features allow. The cheapest offer wins.
+
+    The core's own product by multiply-adds accepts everything, so a target is right before it has any.
+    """
+
+
+@hookspec
+def tilecore_copy_strategies(target: Target) -> Sequence[CopyStrategy]:  # type: ignore[empty-body]
+    """Ways to lower `T.copy`. They compete with the core's plain loads and stores."""
+
+
+@hookspec
+def tilecore_schedules(target: Target) -> Sequence[Schedule]:  # type: ignore[empty-body]
+    """Rewrites of a whole kernel, such as pipelining."""

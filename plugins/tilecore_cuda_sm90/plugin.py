@@ -1,10 +1,21 @@
-"""Hopper."""
+"""Hopper: WGMMA products, TMA copies, and a producer warp."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecore.hookspecs import hookimpl
+from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule
 from tilecore.target import Target
+from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
+
+from . import instructions
+from .registers import UniformDescriptors
+from .specialize import WarpSpecialization
+from .stmatrix import Stmatrix
+from .tma import TmaStore
+from .wgmma import Wgmma
 
 API_VERSION = 1
 REQUIRES = ("cuda_common",)
@@ -13,3 +24,24 @@ REQUIRES = ("cuda_common",)
 @hookimpl
 def tilecore_targets() -> list[Target]:
     return [cuda_target("sm_90")]
+
+
+@hookimpl
+def tilecore_intrinsic(name: str, constants: tuple[Any, ...], target: Target) -> DeviceFunction | None:
+    return instructions.lookup(name, constants, target)
+
+
+@hookimpl
+def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
+    return [Wgmma()] if "wgmma" in target.features else []
+
+
+@hookimpl
+def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
+    strategies: dict[str, CopyStrategy] = {"tma": TmaStore(), "stmatrix": Stmatrix()}
+    return [strategy for feature, strategy in strategies.items() if feature in target.features]
+
+
+@hookimpl
+def tilecore_schedules(target: Target) -> list[Schedule]:
+    return [WarpSpecialization(), UniformDescriptors()] if "tma" in target.features else []

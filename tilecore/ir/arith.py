@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from ._tvm import ir, sym
-from .expr import Expr, Var, as_expr, const, dtype_of, make, op_of, operands, subexpressions, value_of, with_operands
+from .expr import (
+    Expr,
+    Var,
+    all_of,
+    as_expr,
+    const,
+    dtype_of,
+    make,
+    op_of,
+    operands,
+    subexpressions,
+    value_of,
+    with_operands,
+)
 
 
 def _truncated_division(left: Any, right: Any) -> Any:
@@ -57,8 +71,10 @@ def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
 class Facts:
     """What is known about variables at one place in a program. It assumes that no index overflows."""
 
-    def __init__(self) -> None:
+    def __init__(self, thread: Var | None = None) -> None:
+        self.thread = thread  # the kernel's thread index, whose range a Role narrows
         self._analyzer = sym.Analyzer()
+        self._lasting = ExitStack()
 
     def bind_range(self, variable: Var, extent: Expr | int, start: int = 0) -> None:
         """Record that start <= variable < start + extent."""
@@ -68,6 +84,22 @@ class Facts:
             self._analyzer.bind(variable, bounds, True)
         else:
             self.bind_range(variable, (1 << 31) - 1 - start, start)
+
+    def assume(self, condition: Expr) -> None:
+        """Record a condition for good. Not to be called within `assuming`."""
+        self._lasting.enter_context(self.assuming(condition))
+
+    def describe(self, variable: Var, value: Expr) -> Expr:
+        """What is worth knowing about a variable that names this value: its range and its alignment."""
+        if dtype_of(value) not in ("int32", "int64"):
+            return const(True, "bool")
+        (low, high), found, kind = self.bounds(value), self._analyzer.modular_set(value), dtype_of(value)
+        known = [make("ge", variable, low)] * (low > kind.smallest) + [make("le", variable, high)] * (
+            high < kind.largest
+        )
+        if (factor := math.gcd(found.coeff, found.base, 1024)) > 1:
+            known.append(make("eq", make("floormod", variable, factor), 0))
+        return all_of(known)
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
@@ -94,7 +126,9 @@ class Facts:
         children = [self._simplify_below(child) for child in operands(expr)]
         if _is_index_node(expr) and all(is_index for _, is_index in children):
             return expr, True
-        return with_operands(expr, [self._simplify_index(child) if index else child for child, index in children]), False
+        return with_operands(
+            expr, [self._simplify_index(child) if index else child for child, index in children]
+        ), False
 
     def proves(self, condition: Expr | bool) -> bool:
         if isinstance(condition, bool):

@@ -166,6 +166,7 @@ class Parallel(Stmt):
     body: Body
     thread_map: ThreadMap | None = None  # the user's `loop_layout`
     label: str = ""  # what the user wrote, such as "fill acc", where that was no loop
+    layout: Any = None  # which thread runs which iteration, once that is inferred
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +176,10 @@ class Copy(Stmt):
     src: Region
     dst: Region
     hints: Mapping[str, Any] = field(default_factory=dict)  # T.copy's keywords, where the user gave them
+
+    @property
+    def label(self) -> str:
+        return f"copy {self.src.buffer.name} to {self.dst.buffer.name}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +194,11 @@ class Gemm(Stmt):
     clear: Expr
     policy: Literal["square", "rows", "columns"] = "square"  # how the user would split c among the warps
     asks_tf32: bool = False  # an operand was declared tfloat32
+    offer: Any = None  # the strategy's offer that was taken, once one is chosen
+
+    @property
+    def label(self) -> str:
+        return f"{self.c.buffer.name} += {self.a.buffer.name} @ {self.b.buffer.name}"
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -220,21 +230,24 @@ class Token:
     name: str
     wait: Callable[[int], Body]  # code that waits for all operations of the queue but the newest so many
     queue: str  # operations of one queue complete in the order of their issue
+    chains: bool = False  # they may update the same registers one after another, with no wait in between
 
 
 @dataclass(frozen=True, eq=False)
 class Block(Stmt):
     """What one tile operation was lowered to. It is printed under `label`, as a comment, and orders itself inside.
 
-    With a token it only starts the operation: its accesses, to registers too, last until the Wait for that token.
-    `fence` is what a thread must run between its ordinary accesses to this block's shared memory and the barrier
-    that precedes this block.
+    With a token it only starts the operation: its accesses through Refs, to registers too, last until a Wait for
+    that token, which lowering places as late as it can. `fence` is what a thread must run after its ordinary
+    writes to this block's shared memory, before the barrier that precedes this block.
     """
 
     label: str
     body: Body
     token: Token | None = None
     fence: Call | None = None
+    acquires: tuple[Buffer, ...] = ()  # it waits until another role has filled the next version of these tiles
+    releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
 
 
 @dataclass(frozen=True, eq=False)

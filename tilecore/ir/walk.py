@@ -14,7 +14,7 @@ from .stmt import Atomic, Body, Call, For, Let, Parallel, Stmt
 S = TypeVar("S", bound=Stmt)
 
 _BODY_FIELDS = ("body", "then", "otherwise")
-_NO_OPERAND_FIELDS = (*_BODY_FIELDS, "location", "var", "vars", "result", "constants", "token", "fence", "hints")
+_NO_OPERAND_FIELDS = (*_BODY_FIELDS, "location", "var", "vars", "result", "constants", "hints", "layout", "offer")
 
 
 @cache

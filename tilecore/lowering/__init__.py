@@ -1,1 +1,80 @@
-"""From tile IR to thread IR."""
+"""From tile IR to thread IR. `passes.py` lists the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .. import ir
+from ..lowered import Lowered
+from ..target import Options, Target
+from .context import Context
+from .memory import SharedMemoryExceeded
+from .passes import PASSES
+from .refusals import warn_of_unwritten_tiles
+
+__all__ = ["lower"]
+
+
+def lower(
+    program: ir.Program, target: Target, options: Options, hooks: Any, *, assume_ordinary: bool = True
+) -> Lowered:
+    contexts, histories = [], []
+    for kernel in program.kernels:
+        if assume_ordinary:  # the second lowering of a program has nothing new to say
+            warn_of_unwritten_tiles(kernel)
+        context, history = _lower_kernel(Context(program, kernel, target, options, hooks, assume_ordinary))
+        contexts.append(context)
+        histories.append(history)
+    workspaces = (*program.workspaces, *(each for context in contexts for each in context.workspaces))
+    steps = [replace(program, kernels=tuple(h[name] for h in histories), workspaces=workspaces) for name in PASSES]
+    bodies = [stmt for kernel in steps[-1].kernels for stmt in kernel.body]
+    alignments: dict[ir.Buffer, int] = {}
+    for tensor, size in (item for context in contexts for item in context.alignments.items()):
+        alignments[tensor] = max(size, alignments.get(tensor, 1))
+    return Lowered(
+        program=steps[-1],
+        alignments=alignments,
+        requires=tuple(each for context in contexts for each in context.requires),
+        touched=frozenset(buffer.root for buffer in ir.buffers_in(bodies) if buffer.scope == "global"),
+        written=frozenset(root for root in ir.roots_written(bodies) if root.scope == "global"),
+        notes=tuple(note for context in contexts for note in context.notes),
+        history=tuple(zip(PASSES, steps, strict=True)),
+    )
+
+
+def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
+    for context in _ever_thriftier(first):
+        kernel, history = context.source, {}
+        try:
+            for name, step in PASSES.items():
+                history[name] = kernel = step(kernel, context)
+        except SharedMemoryExceeded:
+            if context.may_evict:
+                raise
+        else:
+            break
+    return context, history
+
+
+def _ever_thriftier(context: Context) -> Iterator[Context]:
+    """Shared memory that we add for speed must never be why a program is refused."""
+
+    def attempt(why: str, *disabled: str, source: ir.Kernel = context.source, may_evict: bool = False) -> Context:
+        options = replace(context.options, disabled=context.options.disabled | set(disabled))
+        fresh = Context(context.program, source, context.target, options, context.hooks, context.ordinary, may_evict)
+        fresh.note("memory", f"to fit shared memory, {why}", source.location)
+        return fresh
+
+    def capped(body: ir.Body, most: int) -> ir.Body:
+        inner = (ir.map_bodies(stmt, lambda each: capped(each, most)) for stmt in body)
+        return tuple(replace(s, stages=min(s.stages, most)) if isinstance(s, ir.For) else s for s in inner)
+
+    yield context
+    stages = max((stmt.stages for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.For)), default=0)
+    for most in range(min(stages, 8), 0, -1):
+        source = replace(context.source, body=capped(context.source.body, most))
+        yield attempt(f"blocks are not persistent, and loops have at most {most} stages", "persistent", source=source)
+    yield attempt("nothing is pipelined", "schedules")
+    yield attempt("only portable strategies are used", "schedules", "tensor_cores", "copy_strategies", may_evict=True)

@@ -1,0 +1,67 @@
+"""A region of a shared tile as the tensor cores see it: through a descriptor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, SharedLayout, ref
+
+DEPTH_BYTES = 32  # of K in one instruction, whatever the dtype
+
+
+@dataclass(frozen=True, eq=False)
+class SharedMatrix:
+    """An operand whose rows in memory run along K ("K-major"), or else along M or N."""
+
+    region: ir.Region
+    layout: SharedLayout
+    k_major: bool
+
+    @classmethod
+    def of(cls, region: ir.Region, k_major: bool, context: Context) -> SharedMatrix:
+        return cls(region, context.shared_layout(region.buffer), k_major)
+
+    @classmethod
+    def fresh(cls, region: ir.Region, k_major: bool) -> SharedMatrix:
+        """What a copy of the region in a tile of its own would be."""
+        tile = ir.Buffer(region.buffer.name, region.shape, region.buffer.dtype, "shared")
+        return cls(ir.Region.whole(tile), SharedLayout.swizzled(tile), k_major)
+
+    def is_addressable(self, span: int, facts: ir.Facts) -> bool:
+        """Whether descriptors can name it in pieces that are `span` long in M or N."""
+        buffer, panel = self.region.buffer, self.layout.panel_bytes
+        rank, bits = len(buffer.shape), buffer.dtype.bits
+        if buffer.scope != "shared" or not panel or self.region.axes != (rank - 2, rank - 1):
+            return False
+        if buffer.shape[-1] * bits != self.layout.row_bits or buffer.shape[-2] % 8:
+            return False
+        row, column = self.region.origin[-2:]
+        if self.k_major:
+            return facts.is_multiple(row, 8) and facts.is_multiple(column, DEPTH_BYTES * 8 // bits)
+        # A piece starts where a panel does, or lies within one.
+        per_panel = panel * 8 // bits
+        step = span if per_panel % span == 0 else per_panel
+        pieces_align = span % step == 0 or span == self.region.shape[1]
+        return facts.is_multiple(row, 8) and facts.is_multiple(column, step) and pieces_align
+
+    @property
+    def strides(self) -> tuple[int, int]:
+        """The descriptor's "leading" and "stride" byte offsets, in its units of 16 bytes."""
+        panel, rows = self.layout.panel_bytes, self.layout.rows
+        to_next_panel, to_next_eight_rows = rows * panel // 16, 8 * panel // 16
+        if panel == 16:
+            return (to_next_panel, to_next_eight_rows) if self.k_major else (to_next_eight_rows, to_next_panel)
+        return 1 if self.k_major else to_next_panel, to_next_eight_rows
+
+    @property
+    def start(self) -> ir.Ref:
+        """The first element of the matrix that the region lies in."""
+        return ref(self.region.buffer, [*self.region.origin[:-2], 0, 0], "r")
+
+    def offset(self, across: Any, depth: Any) -> ir.Expr:
+        """From `start` to the element at this place in M or N, and in K, in units of 16 bytes and before the swizzle."""
+        row, column = self.region.at((across, depth) if self.k_major else (depth, across))[-2:]
+        chunk, per_panel = column // (128 // self.region.buffer.dtype.bits), self.layout.panel_bytes // 16
+        return (chunk // per_panel * self.layout.rows + row) * per_panel + chunk % per_panel

@@ -1,0 +1,97 @@
+"""A persistent grid: each block takes many tiles in turn, so one tile's end overlaps the loads of the next."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline, name_coordinates, panel_coordinates
+
+
+@dataclass(frozen=True, eq=False)
+class TileWalk:
+    """Deals the user's grid out to the blocks that the device holds at once.
+
+    With `paired_axis`, blocks come in clusters of two, which take neighbouring tiles along that axis.
+    """
+
+    kernel: ir.Kernel
+    paired_axis: int | None
+    uneven_axis: int | None  # along which a tile's work grows or shrinks
+    block: ir.Var
+    resident: ir.Var
+
+    @classmethod
+    def of(cls, kernel: ir.Kernel, paired_axis: int | None, uneven_axis: int | None) -> TileWalk:
+        return cls(kernel, paired_axis, uneven_axis, ir.var("block"), ir.var("resident_blocks"))
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.paired_axis is None else 2
+
+    @property
+    def rank(self) -> ir.Expr:
+        """Of this block in its cluster."""
+        return self.block % self.cluster
+
+    def _units(self) -> list[ir.Expr]:
+        """The grid of what one cluster takes at a time: a pair of tiles, or a long tile and a short one."""
+        halved = (self.paired_axis, self.uneven_axis)
+        return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
+
+    def around(self, body: ir.Body) -> ir.Body:
+        kernel, units, turn = self.kernel, self._units(), ir.var("turn")
+        workers, worker = self.resident // self.cluster, self.block // self.cluster
+        tiles_a_unit = 1 if self.uneven_axis is None else 2
+        number = ir.var("unit")
+        panel = kernel.panel
+        if panel and self.paired_axis == (1 if panel[1] == "row" else 0):
+            panel = (max(panel[0] // 2, 1), panel[1])
+        plane = units[0] * units[1]
+        coordinates = [*panel_coordinates(number % plane, units, panel), number // plane]
+        if (axis := self.paired_axis) is not None:
+            coordinates[axis] = coordinates[axis] * 2 + self.rank
+        if (axis := self.uneven_axis) is not None:
+            coordinates[axis] = ir.make(
+                "select", ir.make("eq", turn % 2, 0), kernel.grid[axis] - 1 - coordinates[axis], coordinates[axis]
+            )
+        bindings = (
+            *name_coordinates([number], [turn // tiles_a_unit * workers + worker], [math.prod(units)]),
+            *name_coordinates(kernel.block_vars, coordinates, kernel.grid),
+        )
+        turns = (math.prod(units) - worker + workers - 1) // workers * tiles_a_unit
+        return (ir.For(turn, turns, (*bindings, *body), "rolled"),)
+
+    def launched(self, kernel: ir.Kernel) -> ir.Kernel:
+        blocks = ir.make("min", self.resident, math.prod(self._units()) * self.cluster)
+        return replace(
+            kernel,
+            grid=(blocks, ir.const(1), ir.const(1)),
+            block_vars=(self.block, ir.var("block_y"), ir.var("block_z")),
+            resident_blocks=self.resident,
+            cluster=(self.cluster, 1, 1),
+            panel=None,
+        )
+
+
+def why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
+    if not context.options.allows("persistent"):
+        return Decline("it is turned off")
+    statements = list(ir.walk(kernel.body))
+    if any(isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements):
+        return Decline("blocks may be waiting for each other")
+    if (
+        any(isinstance(stmt, ir.Call) and stmt.name == "extern" for stmt in statements)
+        or not context.options.automatic_barriers
+    ):
+        return Decline("the program's own code or barriers may rely on one tile to a block")
+    if any(ir.dtype_of(extent) != "int32" for extent in kernel.grid):
+        return Decline("the grid is reckoned in 64 bits")
+    count = math.prod(ir.cast(extent, "int64") for extent in kernel.grid)
+    conditions = [count < 1 << 30, *(extent >= 0 for extent in kernel.grid)]
+    if not all(map(context.can_require, conditions)):
+        return Decline("the grid may be too large")
+    for condition in conditions:
+        context.require(condition)
+    return None

@@ -1,0 +1,139 @@
+"""A ring of tile versions between the producer warp and the user's threads, ordered by two barriers a version."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Stream, call, in_version, local, ref, store, versioned_tile, when
+
+from .tma import Transfer
+from .wgmma import is_wgmma
+
+
+class Ring:
+    """Streams that the same statement reads first, and the same one last, so that they can share barriers.
+
+    "full" completes when a version's bytes have arrived; "empty" when all its readers, in every block of the
+    cluster that the producer writes to, are done with it.
+    """
+
+    def __init__(self, streams: Sequence[Stream], versions: int, context: Context) -> None:
+        self.streams, self.versions, self._context = streams, versions, context
+        self.first_reader, self.last_reader = streams[0].readers[0], streams[0].readers[-1]
+        self.tiles = tuple(versioned_tile(stream, versions, context) for stream in streams)
+        self.name = name = "_".join(tile.name for tile in self.tiles)
+        self._full, self._empty = (
+            ir.Buffer(f"{name}_{state}", (versions,), ir.dtype("uint64"), "shared") for state in ("full", "empty")
+        )
+        self._counters = {
+            word: local(f"{name}_{word}", "int32") for word in ("slot", "phase", "freed", "filled", "round")
+        }
+        self.blocks = 1  # that fill each other's versions
+        # The tensor cores read for a whole warp, so one lane can speak for it. Else each thread speaks for itself.
+        sources = {stream.copy.dst.buffer.root for stream in streams}
+        readers = [stmt for stream in streams for stmt in ir.walk(stream.readers)]
+        self.by_warp = all(
+            is_wgmma(stmt) for stmt in readers if any(a.buffer.root in sources for a in ir.own_accesses(stmt))
+        )
+
+    def _value(self, word: str) -> ir.Expr:
+        is_constant = self.versions == 1 and word in ("slot", "freed", "filled")
+        return ir.const(0) if is_constant else ir.load(self._counters[word], [])
+
+    def _advance(self, slot: str, phase: str | None = None) -> list[ir.Stmt]:
+        steps: list[ir.Stmt] = []
+        if self.versions > 1:
+            is_last = ir.make("eq", self._value(slot), self.versions - 1)
+            steps.append(store(self._counters[slot], [], ir.make("select", is_last, 0, self._value(slot) + 1)))
+        if phase:
+            wrapped = ir.cast(ir.make("eq", self._value(slot), 0), "int32")
+            steps.append(store(self._counters[phase], [], ir.make("bitxor", self._value(phase), wrapped)))
+        return steps
+
+    def _start(self, **values: int) -> list[ir.Stmt]:
+        return [
+            store(self._counters[word], [], n) for word, n in values.items() if ir.value_of(self._value(word)) is None
+        ]
+
+    def initialise_barriers(self) -> list[ir.Stmt]:
+        arrivals = self._context.threads // (32 if self.by_warp else 1) * self.blocks
+        counts = ((self._full, 1), (self._empty, arrivals))
+        return [call("mbarrier_init", ref(bar, [n], ""), count) for n in range(self.versions) for bar, count in counts]
+
+    # Counters name the version last used, and so start one step before the first.
+
+    def start_consumer(self) -> list[ir.Stmt]:
+        return self._start(slot=self.versions - 1, freed=self.versions - 1, phase=1)
+
+    def start_producer(self) -> list[ir.Stmt]:
+        """Its first round waits for the phase before the first, which counts as complete."""
+        return self._start(filled=self.versions - 1, round=0)
+
+    def acquire(self) -> ir.Block:
+        wait = call("mbarrier_wait", ref(self._full, [self._value("slot")], ""), self._value("phase"))
+        return ir.Block(
+            f"wait for {self.name}",
+            (*self._advance("slot", "phase"), wait),
+            acquires=self.tiles,
+            location=self.first_reader.location,
+        )
+
+    def release(self) -> ir.Block:
+        barrier, lane = ref(self._empty, [self._value("freed")], ""), self._context.thread % 32
+        if self.blocks > 1:
+            arrive = when([lane < self.blocks], [call("mbarrier_arrive_remote", barrier, lane)])
+        else:
+            arrive = when([ir.make("eq", lane, 0)] if self.by_warp else [], [call("mbarrier_arrive", barrier)])
+        return ir.Block(
+            f"release {self.name}",
+            (*self._advance("freed"), *arrive),
+            releases=self.tiles,
+            location=self.last_reader.location,
+        )
+
+    def reading(self, original: ir.Stmt, stmt: ir.Stmt) -> ir.Stmt:
+        """`stmt`, which was made from `original`, reading the current version if that is one of the readers."""
+        for stream, tile in zip(self.streams, self.tiles, strict=True):
+            if original in stream.readers:
+                (stmt,) = in_version([stmt], stream.copy.dst.buffer.root, tile, self._value("slot"))
+        return stmt
+
+    def fill(self, transfers: Sequence[Transfer], shared_out: Sequence[bool], rank: ir.Expr) -> ir.Block:
+        """The producer's step. Of a tile that is `shared_out`, each block loads its part for the whole cluster."""
+        slot = self._value("filled")
+        full = ref(self._full, [slot], "")
+        body = [
+            *self._advance("filled", "round"),
+            call("mbarrier_wait", ref(self._empty, [slot], ""), self._value("round")),
+            call("mbarrier_expect", full, sum(transfer.bytes for transfer in transfers)),
+        ]
+        for stream, ring, transfer, is_shared in zip(self.streams, self.tiles, transfers, shared_out, strict=True):
+            tile, eviction = stream.copy.dst.buffer, stream.copy.hints.get("eviction_policy")
+            extra = [(1 << self.blocks) - 1] if is_shared else []
+
+            def issue(
+                at: Any,
+                coordinates: Any,
+                tile: Any = tile,
+                transfer: Any = transfer,
+                extra: Any = extra,
+                eviction: Any = eviction,
+            ) -> ir.Stmt:
+                name = "tma_load_multicast" if extra else "tma_load"
+                return call(
+                    name,
+                    ref(tile, at, "w"),
+                    transfer.map,
+                    full,
+                    *extra,
+                    *coordinates,
+                    constants=[len(coordinates), eviction],
+                )
+
+            own = transfer.bands // self.blocks
+            body += in_version(
+                transfer.each_box(issue, (rank * own, own) if is_shared else None), tile.root, ring, slot
+            )
+        return ir.Block(f"load {self.name}", tuple(body), location=self.streams[0].copy.location)

@@ -1,0 +1,187 @@
+"""Products on Hopper's warpgroup instruction, which multiplies 64 rows by up to 256 columns asynchronously."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline, Digit, Layout, Operand, ProductOffer, call, ref, repeat, when
+
+from .matrix import DEPTH_BYTES, SharedMatrix
+
+WARPGROUP = 128
+ROWS = 64
+ASYNC_PROXY_FENCE = call("fence_proxy_async")
+
+_FP8 = ("float8_e4m3fn", "float8_e5m2")
+# Operand dtypes that can meet in one product -> the accumulator's dtype.
+_FAMILIES = {
+    ("float16",): "float32",
+    ("bfloat16",): "float32",
+    _FP8: "float32",
+    ("int8", "uint8"): "int32",
+    ("float32",): "float32",
+}
+_SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How an m x n accumulator is cut: among warpgroups, `down` by `across`, and into instructions `width` wide."""
+
+    m: int
+    n: int
+    down: int
+    across: int
+    width: int
+
+    @property
+    def rows(self) -> int:
+        return self.m // self.down
+
+    @property
+    def columns(self) -> int:
+        return self.n // self.across
+
+    def layout(self, columns: int, run: int, warpgroups_across: Digit) -> Layout:
+        """Lane l of warp w holds rows 16w + l/4 and 8 below, and in each the `run` columns from run * (l%4) on."""
+        thread = [Digit(4, 1, run), Digit(8, 0, 1), Digit(4, 0, 16), Digit(self.down, 0, self.rows), warpgroups_across]
+        own = columns // (warpgroups_across.size if warpgroups_across.axis else 1)
+        slot = [
+            Digit(run, 1, 1),
+            Digit(2, 0, 8),
+            Digit(own // (4 * run), 1, 4 * run),
+            Digit(self.rows // ROWS, 0, ROWS),
+        ]
+        return Layout((self.m, columns), thread, slot)
+
+    @property
+    def accumulator(self) -> Layout:
+        return self.layout(self.n, 2, Digit(self.across, 1, self.columns))
+
+    def __call__(self, gemm: ir.Gemm, context: Context) -> ir.Body:
+        return _lower(self, gemm, context)
+
+
+def is_wgmma(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, Tiling)
+
+
+def _tilings(m: int, n: int, warpgroups: int, is_integer: bool) -> Iterator[Tiling]:
+    for down in (d for d in range(1, warpgroups + 1) if m % (d * ROWS) == 0):
+        for across in (a for a in range(1, warpgroups // down + 1) if n % (a * 8) == 0):
+            for width in range(8, 257, 8):
+                if (n // across) % width == 0 and (not is_integer or width in (8, 24) or width % 16 == 0):
+                    yield Tiling(m, n, down, across, width)
+
+
+class Wgmma:
+    name = "wgmma"
+
+    def offer(self, gemm: ir.Gemm, context: Context) -> ProductOffer | Decline:
+        (m, n, k), a, b = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
+        sums = next((sums for family, sums in _FAMILIES.items() if a in family and b in family), None)
+        if sums is None or gemm.c.buffer.dtype.bits > 32 or gemm.c.buffer.dtype.is_float != a.is_float:
+            return Decline(f"it does not multiply {a} by {b} into {gemm.c.buffer.dtype}")
+        if a == "float32" and not (context.options.tf32 or gemm.asks_tf32):
+            return Decline("TF32 is turned off")
+        depth = DEPTH_BYTES // a.bytes
+        if context.threads < WARPGROUP or context.threads % 32 or m % ROWS or n % 8 or k % depth:
+            return Decline(f"it takes whole warps, 4 or more, and M, N and K in multiples of 64, 8 and {depth}")
+
+        offers = []
+        for tiling in _tilings(m, n, context.threads // WARPGROUP, a.is_integer):
+            if gemm.a.buffer.scope == "fragment" and not gemm.transpose_a and tiling.across == 1:
+                left: Operand | None = Operand(tiling.layout(k, 4 // a.bytes, Digit(1)))
+            else:
+                left = _from_shared(gemm.a, not gemm.transpose_a, ROWS, False, context)
+            right = _from_shared(gemm.b, gemm.transpose_b, tiling.width, True, context)
+            if left and right and (tiling.accumulator.slots <= 208):
+                # An instruction takes its arithmetic's time or that of reading its operands, whichever is more.
+                each = max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
+                cycles = each * (m // ROWS) * (n // tiling.width) * (k // depth)
+                cycles *= 1 + 0.1 / (tiling.down * tiling.across) + 0.02 / tiling.down
+                cycles += (context.layouts.get(gemm.c.buffer, tiling.accumulator) != tiling.accumulator) * m * n / 8
+                cycles += (right.fresh * n + left.fresh * m) / 100
+                remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}, A in {'registers' if left.layout else 'shared memory'}"
+                offers.append(ProductOffer(cycles, left, right, Operand(tiling.accumulator, sums), tiling, remark))
+        return min(
+            offers, key=lambda offer: offer.cycles, default=Decline("the accumulator does not fit the registers")
+        )
+
+
+def _from_shared(
+    region: ir.Region, k_major: bool, span: int, flag_for_k_major: bool, context: Context
+) -> Operand | None:
+    if k_major or region.buffer.dtype.bits == 16:  # only 16-bit operands can be read the other way round
+        if region.buffer.scope == "shared" and SharedMatrix.of(region, k_major, context).is_addressable(
+            span, context.known
+        ):
+            return Operand()
+        if SharedMatrix.fresh(region, k_major).is_addressable(span, context.known):
+            return Operand(fresh=True)
+    return None if region.buffer.dtype.bits == 16 else Operand(transposed=flag_for_k_major, fresh=True)
+
+
+def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
+    a_type, b_type = gemm.a.buffer.dtype, gemm.b.buffer.dtype
+    depth, sums = DEPTH_BYTES // a_type.bytes, context.registers(gemm.c.buffer)
+    steps, warpgroup = gemm.mnk[2] // depth, context.thread // WARPGROUP
+    held = context.registers(gemm.a.buffer) if gemm.a.buffer.scope == "fragment" else None
+    left = None if held else SharedMatrix.of(gemm.a, not gemm.transpose_a, context)
+    right = SharedMatrix.of(gemm.b, gemm.transpose_b, context)
+    matrices = {
+        matrix: ir.var(f"{matrix.region.buffer.name}_descriptor", "uint32") for matrix in (left, right) if matrix
+    }
+
+    def high_word(matrix: SharedMatrix | None) -> int | None:
+        return None if matrix is None else matrix.strides[1] | _SWIZZLE_CODES[matrix.layout.panel_bytes] << 30
+
+    def descriptor(matrix: SharedMatrix, across: Any, step: Any) -> ir.Expr:
+        return ir.make("add", matrices[matrix], ir.cast(matrix.offset(across, step * depth), "uint32"))
+
+    def instruction(band: Any, piece: Any, step: Any) -> list[ir.Stmt]:
+        row, column = warpgroup % tiling.down * tiling.rows, warpgroup // tiling.down % tiling.across * tiling.columns
+        a = descriptor(left, row + band * ROWS, step) if left else ref(held, [(band * steps + step) * depth // 2], "r")  # type: ignore[arg-type]
+        b = descriptor(right, column + piece * tiling.width, step)
+        accumulates = ir.make("or", ir.as_expr(step > 0), ir.make("not", gemm.clear))
+        constants = (
+            tiling.width,
+            a_type,
+            b_type,
+            sums.dtype,
+            high_word(left),
+            high_word(right),
+            bool(left and not left.k_major),
+            not right.k_major,
+        )
+        first = (band * tiling.columns + piece * tiling.width) // 2
+        return [call("wgmma", ref(sums, [first], "rw"), a, b, accumulates, constants=constants)]
+
+    def every_instruction(step: Any) -> ir.Body:
+        pieces = tiling.columns // tiling.width
+        return repeat(
+            "m", tiling.rows // ROWS, lambda band: repeat("n", pieces, lambda piece: instruction(band, piece, step))
+        )
+
+    # The assembler does not know that the instruction goes on using its registers, so they are pinned around it.
+    pinned = [(sums, "rw"), *([(held, "r")] if held else [])]
+    pins = [call("keep_registers", ref(array, [0], mode), constants=[array.size]) for array, mode in pinned]  # type: ignore[arg-type]
+    body = (
+        *(call("matrix_descriptor", m.start, constants=[m.strides[0]], result=name) for m, name in matrices.items()),
+        *pins,
+        call("wgmma_fence"),
+        *repeat("k", steps, every_instruction),
+        call("wgmma_commit"),
+    )
+    used = tiling.down * tiling.across * WARPGROUP
+    takes_part = [context.thread < used] if used < context.threads else []
+
+    def wait(pending: int) -> ir.Body:
+        return when(takes_part, (call("wgmma_wait", constants=[pending]), pins[0]))
+
+    # Operations that only some warpgroups issue cannot be counted along with the others'.
+    token = ir.Token(gemm.label, wait, f"wgmma of {used} threads", chains=True)
+    return (ir.Block(gemm.label, when(takes_part, body), token, ASYNC_PROXY_FENCE, location=gemm.location),)

@@ -1,0 +1,64 @@
+"""A fragment access inside a loop, in a form that does not depend on which variables the program used."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from .. import ir
+
+
+@cache
+def placeholder(kind: str, number: int = 0) -> ir.Var:
+    """One of the shared variables in which accesses are written: the "axis", "serial" and "slot" ones, and "thread"."""
+    return ir.var(f"{kind}{number}")
+
+
+@dataclass(frozen=True)
+class IndexFunction:
+    """Indices as a function of a loop's axes, the thread, and the serial loops around the access.
+
+    An index that cannot be enumerated, because it depends on data or on a run-time size, is None. Functions that
+    are written alike are equal, so what is found for one serves for all.
+    """
+
+    indices: tuple[ir.Expr | None, ...] = field(compare=False)
+    serial_vars: tuple[ir.Var, ...] = field(compare=False)  # the program's own, for each "serial" placeholder
+    serial_extents: tuple[int, ...]
+    key: Hashable
+
+    @classmethod
+    def of(
+        cls, indices: Sequence[ir.Expr], axes: Sequence[ir.Var], thread: ir.Var, serial: Mapping[ir.Var, int]
+    ) -> IndexFunction:
+        names = {axis: placeholder("axis", number) for number, axis in enumerate(axes)} | {
+            thread: placeholder("thread")
+        }
+        used = set().union(*map(ir.free_vars, indices))
+        serial_vars = tuple(variable for variable in serial if variable in used)
+        names |= {variable: placeholder("serial", number) for number, variable in enumerate(serial_vars)}
+        renamed = tuple(
+            ir.substitute(index, names)
+            if ir.is_index_arithmetic(index) and ir.free_vars(index) <= names.keys()
+            else None
+            for index in indices
+        )
+        key = tuple(None if index is None else ir.key_of(index) for index in renamed)
+        return cls(renamed, serial_vars, tuple(serial[variable] for variable in serial_vars), key)
+
+    @property
+    def is_enumerable(self) -> bool:
+        return all(index is not None for index in self.indices)
+
+    def uses_axis(self, number: int) -> bool:
+        return any(index is not None and placeholder("axis", number) in ir.free_vars(index) for index in self.indices)
+
+    def at(self, axes: Sequence[Any], thread: Any = 0, serial: Sequence[Any] = ()) -> list[Any]:
+        """The indices for ints or arrays. Serial loops that are left out, and unknown indices, count as 0."""
+        values = {placeholder("axis", number): value for number, value in enumerate(axes)}
+        values[placeholder("thread")] = thread
+        for number in range(len(self.serial_extents)):
+            values[placeholder("serial", number)] = serial[number] if serial else 0
+        return [0 if index is None else ir.evaluate(index, values) for index in self.indices]

@@ -1,0 +1,74 @@
+"""The layout checker. Inference only proposes: no register is named that was not confirmed here, by enumeration."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from .. import ir
+from .access import IndexFunction, placeholder
+from .fragment import Layout, element_numbers, element_table
+
+_MOST_CASES = 1 << 23  # an access that takes more to enumerate goes through memory instead
+
+
+@lru_cache(maxsize=4096)
+def confirmed_slot(loop: Layout, fragment: Layout, function: IndexFunction, writes: bool) -> ir.Expr | None:
+    """The slot that an access names, the same in all threads, or None if registers cannot serve it.
+
+    The slot is written in the "slot" and "serial" placeholders. Indices that cannot be enumerated count as 0 in it.
+    """
+    if any(index is None and fragment.spreads(axis) for axis, index in enumerate(function.indices)):
+        return None
+    if loop.threads * loop.slots * math.prod(function.serial_extents) > _MOST_CASES:
+        return None
+    slot = _proposed_slot(loop, fragment, function)
+    return slot if names_right_element(loop, fragment, function, slot, writes) else None
+
+
+def _proposed_slot(loop: Layout, fragment: Layout, function: IndexFunction) -> ir.Expr:
+    """If all threads agree on the slot, then thread 0's will do."""
+    facts = ir.Facts()
+    digits = [placeholder("slot", number) for number in range(len(loop.slot))]
+    for variable, digit in zip(digits, loop.slot, strict=True):
+        facts.bind_range(variable, digit.size)
+    for number, extent in enumerate(function.serial_extents):
+        facts.bind_range(placeholder("serial", number), extent)
+    values = {placeholder("axis", number): value for number, value in enumerate(loop.coordinates(0, digits))}
+    values[placeholder("thread")] = 0
+    element = [0 if index is None else ir.substitute(index, values) for index in function.indices]
+    return facts.simplify(fragment.slot_of(element))
+
+
+def names_right_element(loop: Layout, fragment: Layout, function: IndexFunction, slot: ir.Expr, writes: bool) -> bool:
+    """Whether each thread finds, in `slot`, the element that its iteration means; and a write reaches all copies."""
+    sizes = [digit.size for digit in loop.slot]
+    thread, *counters = np.ix_(*map(np.arange, [loop.threads, *sizes, *function.serial_extents]))
+    slot_digits, serial = counters[: len(sizes)], counters[len(sizes) :]
+    iteration = loop.coordinates(thread, slot_digits)
+    with np.errstate(divide="ignore"):
+        meant = element_numbers(function.at(iteration, thread, serial), fragment.shape)
+    # An iteration whose index is out of range is behind one of the user's conditions, or else undefined.
+    happens = (element_numbers(iteration, loop.shape) >= 0) & (meant >= 0)
+
+    values = {placeholder("slot", number): value for number, value in enumerate(slot_digits)}
+    values |= {placeholder("serial", number): value for number, value in enumerate(serial)}
+    named = ir.evaluate(slot, values)
+    table = element_table(fragment)
+    exists = (thread < fragment.threads) & (named >= 0) & (named < fragment.slots)
+    held = table[np.minimum(thread, fragment.threads - 1), np.clip(named, 0, fragment.slots - 1)]
+    if np.any(happens & ~(exists & (held == meant))):
+        return False
+    if not writes:
+        return True
+    # Every thread that runs an iteration holds its element. If they are as many as the holders, they are all of them.
+    by_thread = any(index is not None and placeholder("thread") in ir.free_vars(index) for index in function.indices)
+    return _copies(fragment) == (1 if by_thread else _copies(loop))
+
+
+@lru_cache(maxsize=1024)
+def _copies(layout: Layout) -> int:
+    """How many threads hold each element, counted in the table."""
+    return int(np.count_nonzero(element_table(layout) == 0))

@@ -1,0 +1,110 @@
+"""Choosing a layout where nothing dictates one: wide, coalesced accesses, little padding and cheap reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from .fragment import Digit, Layout, weighted
+
+_LINE_BYTES = 128  # what one memory transaction, or one pass over the banks of shared memory, carries
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What is known about how a tile or a loop meets memory."""
+
+    axis: int  # along which memory is contiguous
+    element_bits: int  # of the narrowest type that is moved
+    vector: int  # the most elements that one access can move
+    reduced_axes: tuple[int, ...] = ()
+
+
+def vector_widths(extent: int, widest: int) -> list[int]:
+    """The powers of two that divide an extent, widest first."""
+    return [1 << power for power in reversed(range(widest.bit_length())) if extent % (1 << power) == 0]
+
+
+@lru_cache(maxsize=1024)
+def free_layout(shape: tuple[int, ...], threads: int, warp: int, usage: Usage) -> Layout:
+    if not shape:
+        return Layout.replicated(shape, 1)
+    return min(_candidates(shape, threads, usage), key=lambda layout: _cost(layout, warp, usage))
+
+
+def _splits(extent: int, threads: int) -> list[int]:
+    """Thread counts worth trying along an axis, largest first."""
+    counts = {1 << power for power in range(threads.bit_length())}
+    counts |= {count for count in range(1, threads + 1) if threads % count == 0 or extent % count == 0}
+    return sorted((count for count in counts if count < 2 * extent), reverse=True)
+
+
+def _candidates(shape: tuple[int, ...], threads: int, usage: Usage) -> Iterator[Layout]:
+    others = [axis for axis in reversed(range(len(shape))) if axis != usage.axis]
+    for vector in vector_widths(shape[usage.axis], usage.vector):
+        for along in _splits(shape[usage.axis] // vector, threads):
+            rest = _spread(tuple(shape[axis] for axis in others), threads // along)
+            digits = [
+                Digit(along, usage.axis, vector),
+                *(Digit(n, axis, 1) for n, axis in zip(rest, others, strict=True)),
+            ]
+            if layout := Layout.from_threads(shape, digits):
+                yield layout
+
+
+@lru_cache(maxsize=4096)
+def _spread(extents: tuple[int, ...], threads: int) -> tuple[int, ...]:
+    """The thread count for each extent that leaves the fewest slots."""
+    if len(extents) <= 1:
+        return tuple(min(extent, threads) for extent in extents)
+    options = [(count, *_spread(extents[1:], threads // count)) for count in _splits(extents[0], threads)]
+    return min(options, key=lambda counts: math.prod(-(-e // c) for e, c in zip(extents, counts, strict=True)))
+
+
+def _cost(layout: Layout, warp: int, usage: Usage) -> float:
+    """Roughly the instructions of one thread, with a memory access weighed by the transactions that it wastes."""
+    along = next((digit for digit in layout.thread if digit.axis == usage.axis), None)
+    extent = layout.shape[usage.axis]
+    vector = vector_widths(along.stride if along else extent, usage.vector)[0]
+    run = along.size * along.stride if along else vector
+    line = min(extent, _LINE_BYTES * 8 // usage.element_bits, vector * warp)
+    cost = layout.slots + 6 * layout.slots / vector * max(1, line / run)
+    if vector * usage.element_bits < 8:
+        cost += 20 * layout.slots  # half a byte is stored by an atomic operation
+    for axis in usage.reduced_axes:
+        cost += layout.without_axis(axis).slots * _exchange_cost(layout.thread, axis, warp)
+    return cost * (1.05 if any(map(layout.is_padded, range(len(layout.shape)))) else 1)
+
+
+def shuffled_size(weight: int, digit: Digit, warp: int) -> int:
+    """How many of a thread digit's values differ only in bits of the lane number, and so can meet by shuffles."""
+    return math.gcd(digit.size, warp // weight) if warp % weight == 0 else 1
+
+
+def _exchange_cost(thread: Sequence[Digit], axis: int, warp: int) -> float:
+    spread = [(weight, digit) for weight, digit in weighted(thread) if digit.axis == axis]
+    shuffled = math.prod(shuffled_size(weight, digit, warp) for weight, digit in spread)
+    through_memory = math.prod(digit.size for _, digit in spread) // shuffled
+    return 3 * math.log2(shuffled) + (10 + 2 * through_memory if through_memory > 1 else 0)
+
+
+def spread_replicas(layout: Layout, axis: int, vector: int) -> Layout | None:
+    """Put replicas to work along an axis that so far lies within each thread."""
+    extent = layout.shape[axis]
+    stride = next(width for width in vector_widths(extent, vector) if width == 1 or width * layout.replicas <= extent)
+    digits = []
+    for digit in layout.thread:
+        used = (
+            1
+            if digit.axis is not None
+            else min(n for n in _divisors(digit.size) if n * stride >= extent or n == digit.size)
+        )
+        digits += [Digit(used, axis, stride), Digit(digit.size // used, digit.axis, digit.stride)]
+        stride *= used
+    return Layout.from_threads(layout.shape, digits)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,122 @@
+"""Finding the places where a program indexes fragments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from .. import ir
+from .access import IndexFunction, placeholder
+from .check import confirmed_slot
+from .fragment import Layout
+
+SerialLoops = Mapping[ir.Var, int]  # the enclosing loops of constant extent
+
+# Indexing registers by a run-time value moves the whole array to slow memory, which only a small one should pay.
+_MOST_SLOTS_INDEXED_BY_DATA = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One access to an element of a fragment."""
+
+    fragment: ir.Buffer
+    indices: tuple[ir.Expr, ...]
+    function: IndexFunction
+    writes: bool
+
+    def slot(self, loop: Layout, fragment: Layout, slot_digits: Sequence[ir.Expr]) -> ir.Expr | None:
+        """The register that this access names in a loop of that layout, or None if the thread may not hold it."""
+        found = confirmed_slot(loop, fragment, self.function, self.writes)
+        small = fragment.slots <= _MOST_SLOTS_INDEXED_BY_DATA
+        if found is None:
+            holds_all = fragment.replicas == fragment.threads >= loop.threads
+            return ir.as_expr(fragment.slot_of(self.indices)) if holds_all and small and not self.writes else None
+        values = {placeholder("slot", number): digit for number, digit in enumerate(slot_digits)}
+        values |= {placeholder("serial", number): variable for number, variable in enumerate(self.function.serial_vars)}
+        found = ir.substitute(found, values)
+        if self.function.is_enumerable:
+            return found
+        unknown = [
+            index if known is None else 0 for index, known in zip(self.indices, self.function.indices, strict=True)
+        ]
+        return found + fragment.slot_of(unknown) if small or loop.replicas == loop.threads else None
+
+    def is_served(self, loop: Layout, fragment: Layout) -> bool:
+        return self.slot(loop, fragment, [ir.const(0)] * len(loop.slot)) is not None
+
+
+def inside(stmt: ir.Stmt, serial: SerialLoops) -> SerialLoops:
+    """The serial loops around the bodies of `stmt`."""
+    if isinstance(stmt, ir.For) and (extent := ir.value_of(stmt.extent)) is not None and extent > 0:
+        return {**serial, stmt.var: extent}
+    return serial
+
+
+def uses_in(body: Sequence[ir.Stmt], axes: Sequence[ir.Var], thread: ir.Var, serial: SerialLoops) -> Iterator[Use]:
+    for stmt in body:
+        for access in ir.own_accesses(stmt):
+            if access.buffer.scope == "fragment" and access.indices is not None:
+                function = IndexFunction.of(access.indices, axes, thread, serial)
+                yield Use(access.buffer, access.indices, function, access.writes)
+        for inner in ir.bodies_of(stmt):
+            yield from uses_in(inner, axes, thread, inside(stmt, serial))
+
+
+def is_tile_operation(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Parallel | ir.Copy | ir.Gemm | ir.Reduce)
+
+
+def is_plain(stmt: ir.Stmt) -> bool:
+    """Whether each thread runs all of it alone: it holds no tile operation."""
+    return not any(map(is_tile_operation, ir.walk([stmt])))
+
+
+def units(body: Sequence[ir.Stmt], serial: SerialLoops) -> Iterator[tuple[ir.Stmt, SerialLoops]]:
+    """The tile operations, and the largest plain statements between them."""
+    for stmt in body:
+        if is_tile_operation(stmt) or is_plain(stmt):
+            yield stmt, serial
+        else:
+            for inner in ir.bodies_of(stmt):
+                yield from units(inner, inside(stmt, serial))
+
+
+def rewrite_units(
+    body: Sequence[ir.Stmt], serial: SerialLoops, change: Callable[[ir.Stmt, SerialLoops], Sequence[ir.Stmt]]
+) -> ir.Body:
+    """Replace each of the `units`."""
+    result: list[ir.Stmt] = []
+    for stmt in body:
+        if is_tile_operation(stmt) or is_plain(stmt):
+            result += change(stmt, serial)
+        else:
+            result.append(ir.map_bodies(stmt, partial(rewrite_units, serial=inside(stmt, serial), change=change)))
+    return tuple(result)
+
+
+def loop_of(copy: ir.Copy) -> ir.Parallel:
+    """The parallel loop that a copy stands for. With a whole fragment on one side, it has that fragment's shape."""
+    whole = [side for side in (copy.src, copy.dst) if side.buffer.scope == "fragment" and side.is_whole]
+    extents = whole[0].extents if whole else copy.src.shape
+    variables = position_vars(len(extents))
+    position = [variables[axis] for axis in whole[0].axes] if whole else variables
+    value = ir.cast(ir.load(copy.src.buffer, copy.src.at(position)), copy.dst.buffer.dtype)
+    store = ir.Store(copy.dst.buffer, copy.dst.at(position), value, location=copy.location)
+    return ir.Parallel(variables, extents, (store,), label=copy.label, location=copy.location)
+
+
+def position_vars(rank: int) -> tuple[ir.Var, ...]:
+    return tuple(ir.var("ijklmn"[axis] if axis < 6 else f"i{axis}") for axis in range(rank))
+
+
+def replication_is_safe(loop: ir.Parallel) -> bool:
+    """Whether several threads can run one iteration, if only the first of them writes to memory."""
+    if any(isinstance(stmt, ir.Call | ir.Atomic) and stmt.result is not None for stmt in ir.walk(loop.body)):
+        return False
+    if any(isinstance(stmt, ir.Call) and ir.roots_written([stmt]) for stmt in ir.walk(loop.body)):
+        return False
+    stores = [stmt for stmt in ir.walk(loop.body) if not isinstance(stmt, ir.Atomic)]
+    read = {access.buffer.root for stmt in stores for access in ir.own_accesses(stmt) if access.reads}
+    return not any(root.scope in ("global", "shared") for root in read & ir.roots_written(loop.body))

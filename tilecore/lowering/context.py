@@ -1,0 +1,145 @@
+"""What passes and strategies know about the kernel that is being lowered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import ir
+from ..errors import Location
+from ..layout.fragment import Layout
+from ..layout.shared import SharedLayout
+from ..lowered import Note
+from ..target import Options, Target
+
+# Below this many elements a tensor's offsets stay in 32 bits, even where a tile hangs over its end.
+MOST_ELEMENTS_FOR_32_BITS = 1 << 30
+
+
+@dataclass(eq=False)
+class Context:
+    program: ir.Program
+    source: ir.Kernel  # as it was traced
+    target: Target
+    options: Options
+    hooks: Any
+    ordinary: bool  # whether we may take an ordinary call for granted; see `Lowered`
+    may_evict: bool = False  # whether tiles of our own may go to global memory
+
+    layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)  # of fragments
+    shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
+    # For each root whose T.Layout is honoured: the view that it is written for, the map, and the shape stored.
+    index_maps: dict[ir.Buffer, tuple[ir.Buffer, ir.IndexMap, tuple[Any, ...]]] = field(default_factory=dict)
+    movable: set[ir.Buffer] = field(default_factory=set)  # shared tiles that the user did not ask for
+    scratch: set[ir.Buffer] = field(default_factory=set)  # those of them that `new_scratch` made
+    workspaces: list[ir.Buffer] = field(default_factory=list)
+    alignments: dict[ir.Buffer, int] = field(default_factory=dict)
+    requires: list[ir.Expr] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    _registers: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        tensors = [each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer)]
+        self._tensors = set(tensors)
+        self._sizes = {v for t in tensors for each in (*t.shape, *(t.strides or ())) for v in ir.free_vars(each)}
+        used = {buffer.root for buffer in ir.buffers_in(self.source.body)}
+        self._premises = [each for tensor in tensors if tensor in used for each in self._ordinary_sizes(tensor)]
+        self.requires += self._premises
+        self.known = self.facts()  # while a strategy is asked or lowers, what holds at its operation
+        # How many registers a thread can keep values in, beside those for addresses and counters.
+        self.spare_registers = min(255, 65536 // self.threads) - 56
+
+    def _ordinary_sizes(self, tensor: ir.Buffer) -> list[ir.Expr]:
+        """That dynamic rows are whole vectors apart."""
+        per_vector = self.target.vector_bytes * 8 // tensor.dtype.bits
+        strides = tensor.strides[:-1] if tensor.strides else tensor.shape[1:][-1:]
+        dynamic = [stride for stride in strides if ir.value_of(stride) is None]
+        return [ir.make("eq", stride % per_vector, 0) for stride in dynamic if self.ordinary and per_vector > 1]
+
+    @property
+    def threads(self) -> int:
+        """The user's threads. They are the first of the block, whatever others a schedule adds."""
+        return self.source.threads
+
+    @property
+    def thread(self) -> ir.Var:
+        return self.source.thread_var
+
+    def facts(self, kernel: ir.Kernel | None = None) -> ir.Facts:
+        """What holds throughout a kernel, by default the traced one."""
+        kernel = kernel or self.source
+        facts = ir.Facts(kernel.thread_var)
+        for size in self._sizes:
+            facts.bind_range(size, (1 << 31) - 1 if ir.dtype_of(size) == "int32" else 1 << 62)
+        facts.bind_range(kernel.thread_var, kernel.threads)
+        if kernel.resident_blocks is not None:
+            facts.bind_range(kernel.resident_blocks, 1 << 20, start=kernel.cluster[0])
+        for variable, extent in zip(kernel.block_vars, kernel.grid, strict=True):
+            facts.bind_range(variable, extent)
+        for premise in self._premises:
+            facts.assume(premise)
+        return facts
+
+    def note(self, topic: str, text: str, location: Location | None = None) -> None:
+        if (note := Note(topic, text, location)) not in self.notes:
+            self.notes.append(note)
+
+    def can_align(self, tensor: ir.Buffer) -> bool:
+        """Whether `align` may be called: the address is one that a call shows us."""
+        return self.ordinary and tensor.root in self._tensors
+
+    def align(self, tensor: ir.Buffer, size: int) -> None:
+        """Rely on a tensor's address being a multiple of so many bytes."""
+        self.alignments[tensor.root] = max(size, self.alignments.get(tensor.root, 1))
+
+    def can_require(self, condition: ir.Expr) -> bool:
+        """Whether a condition is plainly true, or is one on sizes and scalars that each call can be tested for."""
+        if not ir.is_index_arithmetic(condition):
+            return False
+        if not ir.free_vars(condition):
+            return bool(ir.evaluate(condition, {}))
+        scalars = self._sizes | {each for each in self.program.parameters if not isinstance(each, ir.Buffer)}
+        return self.ordinary and ir.free_vars(condition) <= scalars
+
+    def require(self, condition: ir.Expr) -> bool:
+        """Rely on a condition, if `can_require` allows it."""
+        allowed = self.can_require(condition)
+        if allowed and ir.free_vars(condition) and not any(ir.same(condition, each) for each in self.requires):
+            self.requires.append(condition)
+        return allowed
+
+    def has_short_offsets(self, tensor: ir.Buffer) -> bool:
+        """Whether offsets into a tensor may be reckoned in 32 bits."""
+
+        def wide(size: ir.Expr | int) -> Any:
+            return size if isinstance(size, int) else ir.cast(size, "int64")
+
+        if tensor.strides is None:
+            span = math.prod(map(wide, tensor.shape))
+        else:
+            span = sum(wide(n) * wide(stride) for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+        limit = MOST_ELEMENTS_FOR_32_BITS
+        return span <= limit if isinstance(span, int) else self.require(ir.make("le", span, limit))
+
+    def registers(self, fragment: ir.Buffer) -> ir.Buffer:
+        """The local array that is each thread's part of a fragment, indexed by slot."""
+        if fragment not in self._registers:
+            slots = (self.layouts[fragment].slots,)
+            self._registers[fragment] = ir.Buffer(
+                fragment.name, slots, fragment.dtype, "local", location=fragment.location
+            )
+        return self._registers[fragment]
+
+    def new_scratch(self, name: str, shape: Sequence[int], dtype: str, location: Location | None) -> ir.Buffer:
+        """A swizzled shared tile that holds nothing between its last use and its next write."""
+        tile = ir.Buffer(name, tuple(shape), ir.dtype(dtype), "shared", location=location)
+        self.scratch.add(tile)
+        self.movable.add(tile)
+        self.shared_layouts[tile] = SharedLayout.swizzled(tile)
+        return tile
+
+    def shared_layout(self, buffer: ir.Buffer) -> SharedLayout:
+        """That of a tile, or of the root of a view. One that was never given any is row-major."""
+        return self.shared_layouts.get(buffer.root) or SharedLayout.plain(buffer.root)

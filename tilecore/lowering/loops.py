@@ -1,0 +1,167 @@
+"""Lowers parallel loops to the iterations of each thread, and fragments to registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .. import ir
+from ..errors import InternalError
+from ..layout.access import IndexFunction
+from ..layout.choose import vector_widths
+from ..layout.fit import from_thread_map
+from ..layout.fragment import Layout
+from ..layout.infer import usage_of
+from ..layout.shared import unflatten
+from ..layout.sites import SerialLoops, Use, inside
+from .build import MOST_UNROLLED_SLOTS, over_digits, repeat, when
+from .context import Context
+from .views import Place, redirect
+
+_MOST_UNROLLED_CHUNKS = 32
+
+
+def lower_loop(loop: ir.Parallel, serial: SerialLoops, context: Context) -> ir.Block:
+    layout = loop.layout
+    if layout is None and loop.thread_map and all(isinstance(extent, int) for extent in loop.extents):
+        layout = from_thread_map(loop.thread_map, tuple(map(int, loop.extents)))
+    fits = layout is not None and layout.threads <= context.threads
+    body = _by_layout(loop, layout, serial, context) if fits else _in_memory_order(loop, context)
+    line = f" at line {loop.location.line}" if loop.location else ""
+    return ir.Block(loop.label or f"parallel loop{line}", body, location=loop.location)
+
+
+def lower_plain(stmt: ir.Stmt, serial: SerialLoops, context: Context) -> ir.Body:
+    """A statement that every thread runs."""
+    if not any(access.buffer.scope == "fragment" for access in ir.accesses([stmt])):
+        return (stmt,)
+    return _in_registers([stmt], (), Layout.replicated((), context.threads), [], serial, context)
+
+
+def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: Context) -> ir.Body:
+    thread, body = context.thread, loop.body
+    takes_part = [thread < layout.threads] if layout.threads < context.threads else []
+    fragments = [buffer for buffer in ir.buffers_in(body) if buffer.scope == "fragment"]
+    if ir.roots_written(body).isdisjoint(fragments):
+        takes_part += layout.is_first_replica(thread)
+    elif layout.replicas > 1:  # every replica must update its registers, but memory is updated once
+        first = layout.is_first_replica(thread)
+        body = ir.rewrite(body, lambda stmt: when(first, [stmt]) if _has_outside_effect(stmt) else None)
+
+    def iteration(digits: list[Any]) -> ir.Body:
+        position = [ir.as_expr(index) for index in layout.coordinates(thread, digits)]
+        exists = [position[axis] < extent for axis, extent in enumerate(layout.shape) if layout.is_padded(axis)]
+        lowered = _in_registers(body, loop.vars, layout, digits, serial, context)
+        return when(exists, ir.substitute_in(lowered, dict(zip(loop.vars, position, strict=True))))
+
+    usage = usage_of(loop, context.target)
+    words = max((context.layouts[f].slots * max(1, f.dtype.bits // 32) for f in fragments), default=0)
+    unroll = words <= MOST_UNROLLED_SLOTS
+    return when(
+        takes_part, over_digits(layout.slot, iteration, vector_axis=usage.axis, vector=usage.vector, unroll=unroll)
+    )
+
+
+def _has_outside_effect(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Atomic | ir.Call) or (
+        isinstance(stmt, ir.Store) and stmt.buffer.scope in ("global", "shared")
+    )
+
+
+def _in_registers(
+    body: Iterable[ir.Stmt],
+    axes: Sequence[ir.Var],
+    layout: Layout,
+    digits: Sequence[Any],
+    serial: SerialLoops,
+    context: Context,
+) -> ir.Body:
+    """Replace each fragment access by the register that the checker confirms for it."""
+
+    def register(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Place | None:
+        if buffer.scope != "fragment":
+            return None
+        use = Use(buffer, indices, IndexFunction.of(indices, axes, context.thread, serial), writes=False)
+        slot = use.slot(layout, context.layouts[buffer], digits)
+        if slot is None:
+            raise InternalError(
+                f"threads use elements of {buffer.name} that they do not hold: {context.layouts[buffer]}"
+            )
+        return context.registers(buffer), [slot]
+
+    result = []
+    for stmt in body:
+        if isinstance(stmt, ir.Store) and stmt.buffer.scope == "fragment":
+            use = Use(stmt.buffer, stmt.indices, IndexFunction.of(stmt.indices, axes, context.thread, serial), True)
+            if not use.is_served(layout, context.layouts[stmt.buffer]):
+                raise InternalError(f"a write to {stmt.buffer.name} misses some of its holders: {layout}")
+        within = inside(stmt, serial)
+        stmt = ir.map_bodies(
+            stmt, lambda inner, within=within: _in_registers(inner, axes, layout, digits, within, context)
+        )  # type: ignore[misc]
+        result += redirect([stmt], register)
+    return tuple(result)
+
+
+def over_chunks(
+    extents: Sequence[Any], vector: int, body: Callable[[list[ir.Expr]], Iterable[ir.Stmt]], context: Context
+) -> ir.Body:
+    """Deal out a box in runs of `vector` along its last axis, so that neighbouring threads get neighbouring runs.
+
+    `body` is made from the position at which a run starts.
+    """
+    chunked = [extent if isinstance(extent, int) else ir.make("max", extent, 0) for extent in extents]
+    chunked[-1:] = [extent // vector for extent in chunked[-1:]]
+    chunks, threads = math.prod(chunked), context.threads
+
+    def one(number: Any) -> ir.Body:
+        chunk = number * threads + context.thread
+        position = unflatten(chunk, chunked)
+        position[-1:] = [index * vector for index in position[-1:]]
+        return when([] if isinstance(chunks, int) and chunks % threads == 0 else [chunk < chunks], body(position))
+
+    rounds = (chunks + threads - 1) // threads
+    if isinstance(rounds, int):
+        return repeat("chunk", rounds, one, "unroll" if rounds <= _MOST_UNROLLED_CHUNKS else "serial")
+    counter = ir.var("chunk", ir.dtype_of(rounds))
+    return (ir.For(counter, rounds, one(counter)),)
+
+
+def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
+    """A loop that touches no fragment needs no layout."""
+    usage = usage_of(loop, context.target)
+    order = sorted(range(len(loop.vars)), key=lambda axis: axis == usage.axis)
+    extents = [loop.extents[axis] for axis in order]
+    widest = usage.vector
+    if all(isinstance(extent, int) for extent in extents):  # rather all threads than wide ones, but whole bytes
+        widest = min(widest, max(math.prod(extents) // context.threads, 8 // usage.element_bits, 1))
+    vector = next(
+        n for n in vector_widths(1 << 30, widest) if n == 1 or (extents and context.known.is_multiple(extents[-1], n))
+    )
+
+    def run(position: list[ir.Expr]) -> ir.Body:
+        def iteration(lane: Any) -> ir.Body:
+            indices = [*position[:-1], *(index + lane for index in position[-1:])]
+            return ir.substitute_in(
+                loop.body, {loop.vars[axis]: index for axis, index in zip(order, indices, strict=True)}
+            )
+
+        return repeat("v", vector, iteration, "vectorized")
+
+    return over_chunks(extents, vector, run, context)
+
+
+def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
+    """An array stays in registers only if the loops that index it are unrolled."""
+    arrays = {context.registers(f) for f, layout in context.layouts.items() if layout.slots <= MOST_UNROLLED_SLOTS}
+
+    def change(stmt: ir.Stmt) -> list[ir.Stmt] | None:
+        if isinstance(stmt, ir.For) and stmt.kind == "serial" and 0 < (ir.value_of(stmt.extent) or 0) <= 32:
+            indices = (i for a in ir.accesses(stmt.body) if a.buffer in arrays for i in a.indices or ())
+            if any(stmt.var in ir.free_vars(index) for index in indices):
+                return [replace(stmt, kind="unroll", body=ir.rewrite(stmt.body, change))]
+        return None
+
+    return ir.rewrite(body, change)

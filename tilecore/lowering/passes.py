@@ -1,0 +1,66 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .. import ir
+from ..strategy import Decline
+from .addresses import compute_addresses
+from .barriers import place_barriers
+from .context import Context
+from .conversions import infer_layouts
+from .divergence import seal_divergent_code
+from .memory import plan_shared_memory
+from .normalize import name_loaded_operands, stage_tile_operations
+from .products import choose_products
+from .refusals import refuse_mistakes
+from .tile_order import order_tiles
+from .tiles import lower_tile_operations
+from .vectorize import vectorize
+from .views import lay_out_memory, place_fragments, resolve_fragment_views
+from .waits import place_waits
+
+Pass = Callable[[ir.Kernel, Context], ir.Kernel]
+
+
+def _schedules(stage: str) -> Pass:
+    def apply_schedules(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        supplied = [each for group in context.hooks.tilecore_schedules(target=context.target) for each in group]
+        for schedule in sorted(supplied, key=lambda each: (each.rank, each.name)):
+            if (
+                schedule.stage == stage
+                and context.options.allows(schedule.name)
+                and context.options.allows("schedules")
+            ):
+                result = schedule.apply(kernel, context)
+                if isinstance(result, Decline):
+                    context.note("schedule", f"{schedule.name} declined: {result.reason}", kernel.location)
+                elif result is not None:
+                    kernel = result
+        return kernel
+
+    return apply_schedules
+
+
+PASSES: dict[str, Pass] = {
+    "refuse_mistakes": refuse_mistakes,
+    "name_loaded_operands": name_loaded_operands,
+    "place_fragments": place_fragments,
+    "lay_out_memory": lay_out_memory,
+    "stage_tile_operations": stage_tile_operations,
+    "seal_divergent_code": seal_divergent_code,
+    "schedule_source": _schedules("source"),
+    "choose_products": choose_products,
+    "resolve_fragment_views": resolve_fragment_views,
+    "infer_layouts": infer_layouts,
+    "schedule_tiles": _schedules("tiles"),
+    "order_tiles": order_tiles,
+    "lower_tile_operations": lower_tile_operations,
+    "place_waits": place_waits,
+    "schedule_blocks": _schedules("blocks"),
+    "plan_shared_memory": plan_shared_memory,
+    "place_barriers": place_barriers,
+    "vectorize": vectorize,
+    "compute_addresses": compute_addresses,
+}

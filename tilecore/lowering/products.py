@@ -1,0 +1,102 @@
+"""Chooses a strategy for each matrix product, and copies operands into the forms that it needs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from .. import ir
+from ..layout.sites import position_vars
+from ..strategy import Decline, Operand, ProductOffer, ProductStrategy
+from .build import rewrite_knowing, tile_copy
+from .context import Context
+from .fma import FmaProduct
+from .normalize import new_fragment
+
+
+def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    supplied = context.hooks.tilecore_product_strategies(target=context.target)
+    strategies: list[ProductStrategy] = [FmaProduct()]
+    if context.options.allows("tensor_cores"):
+        strategies += [each for group in supplied for each in group if context.options.allows(each.name)]
+
+    def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
+        return _choose(stmt, strategies, context) if isinstance(stmt, ir.Gemm) else None
+
+    context.known = context.facts()
+    return replace(kernel, body=rewrite_knowing(kernel.body, context.known, change))
+
+
+def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) -> list[ir.Stmt]:
+    answers = {strategy.name: strategy.offer(gemm, context) for strategy in strategies}
+    offers = {name: answer for name, answer in answers.items() if isinstance(answer, ProductOffer)}
+    name = min(offers, key=lambda name: (offers[name].cycles + _staging_cycles(gemm, offers[name], context), name))
+    offer = offers[name]
+    declined = [
+        f"; {other} declined: {why.reason}" for other, why in sorted(answers.items()) if isinstance(why, Decline)
+    ]
+    remark = f" ({offer.remark})" if offer.remark else ""
+    context.note("product", f"{'x'.join(map(str, gemm.mnk))} by {name}{remark}{''.join(declined)}", gemm.location)
+
+    before: list[ir.Stmt] = []
+    c, _ = _staged(gemm, gemm.c, False, offer.c, [] if ir.value_of(gemm.clear) else before, context)
+    needs = [
+        replace(need, fresh=True) if r.buffer.root is c.buffer else need
+        for r, need in ((gemm.a, offer.a), (gemm.b, offer.b))
+    ]
+    a, transpose_a = _staged(gemm, gemm.a, gemm.transpose_a, needs[0], before, context)
+    b, transpose_b = _staged(gemm, gemm.b, gemm.transpose_b, needs[1], before, context)
+    product = replace(gemm, a=a, b=b, c=c, transpose_a=transpose_a, transpose_b=transpose_b, offer=offer)
+    return [*before, product, *([] if c is gemm.c else [tile_copy(c, gemm.c, gemm)])]
+
+
+def _has_form(region: ir.Region, transposed: bool, need: Operand, context: Context) -> bool:
+    buffer = region.buffer
+    if need.fresh or need.dtype not in (None, buffer.dtype) or need.transposed not in (None, transposed):
+        return False
+    if need.layout is None:
+        return buffer.scope == "shared"
+    is_whole = buffer.scope == "fragment" and buffer.base is None and region.shape == buffer.shape
+    return is_whole and context.layouts.get(buffer, need.layout) == need.layout
+
+
+def _staging_cycles(gemm: ir.Gemm, offer: ProductOffer, context: Context) -> float:
+    cycles = 0.0
+    for region, transposed, need in (
+        (gemm.a, gemm.transpose_a, offer.a),
+        (gemm.b, gemm.transpose_b, offer.b),
+        (gemm.c, False, offer.c),
+    ):
+        if not _has_form(region, transposed, need, context):
+            cycles += 60 + math.prod(region.shape) / 16
+    return cycles
+
+
+def _staged(
+    gemm: ir.Gemm, region: ir.Region, transposed: bool, need: Operand, copies: list[ir.Stmt], context: Context
+) -> tuple[ir.Region, bool]:
+    """The operand in the form needed, and its transpose flag. What it takes to get there is added to `copies`."""
+    if not _has_form(region, transposed, need, context):
+        source, flips = region, need.transposed not in (None, transposed)
+        name, dtype = f"{source.buffer.name}_staged", need.dtype or source.buffer.dtype
+        shape = source.shape[::-1] if flips else source.shape
+        if need.layout is None:
+            region = ir.Region.whole(context.new_scratch(name, shape, dtype, gemm.location))
+            context.note(
+                "conversion", f"{source.buffer.name} is copied to shared memory for the product", gemm.location
+            )
+        else:
+            region = new_fragment(name, shape, dtype, gemm)
+        copies.append(_transposing_copy(source, region, gemm) if flips else tile_copy(source, region, gemm))
+        transposed ^= flips
+    if need.layout is not None:
+        context.layouts[region.buffer] = need.layout
+    return region, transposed
+
+
+def _transposing_copy(src: ir.Region, dst: ir.Region, like: ir.Stmt) -> ir.Parallel:
+    position = position_vars(2)
+    value = ir.cast(ir.load(src.buffer, src.at(position[::-1])), dst.buffer.dtype)
+    body = (ir.Store(dst.buffer, dst.at(position), value, location=like.location),)
+    return ir.Parallel(position, dst.shape, body, label=f"transpose {src.buffer.name}", location=like.location)

@@ -1,0 +1,73 @@
+"""Mistakes that can be proved from the traced kernel: limits exceeded, racing iterations, tiles never written."""
+
+from __future__ import annotations
+
+from .. import ir
+from ..errors import ProgramError, warn
+from .context import Context
+
+
+def refuse_mistakes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    target = context.target
+    if not 1 <= kernel.threads <= target.max_threads:
+        message = f"the kernel asks for {kernel.threads} threads; {target.name} allows 1 to {target.max_threads}"
+        raise ProgramError(message, kernel.location)
+    for axis, extent, limit in zip("xyz", kernel.grid, target.max_grid, strict=True):
+        if (ir.value_of(extent) or 0) > limit:
+            message = f"the grid has {ir.value_of(extent)} blocks along {axis}; {target.name} allows {limit}"
+            raise ProgramError(message, kernel.location)
+    for stmt in ir.walk(kernel.body):
+        if isinstance(stmt, ir.Parallel):
+            _refuse_racing_updates(stmt)
+    return kernel
+
+
+def _refuse_racing_updates(loop: ir.Parallel) -> None:
+    """`B[0] += A[i]`: iterations that differ along an axis read and write the very same element."""
+    for axis, extent in zip(loop.vars, loop.extents, strict=True):
+        if ir.value_of(extent) != 1:
+            _refuse_updates_along(loop.body, {axis}, set(), axis)
+
+
+def _refuse_updates_along(body: ir.Body, moving: set[ir.Var], read: set[object], axis: ir.Var) -> None:
+    def moves(expr: ir.Expr) -> bool:
+        private = any(ir.buffer_of(load).scope == "local" for load in ir.loads_in(expr))
+        return private or not moving.isdisjoint(ir.free_vars(expr))
+
+    for stmt in body:
+        exprs = list(ir.exprs_of(stmt))
+        read |= {ir.key_of(load) for expr in exprs for load in ir.loads_in(expr)}
+        if isinstance(stmt, ir.Store) and stmt.buffer.scope != "local" and not any(map(moves, stmt.indices)):
+            if ir.key_of(ir.load(stmt.buffer, stmt.indices)) in read:
+                raise ProgramError(
+                    f"all values of {ir.name_of(axis)} in this T.Parallel update the same element of "
+                    f"{stmt.buffer.name} at once, which is a race; use T.atomic_add, a reduction or a serial loop",
+                    stmt.location,
+                )
+        elif any(map(moves, exprs)) or isinstance(stmt, ir.Call | ir.Atomic):
+            moving |= set(ir.defined_by(stmt))  # and a branch that depends on the axis may pick a single iteration
+        else:
+            for inner in ir.bodies_of(stmt):
+                _refuse_updates_along(inner, moving, set(read), axis)
+
+
+def warn_of_unwritten_tiles(kernel: ir.Kernel) -> None:
+    """Warn of each tile that is read before any statement can have written it."""
+    written: set[ir.Buffer] = set()
+
+    def visit(body: ir.Body) -> None:
+        for stmt in body:
+            if isinstance(stmt, ir.For | ir.While):  # a later statement's write may come from an earlier pass
+                written.update(a.buffer.root for a in ir.accesses([stmt]) if a.mode == "w")
+            for access in ir.own_accesses(stmt):
+                root = access.buffer.root
+                may_clear = isinstance(stmt, ir.Gemm) and access.writes and ir.value_of(stmt.clear) is None
+                by_address = access.indices is None and access.region is None
+                if access.reads and root.scope != "global" and root not in written and not (may_clear or by_address):
+                    message = f"{root.name} is read before anything is written to it, so its contents are undefined"
+                    warn(message, stmt.location)
+                written.add(root)
+            for inner in ir.bodies_of(stmt):
+                visit(inner)
+
+    visit(kernel.body)

@@ -1,0 +1,157 @@
+"""Finds the copies that may run ahead of the code that reads their tiles. Pipelining schedules build on this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from .. import ir
+from .context import Context
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """A copy from a tensor that the kernel never writes into a whole shared tile that only `readers` then use.
+
+    Giving it a tile of its own, with several versions, and filling those early cannot change a result.
+    """
+
+    copy: ir.Copy
+    around: tuple[ir.Stmt, ...]  # the loops and branches that hold it, outermost first
+    readers: ir.Body  # the later statements of the copy's own body that read what it wrote
+
+    @property
+    def loop(self) -> ir.For | None:
+        """The innermost pipelined loop around it."""
+        return next((each for each in reversed(self.around) if isinstance(each, ir.For) and each.stages), None)
+
+
+def find_streams(kernel: ir.Kernel) -> list[Stream]:
+    """The streams whose place and source can be worked out ahead of time, by `replay`."""
+    written = ir.roots_written(kernel.body)
+    if not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
+        return []
+    foreseeable = _foreseeable_vars(kernel, written)
+
+    def is_foreseeable(stmt: ir.Stmt) -> bool:
+        return isinstance(stmt, ir.Copy | ir.For | ir.If) and all(
+            _can_foresee(e, foreseeable, written) for e in ir.exprs_of(stmt)
+        )
+
+    lives = list(_lives_of_tiles(kernel.body, ()))
+    covered = [
+        access
+        for copy, _, rest in lives
+        for access in ir.accesses([copy, *rest])
+        if access.buffer.root is copy.dst.buffer.root
+    ]
+    # A tile qualifies if each of its accesses belongs to exactly one life: nothing is carried from one to another.
+    shared_out = {
+        a.buffer.root for a in ir.accesses(kernel.body) if a.buffer.scope == "shared" and covered.count(a) != 1
+    }
+    streams = []
+    for copy, around, rest in lives:
+        tile = copy.dst.buffer.root
+        readers = tuple(stmt for stmt in rest if tile in ir.roots_read([stmt]))
+        is_load = copy.src.buffer.scope == "global" and copy.src.buffer.root not in written
+        if (
+            is_load
+            and readers
+            and tile not in shared_out | ir.roots_written(rest)
+            and all(map(is_foreseeable, (*around, copy)))
+        ):
+            streams.append(Stream(copy, around, readers))
+    return streams
+
+
+def _keeps_its_jumps(stmt: ir.Stmt) -> bool:
+    """Whether no jump leaves the statement, or a loop with a tile operation in it."""
+    if isinstance(stmt, ir.For | ir.While) and not any(isinstance(each, ir.Copy) for each in ir.walk([stmt])):
+        return not any(isinstance(each, ir.Jump) and each.kind == "return" for each in ir.walk([stmt]))
+    return not isinstance(stmt, ir.Jump) and all(_keeps_its_jumps(each) for body in ir.bodies_of(stmt) for each in body)
+
+
+def _overwritten_tile(stmt: ir.Stmt) -> ir.Buffer | None:
+    if isinstance(stmt, ir.Copy) and stmt.dst.buffer.scope == "shared" and stmt.dst.is_whole:
+        return stmt.dst.buffer.root
+    return None
+
+
+def _lives_of_tiles(
+    body: ir.Body, around: tuple[ir.Stmt, ...]
+) -> Iterator[tuple[ir.Copy, tuple[ir.Stmt, ...], ir.Body]]:
+    """Each copy that overwrites a tile, with the statements after it up to the next that does."""
+    for position, stmt in enumerate(body):
+        if isinstance(stmt, ir.Copy) and (tile := _overwritten_tile(stmt)):
+            ends = (end for end in range(position + 1, len(body)) if _overwritten_tile(body[end]) is tile)
+            yield stmt, around, body[position + 1 : next(ends, len(body))]
+        for inner in ir.bodies_of(stmt):
+            yield from _lives_of_tiles(inner, (*around, stmt))
+
+
+def _can_foresee(expr: ir.Expr, known: set[ir.Var], written: set[ir.Buffer]) -> bool:
+    roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
+    return ir.free_vars(expr) <= known and all(root.scope == "global" and root not in written for root in roots)
+
+
+def _foreseeable_vars(kernel: ir.Kernel, written: set[ir.Buffer]) -> set[ir.Var]:
+    """Variables that are the same in all threads, and depend on nothing that the kernel computes."""
+    statements = list(ir.walk(kernel.body))
+    known = ir.vars_used(kernel.body) - {v for stmt in statements for v in ir.defined_by(stmt)} - {kernel.thread_var}
+    written = written | {stmt.buffer for stmt in statements if isinstance(stmt, ir.Declare)}
+    for stmt in statements:
+        if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and _can_foresee(stmt.value, known, written)):
+            known.add(stmt.var)
+    return known
+
+
+def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:
+    """Just enough of a body, its loops, branches and bindings, to run `at(stmt)` wherever `stmt` would run."""
+    kept: list[ir.Stmt] = []
+    for stmt in reversed(body):
+        skeleton = ir.map_bodies(stmt, lambda inner: replay(inner, at))
+        is_needed = isinstance(stmt, ir.Let) and stmt.var in ir.vars_used(kept)
+        if is_needed or any(ir.bodies_of(skeleton)):
+            kept.insert(0, skeleton)
+        kept[:0] = at(stmt)
+    return tuple(kept)
+
+
+def versioned_tile(stream: Stream, versions: int, context: Context) -> ir.Buffer:
+    """A new tile for a stream, laid out as its own, with a first dimension that picks the version."""
+    tile = stream.copy.dst.buffer.root
+    ring = replace(tile, shape=(versions, *tile.shape))
+    context.shared_layouts[ring] = replace(context.shared_layout(tile), versions=versions)
+    return ring
+
+
+def in_version(body: Iterable[ir.Stmt], tile: ir.Buffer, ring: ir.Buffer, version: ir.Expr) -> ir.Body:
+    """The statements, using one version of `ring` wherever they used `tile` or a view of it."""
+    body = tuple(body)
+    twins = {
+        view: replace(view, shape=(ring.shape[0], *view.shape), base=ring)
+        for view in ir.buffers_in(body)
+        if view.base is tile
+    }
+    twins[tile] = ring
+
+    def on_load(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Expr | None:
+        return ir.load(twins[buffer], [version, *indices]) if buffer in twins else None
+
+    def moved(operand: object) -> object:
+        if isinstance(operand, ir.Region) and operand.buffer in twins:
+            return ir.Region(
+                twins[operand.buffer], (version, *operand.origin), tuple(a + 1 for a in operand.axes), operand.shape
+            )
+        if isinstance(operand, ir.Ref) and operand.buffer in twins:
+            return ir.Ref(twins[operand.buffer], (version, *operand.indices), operand.mode)
+        return tuple(map(moved, operand)) if type(operand) is tuple else operand
+
+    def change(stmt: ir.Stmt) -> ir.Stmt:
+        if not any(access.buffer in twins for access in ir.accesses([stmt])):
+            return stmt
+        stmt = ir.map_operands(stmt, lambda expr: ir.map_loads(expr, on_load))
+        stmt = replace(stmt, **{name: moved(value) for name, value in vars(stmt).items()})  # type: ignore[arg-type]
+        return ir.map_bodies(stmt, lambda inner: map(change, inner))
+
+    return tuple(map(change, body))

@@ -1,0 +1,63 @@
+"""Lowers every tile operation to Blocks of per-thread code, choosing a strategy for each copy on the way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from .. import ir
+from ..layout.sites import SerialLoops, is_plain, loop_of, units
+from ..strategy import CopyOffer, CopyStrategy, Decline
+from .build import rewrite_knowing
+from .context import Context
+from .loops import lower_loop, lower_plain, unroll_register_loops
+from .reduce import lower_reduction
+
+
+def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    supplied = context.hooks.tilecore_copy_strategies(target=context.target)
+    allows = context.options.allows
+    strategies = [each for group in supplied for each in group if allows(each.name) and allows("copy_strategies")]
+    loops_around = dict(units(kernel.body, {}))
+
+    def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
+        if stmt not in loops_around:
+            return None
+        if is_plain(stmt):
+            return lower_plain(stmt, loops_around[stmt], context)
+        if isinstance(stmt, ir.Parallel):
+            return [lower_loop(stmt, loops_around[stmt], context)]
+        if isinstance(stmt, ir.Copy):
+            return _lower_copy(stmt, strategies, loops_around[stmt], context)
+        if isinstance(stmt, ir.Reduce):
+            return lower_reduction(stmt, context)
+        assert isinstance(stmt, ir.Gemm)
+        lowered: ir.Body = stmt.offer.lower(stmt, context)
+        return lowered
+
+    context.known = context.facts(kernel)
+    return replace(kernel, body=unroll_register_loops(rewrite_knowing(kernel.body, context.known, change), context))
+
+
+def _lower_copy(copy: ir.Copy, strategies: list[CopyStrategy], serial: SerialLoops, context: Context) -> ir.Body:
+    def plainly() -> ir.Body:
+        layout = context.layouts.get(copy.src.buffer) or context.layouts.get(copy.dst.buffer)
+        return (lower_loop(replace(loop_of(copy), layout=layout), serial, context),)
+
+    answers = {strategy.name: strategy.offer(copy, context) for strategy in strategies}
+    offers = {name: answer for name, answer in answers.items() if isinstance(answer, CopyOffer)}
+    offers["plain"] = CopyOffer(plain_copy_cycles(copy), plainly)
+    name = min(offers, key=lambda name: (offers[name].cycles, name))
+    declined = [
+        f"; {other} declined: {why.reason}" for other, why in sorted(answers.items()) if isinstance(why, Decline)
+    ]
+    context.note(
+        "copy", f"{copy.src.buffer.name} to {copy.dst.buffer.name} by {name}{''.join(declined)}", copy.location
+    )
+    return offers[name].lower()
+
+
+def plain_copy_cycles(copy: ir.Copy) -> float:
+    """The estimate for loads and stores by the threads, which a copy strategy has to beat."""
+    return 20 + math.prod(copy.src.shape) * copy.dst.buffer.dtype.bits / 8 / 32

@@ -1,0 +1,87 @@
+"""What plugins offer to lowering: ways to multiply, ways to copy, and schedules for a whole kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from . import ir
+from .layout.fragment import Layout
+
+if TYPE_CHECKING:
+    from .lowering.context import Context
+
+
+@dataclass(frozen=True)
+class Decline:
+    """Why a strategy cannot take an operation. `kernel.explain()` shows it to the user."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The form in which a strategy needs an operand. If it has another, the core copies it to one that has this."""
+
+    layout: Layout | None = None  # a whole fragment with this layout; None for a region of shared memory
+    dtype: str | None = None  # None keeps the operand's own
+    transposed: bool | None = None  # the product's transpose flag for it; None keeps it
+    fresh: bool = False  # a new, whole, swizzled tile, even if the operand is in shared memory already
+
+
+@dataclass(frozen=True, eq=False)
+class ProductOffer:
+    cycles: float  # an estimate for one block, without the copies that its operands may need
+    a: Operand
+    b: Operand
+    c: Operand
+    # Gets the product with its operands in the forms above. A schedule may since have given shared ones a version.
+    lower: Callable[[ir.Gemm, Context], ir.Body]
+    remark: str = ""  # for `explain()`, such as the instruction's shape
+
+
+@dataclass(frozen=True, eq=False)
+class CopyOffer:
+    cycles: float
+    lower: Callable[[], ir.Body]
+
+
+class ProductStrategy(Protocol):
+    """Products are offered in the order of the text, so `context.layouts` has what earlier ones fixed."""
+
+    @property
+    def name(self) -> str: ...
+
+    def offer(self, gemm: ir.Gemm, context: Context) -> ProductOffer | Decline: ...
+
+
+class CopyStrategy(Protocol):
+    """Sees copies between memories, and between memory and a whole fragment, once all layouts are known."""
+
+    @property
+    def name(self) -> str: ...
+
+    def offer(self, copy: ir.Copy, context: Context) -> CopyOffer | Decline | None:
+        """None is for a kind of copy that the strategy has nothing to do with."""
+
+
+class Schedule(Protocol):
+    """Rewrites a whole kernel, and may change its grid, threads and cluster. Schedules run by stage, rank and name.
+
+    The stages: "source" has tile operations and no layouts; at "tiles" products and layouts are chosen; at
+    "blocks" tile operations are lowered and their waits placed, but there are no barriers yet.
+    """
+
+    @property
+    def name(self) -> str:
+        """Also the technique that `pass_configs` can turn off."""
+
+    @property
+    def stage(self) -> Literal["source", "tiles", "blocks"]: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    def apply(self, kernel: ir.Kernel, context: Context) -> ir.Kernel | Decline | None:
+        """None is for a kernel that the schedule has nothing to do with."""
