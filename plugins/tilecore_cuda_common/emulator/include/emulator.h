@@ -32,6 +32,9 @@ void* block_state(const char* name, long bytes, void (*at_exit)(void*) = nullptr
 
 enum Space { kReadOnly, kGlobal, kBlock, kLocal };
 
+// These have a namespace of their own, lest an argument bring emu::read into a call of a model's own `read`.
+namespace arguments {
+
 struct Array {
   char* data;
   long bytes;
@@ -48,6 +51,18 @@ struct Address {
   long offset;
   Address operator+(long bytes) const { return {array, offset + bytes}; }
 };
+
+// The arguments of cuTensorMapEncodeTiled, innermost dimension first.
+struct TensorMap {
+  Array tensor;
+  long extents[5], byte_strides[5];
+  int box[5];
+  int rank, element_bytes, swizzle_bytes;
+  int type;  // a Type, or -1 if it is none of those
+};
+
+}  // namespace arguments
+using arguments::Address, arguments::Array, arguments::TensorMap;
 
 // The name of the buffer at this address, for use in a report.
 const char* name_of(Address address);
@@ -142,15 +157,6 @@ Bits encode(Type type, double value);  // rounds to nearest even; 8- and 4-bit f
 
 // c[m][n] += a[m][k] * b[n][k], all row-major.
 void multiply(int m, int n, int k, const double* a, const double* b, double* c);
-
-// The arguments of cuTensorMapEncodeTiled, innermost dimension first.
-struct TensorMap {
-  Array tensor;
-  long extents[5], byte_strides[5];
-  int box[5];
-  int rank, element_bytes, swizzle_bytes;
-  int type;  // a Type, or -1 if it is none of those
-};
 
 // Where a tile swizzled over `width` bytes (16 for none) keeps the byte that would otherwise be at `address`.
 inline unsigned swizzled(unsigned address, int width) { return address ^ (address >> 7 & (width / 16 - 1)) << 4; }

@@ -1,0 +1,35 @@
+"""Hopper's instructions: for each, its PTX and its model for the emulator.
+
+Each is a function from an `ir.Call`'s constants to a definition. Its docstring gives the call's arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilecore.target import Target
+from tilecore_cuda_common import DeviceFunction
+
+from . import mbarrier, stmatrix, threads, tma, wgmma
+
+__all__ = ["lookup"]
+
+_FAMILIES: dict[str, tuple[Callable[..., DeviceFunction], ...]] = {
+    "mbarrier": mbarrier.INSTRUCTIONS,
+    "tma": tma.INSTRUCTIONS,
+    "wgmma": wgmma.INSTRUCTIONS,
+    "stmatrix": (stmatrix.stmatrix,),
+    "setmaxnreg": (threads.set_max_registers,),
+    "clusters": (threads.elect_one, threads.cluster_rank, threads.cluster_sync),
+    "": (threads.named_barrier_arrive, threads.named_barrier_sync, threads.keep_registers),
+}
+_BY_NAME = {define.__name__: (feature, define) for feature, family in _FAMILIES.items() for define in family}
+
+
+def lookup(name: str, constants: tuple[Any, ...], target: Target) -> DeviceFunction | None:
+    """None if the instruction is none of these, or the target lacks the feature that it belongs to."""
+    if name not in _BY_NAME or target.backend != "cuda":
+        return None
+    feature, define = _BY_NAME[name]
+    return define(*constants) if not feature or feature in target.features else None

@@ -1,0 +1,104 @@
+"""What warps with different jobs need: their own registers and barriers, and the cluster around them."""
+
+from __future__ import annotations
+
+from tilecore_cuda_common import DeviceFunction
+
+_define = DeviceFunction.define
+
+# A warpgroup that asks for more waits until others have given enough back, which may be for ever.
+_REGISTER_POOL = DeviceFunction(
+    "register_pool",
+    "",
+    """
+static void take_registers(int count, bool increase) {
+  struct Pool { int surplus; int held[8]; };
+  const int share = 65536 / ((blockDim.x + 127) / 128 * 128) / 8 * 8, at_launch = share < 256 ? share : 256;
+  Pool& pool = *(Pool*)emu::block_state("registers", sizeof(Pool), [](void* pool) {
+    if (((Pool*)pool)->surplus > 0) emu::fail("deadlock: setmaxnreg asks for more registers than the block has");
+  });
+  int& held = pool.held[threadIdx.x / 128];
+  if (held && (increase ? count < held : count > held)) emu::fail("setmaxnreg goes the wrong way, from %d to %d", held, count);
+  pool.surplus += count - (held ? held : at_launch);
+  held = count;
+}
+""",
+)
+
+
+def set_max_registers(count: int, increase: bool) -> DeviceFunction:
+    """() run by a whole warpgroup"""
+    if count not in range(24, 257, 8):
+        raise ValueError(f"a thread may have 24 to 256 registers, in steps of 8, not {count}")
+    return _define(
+        f"void {'raise' if increase else 'lower'}_registers_to_{count}()",
+        f'asm volatile("setmaxnreg.{"inc" if increase else "dec"}.sync.aligned.u32 {count};");',
+        f'emu::gather("setmaxnreg", 128, ~0u, nullptr, [](void* const*) {{ take_registers({count}, {int(increase)}); }});',
+        [_REGISTER_POOL],
+    )
+
+
+def keep_registers(count: int) -> DeviceFunction:
+    """(Ref to that many local elements) stops the compiler from moving their uses across this place"""
+    name = f"keep_registers_{count}"
+    # Narrow elements are kept in the pairs and fours in which instructions take them.
+    device = f"""\
+__device__ __forceinline__ void {name}(float* held) {{
+  #pragma unroll
+  for (int i = 0; i < {count}; ++i) asm volatile("" : "+f"(held[i]) :: "memory");
+}}
+template <class T> __device__ __forceinline__ void {name}(T* held) {{
+  constexpr int bytes = {count} * sizeof(T), step = bytes % 4 ? sizeof(T) : 4;
+  #pragma unroll
+  for (int i = 0; i < bytes; i += step) {{
+    unsigned word = 0;
+    memcpy(&word, (char*)held + i, step);
+    asm volatile("" : "+r"(word) :: "memory");
+    memcpy((char*)held + i, &word, step);
+  }}
+}}"""
+    host = f"static void {name}(Address held) {{ emu::check(held, {count} * held.array->element_bytes, 1); }}"
+    return DeviceFunction(name, device, host)
+
+
+def elect_one() -> DeviceFunction:
+    """() -> whether this is the one lane that its warp chooses, the same each time. The whole warp runs it."""
+    return _define(
+        "bool elect_one()",
+        """
+        unsigned chosen;
+        asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+        return chosen;
+        """,
+        'emu::gather("elect_one", 32, ~0u, nullptr, [](void* const*) {});\nreturn emu::lane() == 0;',
+    )
+
+
+def _named_barrier(kind: str) -> DeviceFunction:
+    return _define(
+        f"void named_barrier_{kind}(int number, int threads)",
+        f'asm volatile("bar.{kind} %0, %1;" :: "r"(number), "r"(threads) : "memory");',
+        f"emu::barrier(number, threads, {int(kind == 'sync')});",
+    )
+
+
+def named_barrier_arrive() -> DeviceFunction:
+    """(number, threads) counts this warp at one of `ir.Barrier`'s barriers, and goes on"""
+    return _named_barrier("arrive")
+
+
+def named_barrier_sync() -> DeviceFunction:
+    """(number, threads)"""
+    return _named_barrier("sync")
+
+
+def cluster_rank() -> DeviceFunction:
+    """() -> this block's number in its cluster"""
+    device = 'int rank;\nasm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));\nreturn rank;'
+    return _define("int cluster_rank()", device, "return emu::cluster_rank();")
+
+
+def cluster_sync() -> DeviceFunction:
+    """() a barrier for all threads of the cluster that have not exited"""
+    device = 'asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");'
+    return _define("void cluster_sync()", device, "emu::sync_cluster();")

@@ -1,0 +1,193 @@
+"""The copy engine: boxes between a tensor and shared memory. Coordinates count elements, innermost first."""
+
+from __future__ import annotations
+
+from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_common.helpers import SHARED_ADDRESS, TENSOR_MAP
+
+_define = DeviceFunction.define
+
+# What `createpolicy.fractional.L2::evict_*` gives for the fraction 1.
+_POLICIES = {"evict_normal": 0x10 << 56, "evict_first": 0x12F << 52, "evict_last": 0x14F << 52}
+
+_MODEL = DeviceFunction(
+    "tma_model",
+    "",
+    r"""
+namespace tma_model {
+
+// The box lies densely in shared memory, and is then swizzled in pieces of 16 bytes. For each piece, `visit` gets
+// its place on both sides, and how many of its bytes lie inside the tensor.
+template <class Visit>
+static int walk(const TensorMap& map, int rank, const int* origin, Address tile, Visit visit) {
+  const int row = map.box[0] * map.element_bytes, width = map.swizzle_bytes ? map.swizzle_bytes : 16;
+  if (rank != map.rank) emu::fail("a tensor map of %d dimensions is given %d coordinates", map.rank, rank);
+  if (origin[0] * map.element_bytes % 16) emu::fail("a TMA box starts at column %d, off a multiple of 16 bytes", origin[0]);
+  if (row < width) emu::fail("a TMA box has rows of %d bytes under a swizzle of %d, which is not modelled", row, width);
+  int rows = 1;
+  for (int axis = 1; axis < rank; ++axis) rows *= map.box[axis];
+  emu::check(tile, rows * row, 128);
+  const unsigned start = emu::shared_address(tile);
+  for (int r = 0; r < rows; ++r) {
+    long offset = 0;
+    bool inside = true;
+    for (int axis = 1, rest = r; axis < rank; rest /= map.box[axis++]) {
+      const long index = (long)origin[axis] + rest % map.box[axis];
+      inside &= index >= 0 && index < map.extents[axis];
+      offset += index * map.byte_strides[axis];
+    }
+    for (int byte = 0; byte < row; byte += 16) {
+      const long column = (long)origin[0] * map.element_bytes + byte, left = map.extents[0] * map.element_bytes - column;
+      const int bytes = !inside || column < 0 || left <= 0 ? 0 : left < 16 ? left : 16;
+      visit(tile + (int)(emu::swizzled(start + r * row + byte, width) - start), Address{&map.tensor, offset + column}, bytes);
+    }
+  }
+  return rows * row;
+}
+
+static inline void load(Address tile, const TensorMap& map, Address barrier, int rank, const int* origin) {
+  const emu::Operation load = emu::start("a TMA load", emu::kAsyncProxy);
+  const int total = walk(map, rank, origin, tile, [=](Address shared, Address global, int bytes) {
+    char piece[16] = {};
+    if (bytes) emu::read(piece, global, bytes, 16, load);
+    emu::write(shared, piece, 16, 16, load);
+  });
+  emu::mbarrier_attach(barrier, load, total);
+}
+
+static inline void multicast(Address tile, const TensorMap& map, Address barrier, int blocks, int rank, const int* origin) {
+  if (!blocks) emu::fail("a TMA multicast goes to no block");
+  for (int block = 0; block < 16; ++block)
+    if (blocks >> block & 1) load(emu::in_block(tile, block), map, emu::in_block(barrier, block), rank, origin);
+}
+
+static inline void add(const TensorMap& map, char* sums, const char* terms, int bytes) {
+  const emu::Type type = (emu::Type)map.type;
+  const bool is_float = type >= emu::kFloat16 && type <= emu::kFloat32;
+  if (!is_float && type != emu::kInt32 && type != emu::kUInt32 && type != emu::kUInt64)
+    emu::fail("TMA cannot add elements of this tensor map's type");
+  for (int at = 0; at < bytes; at += map.element_bytes) {
+    emu::Bits sum = 0, term = 0;
+    __builtin_memcpy(&sum, sums + at, map.element_bytes);
+    __builtin_memcpy(&term, terms + at, map.element_bytes);
+    sum = is_float ? emu::encode(type, emu::decode(type, sum) + emu::decode(type, term)) : sum + term;
+    __builtin_memcpy(sums + at, &sum, map.element_bytes);
+  }
+}
+
+// Its reads may be waited for apart from its writes, so each is an operation.
+static inline void store(Address tile, const TensorMap& map, bool adds, int rank, const int* origin) {
+  const emu::Operation reads = emu::start("a TMA store", emu::kAsyncProxy), writes = emu::start("a TMA store");
+  for (int axis = 0; axis < rank; ++axis)
+    if (origin[axis] < 0) emu::fail("a TMA store starts at the negative coordinate %d", origin[axis]);
+  walk(map, rank, origin, tile, [&](Address shared, Address global, int bytes) {
+    char piece[16];
+    emu::read(piece, shared, 16, 16, reads);
+    if (bytes % 16) emu::fail("a TMA store meets the end of a row within 16 bytes, all of which the hardware writes");
+    if (bytes && adds) add(map, (char*)emu::update(global, bytes, 16, writes), piece, bytes);
+    else if (bytes) emu::write(global, piece, bytes, 16, writes);
+  });
+  emu::enqueue("TMA reads", reads);
+  emu::enqueue("TMA writes", writes);
+}
+
+}  // namespace tma_model
+""",
+)
+
+
+def _copy(head: str, rank: int, ptx: str, operands: list[str], model: str) -> DeviceFunction:
+    """In the PTX, %0 is the tile, BOX the map with the coordinates, and `operands` are numbered from %2."""
+    if not 1 <= rank <= 5:
+        raise ValueError(f"TMA copies have 1 to 5 dimensions, not {rank}")
+    names = [f"c{axis}" for axis in range(rank)]
+    box = f"[%1, {{{', '.join(f'%{2 + len(operands) + axis}' for axis in range(rank))}}}]"
+    inputs = ['"r"(shared_address(tile))', '"l"(&map)', *operands, *(f'"r"({name})' for name in names)]
+    return _define(
+        f"void {head}, {', '.join(f'int {name}' for name in names)})",
+        f'asm volatile("{ptx.replace("BOX", box)};"\n  :: {", ".join(inputs)} : "memory");',
+        f"const int origin[] = {{{', '.join(names)}}};\ntma_model::{model}, {rank}, origin);",
+        [TENSOR_MAP, SHARED_ADDRESS, _MODEL],
+    )
+
+
+def _load(rank: int, eviction: str | None, *, multicast: bool) -> DeviceFunction:
+    name = f"tma_load{'_multicast' * multicast}_{rank}d" + (f"_{eviction}" if eviction else "")
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = ['"r"(shared_address(barrier))']
+    if multicast:
+        ptx += ".multicast::cluster"
+        operands.append('"h"((unsigned short)blocks)')
+    if eviction:
+        ptx += ".L2::cache_hint"
+        operands.append(f'"l"({_POLICIES[eviction]:#x}ull)')
+    ptx += " [%0], BOX, [%2]" + "".join(f", %{2 + number}" for number in range(1, len(operands)))
+    head = f"{name}(Address tile, const TensorMap& map, Address barrier{', int blocks' * multicast}"
+    return _copy(
+        head, rank, ptx, operands, "multicast(tile, map, barrier, blocks" if multicast else "load(tile, map, barrier"
+    )
+
+
+def tma_load(rank: int, eviction: str | None = None) -> DeviceFunction:
+    """(tile, map, barrier, coordinates...) gives the barrier the whole box's bytes, even where the tensor ends"""
+    return _load(rank, eviction, multicast=False)
+
+
+def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction:
+    """(tile, map, barrier, mask of blocks, coordinates...) as a load by each of those blocks"""
+    return _load(rank, eviction, multicast=True)
+
+
+def tma_store(rank: int) -> DeviceFunction:
+    """(tile, map, coordinates...)"""
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group BOX, [%0]"
+    return _copy(f"tma_store_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map, false")
+
+
+def tma_reduce_add(rank: int) -> DeviceFunction:
+    """(tile, map, coordinates...) a store that adds atomically"""
+    ptx = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group BOX, [%0]"
+    return _copy(f"tma_reduce_add_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map, true")
+
+
+def tma_store_commit() -> DeviceFunction:
+    """() closes a group of this thread's stores"""
+    return _define(
+        "void tma_store_commit()",
+        'asm volatile("cp.async.bulk.commit_group;" ::: "memory");',
+        'emu::commit("TMA reads");\nemu::commit("TMA writes");',
+    )
+
+
+def tma_store_wait(pending: int, read_only: bool) -> DeviceFunction:
+    """() waits for all groups but the newest `pending`; if `read_only`, just until their tiles may be reused"""
+    queues = ["TMA reads"] if read_only else ["TMA reads", "TMA writes"]
+    return _define(
+        f"void tma_store_wait{'_read' * read_only}_{pending}()",
+        f'asm volatile("cp.async.bulk.wait_group{".read" * read_only} {pending};" ::: "memory");',
+        "\n".join(f'emu::wait("{queue}", {pending});' for queue in queues),
+    )
+
+
+def tma_prefetch_map() -> DeviceFunction:
+    """(map)"""
+    device = 'asm volatile("prefetch.tensormap [%0];" :: "l"(&map));'
+    return _define("void tma_prefetch_map(const TensorMap& map)", device, "", [TENSOR_MAP])
+
+
+def fence_proxy_async() -> DeviceFunction:
+    """() lets TMA and the tensor cores see what this thread has written to shared memory"""
+    device = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
+    return _define("void fence_proxy_async()", device, "emu::fence_proxy();")
+
+
+INSTRUCTIONS = (
+    tma_load,
+    tma_load_multicast,
+    tma_store,
+    tma_reduce_add,
+    tma_store_commit,
+    tma_store_wait,
+    tma_prefetch_map,
+    fence_proxy_async,
+)
