@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, Self
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import ArgumentError
-from ..runtime.jit import jit
+from ..runtime.jit import JITFunction, jit
 from ..runtime.kernel import JITKernel
 from ..runtime.plugins import registry
 from ._search import AutotuneResult, Config, Search, Settings
@@ -47,6 +49,8 @@ def _summary(value: Any) -> Hashable:
     if hasattr(value, "__dlpack__"):
         tensor = value if isinstance(value, torch.Tensor) else from_dlpack(value)
         return tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+    if isinstance(value, Mapping):
+        return _summary(list(value.items()))
     return tuple(map(_summary, value)) if isinstance(value, list | tuple) else value
 
 
@@ -54,16 +58,21 @@ class TunedFunction:
     """A jit function that finds its best configuration when first called with some arguments."""
 
     def __init__(self, function: Any, configs: Configs, settings: Settings, do_not_specialize: Sequence[str]) -> None:
-        if not hasattr(function, "with_pass_configs"):
+        if not isinstance(function, JITFunction):
             raise ArgumentError("@autotune goes above @tilecore.jit")
         functools.update_wrapper(self, function, updated=())
         self._function, self._settings, self._ignored = function, settings, frozenset(do_not_specialize)
-        self._signature: inspect.Signature = function.signature
-        self._name = getattr(function, "__name__", "the kernel")
+        self._signature = function.signature
+        parameters = self._signature.parameters.values()
+        self._positional = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+        self._name = function.func.__name__
         self._check_names(self._ignored, "do_not_specialize")
         self._configs = configs if callable(configs) else self._checked(configs)
-        self._winners: dict[Hashable, tuple[Any, AutotuneResult]] = {}
+        self._winners: dict[Hashable, tuple[Any, dict[str, Any], AutotuneResult]] = {}
         self._lock = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def _check_names(self, names: frozenset[str], where: str) -> None:
         parameters = self._signature.parameters
@@ -95,30 +104,31 @@ class TunedFunction:
 
     def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], AutotuneResult | None]:
         """The jit function to use, its keywords, and the result of tuning unless the caller has set a tuned one."""
-        try:
-            named = self._signature.bind_partial(*args, **kwargs).arguments
-        except TypeError:  # `.compile(M=...)` names sizes that are no parameters
-            named = {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
-        skipped = self._ignored | self._run_time_scalars()
-        key = tuple((name, _summary(value)) for name, value in named.items() if name not in skipped)
-        with self._lock:
-            if key not in self._winners:
-                configs = self._configs_for(args, kwargs, named)
-                if not named.keys().isdisjoint(frozenset().union(*configs)):
-                    return self._function, kwargs, None
-                result = self._search(configs, args, kwargs, repr(key))
-                self._winners[key] = self._apply(result.config, {})[0], result
-            function, result = self._winners[key]
-        return (
-            function,
-            {**kwargs, **{name: value for name, value in result.config.items() if name != _PASS_CONFIGS}},
-            result,
+        named = dict(zip(self._positional, args, strict=False), **kwargs)
+        key = (
+            os.environ.get("TILECORE_TARGET"),
+            _summary(args[len(self._positional) :]),
+            *((name, self._describe(name, value)) for name, value in named.items()),
         )
+        if key not in self._winners:
+            configs = self._configs_for(args, kwargs, named)
+            if not named.keys().isdisjoint(frozenset().union(*configs)):
+                return self._function, kwargs, None
+            with self._lock:
+                if key not in self._winners:
+                    result = self._search(configs, args, kwargs, key)
+                    self._winners[key] = *self._apply(result.config, {}), result
+        function, tuned, result = self._winners[key]
+        return function, {**kwargs, **tuned}, result
 
-    def _run_time_scalars(self) -> frozenset[str]:
-        return frozenset()
+    def _describe(self, name: str, value: Any) -> Hashable:
+        """What of an argument calls for tuning anew. The value of a run-time scalar does not."""
+        is_scalar = name in self._function._dynamic and isinstance(value, int | float)
+        return None if is_scalar or name in self._ignored else _summary(value)
 
-    def _search(self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], key: str) -> AutotuneResult:
+    def _search(
+        self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], key: Hashable
+    ) -> AutotuneResult:
         def build(config: Config) -> JITKernel:
             function, keywords = self._apply(config, kwargs)
             kernel: JITKernel = function.compile(*args, **keywords)
@@ -133,11 +143,11 @@ class TunedFunction:
             and self._function.is_eager(*args, **keywords)
         ):
             inputs = self._function.run_time_arguments(*args, **keywords)
-        target = registry().resolve()
+        target = registry().resolve(self._function._options["target"])
         devices = (value.device for value in inputs or () if isinstance(value, torch.Tensor))
         device = next(devices, None) or registry().backends[target.backend].device(target)
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
-        subject = repr((code and (code.co_filename, code.co_qualname), key, _summary(inputs)))
+        code = self._function.func.__code__
+        subject = repr((code.co_filename, code.co_qualname, target.name, key, _summary(inputs)))
         return Search(self._name, configs, build, self._settings, inputs).run(subject, device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -205,9 +215,7 @@ class AutoTuner:
 
     def run(self, warmup: int = 25, rep: int = 100, timeout: float = 180, **others: Any) -> AutotuneResult:
         settings = _updated(self._settings, {"warmup": warmup, "rep": rep, "timeout": timeout, **others})
-        function = (
-            self._kernel if hasattr(self._kernel, "with_pass_configs") else jit(**self._compile_args)(self._kernel)
-        )
+        function = self._kernel if isinstance(self._kernel, JITFunction) else jit(**self._compile_args)(self._kernel)
         result = TunedFunction(function, self._configs, settings, ())._choose((), {})[2]
         assert result is not None  # only an argument can turn tuning off, and there is none
         return result

@@ -1,0 +1,151 @@
+import importlib
+import logging
+
+import pytest
+import torch
+from small_programs import add_to, scale
+
+import tilecore
+import tilecore.language as T
+from tilecore.errors import ArgumentError, InternalError, ProgramError, TargetError
+from tilecore.runtime import kernel as kernel_module
+from tilecore.runtime.options import parse_options
+from tilecore.runtime.plugins import registry
+from tilecore.target import Options
+from tilecore_conformance.harness import assert_exact, guarded, poisoned
+from tilecore_cuda_common import nvrtc
+from tilecore_cuda_common.targets import cuda_target
+
+
+def test_one_kernel_serves_every_size_and_alignment():
+    kernel = tilecore.compile(scale(None, tile=128))
+    for size, offset in (256, 0), (131, 0), (256, 1), (0, 0):
+        x = guarded(torch.randn(size + offset), kernel.device)[offset:]
+        for _ in range(2):
+            out = poisoned(size, "float32", kernel.device)
+            assert kernel(x, out) is None
+            assert_exact(out, x * 2)
+
+
+def test_emulation_is_announced_once(caplog, monkeypatch):
+    monkeypatch.setattr(kernel_module._Emulation, "noticed", False)
+    kernel, x = tilecore.compile(add_to), torch.zeros(64)
+    with caplog.at_level(logging.WARNING, "tilecore"):
+        kernel(x, 1.5), kernel(x, 1)
+    assert_exact(x, torch.full((64,), 2.5))
+    assert ["emulating" in message for message in caplog.messages] == [True]
+
+
+def test_emulating_on_copies_writes_back_in_place():
+    kernel, memory = tilecore.compile(scale()), torch.randn(204)
+    expected = torch.cat([memory[:4], memory[4:] * 2])
+    kernel._ordinary.module._emulate_on_copies(dict.fromkeys(kernel.prim_func.parameters, memory[4:]))
+    assert_exact(memory, expected)
+
+
+def test_options():
+    keys = tilecore.PassConfigKey
+    given = {keys.TL_DISABLE_TMA_LOWER: True, "tl.disable_warp_specialized": True, "tilecore.disable": ["clusters"]}
+    given |= {"tilecore.tf32": False, keys.TL_DISABLE_THREAD_STORAGE_SYNC: True, keys.TL_DISABLE_FAST_MATH: True}
+    disabled, flags = frozenset({"tma", "warp_specialization", "clusters"}), ("--use_fast_math", "-O3")
+    expected = Options(True, False, False, disabled, None, flags)
+    assert parse_options(given, "--use_fast_math -O3") == (expected, ["tl.disable_fast_math"])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"pass_configs": {"tl.enable_fastmath": True}}, "did you mean 'tl.enable_fast_math'"),
+        ({"pass_configs": {"tilecore.tf32": "no"}}, "True or False"),
+        ({"pass_configs": {"tl.ptxas_register_usage_level": 11}}, "0 to 10"),
+        ({"compile_flags": ["--no-such-flag"]}, "no-such-flag"),
+    ],
+)
+def test_wrong_options_are_refused(keywords, message):
+    with pytest.raises(ArgumentError, match=message):
+        tilecore.compile(add_to, **keywords)
+
+
+def test_what_a_kernel_shows():
+    configs = {"tl.enable_aggressive_shared_memory_merge": True, "tl.ptxas_register_usage_level": 3}
+    kernel = tilecore.compile(scale(), pass_configs=configs, compile_flags="-O3 -Xcompiler -fPIC -Xptxas -O2")
+    assert "__global__" in kernel.get_kernel_source()
+    assert ".entry scaled" in kernel.get_ptx()
+    assert kernel.get_ir(after="trace") != kernel.get_ir()
+    with pytest.raises(ArgumentError, match="the passes are trace, "):
+        kernel.get_ir(after="no such pass")
+    patterns = [r".*32 threads, 0 bytes of shared memory, \d+ registers, 0 bytes spilled", ".*no effect: tl.enable_agg"]
+    pytest.LineMatcher(kernel.explain().splitlines()).re_match_lines(patterns)
+
+
+@pytest.mark.skipif(not nvrtc.disassembler(), reason="needs nvdisasm or cuobjdump")
+def test_sass():
+    assert "FADD" in tilecore.compile(add_to).get_sass()
+
+
+def test_a_missing_disassembler_or_nvrtc_is_explained(monkeypatch):
+    monkeypatch.setattr(nvrtc, "disassembler", lambda: None)
+    with pytest.raises(TargetError, match="TILECORE_NVDISASM"):
+        tilecore.compile(add_to).get_sass()
+    with pytest.raises(TargetError, match=r"no installed NVRTC assembles sm_21.*pip install"):
+        nvrtc.nvrtc_for((2, 1))
+
+
+@pytest.mark.parametrize("number", [70, 75, 80, 86, 89, 90, 100, 120])
+def test_every_architecture_assembles(number):
+    version = cuda_target(f"sm_{number}").version
+    binary = nvrtc.nvrtc_for(version).assemble("__global__ void k(int* x) { *x = 1; }", version, Options())
+    assert binary.cubin.startswith(b"\x7fELF")
+    assert f".target sm_{number}{'a' * (number >= 90)}\n" in binary.ptx
+
+
+def test_a_crash_in_lowering_is_called_our_bug(monkeypatch):
+    monkeypatch.setattr("tilecore.lowering.lower", lambda *args, **kwargs: {}["oops"])
+    with pytest.raises(InternalError, match=r"(?s)scaled for sm_\d+ failed with KeyError.*bug in tilecore") as caught:
+        tilecore.compile(scale(factor=17.0))
+    assert isinstance(caught.value.__cause__, KeyError)
+    with open(str(caught.value).splitlines()[1].split()[-1]) as report:
+        assert "17.0" in report.read()
+
+
+def test_wrong_user_cuda_is_the_users_error():
+    @T.prim_func
+    def main(x: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            T.import_source("__device__ int seven() { return sevn; }")
+            x[0] = T.call_extern("int32", "seven")
+
+    with pytest.raises(ProgramError, match="sevn"):
+        tilecore.compile(main)
+
+
+def test_par_compile():
+    kernels = tilecore.par_compile([scale(factor=3.0), "no program", scale()], out_idx=-1, ignore_error=True)
+    x = torch.randn(200, device=kernels[0].device)
+    assert kernels[1] is None
+    assert_exact(kernels[0](x), x * 3)
+    assert_exact(kernels[2](x), x * 2)
+    with pytest.raises(ArgumentError, match="cannot compile a str"):
+        tilecore.par_compile(["no program"])
+
+
+def test_tilelangs_import_paths(monkeypatch):
+    from tilecore.carver.arch.driver import get_num_sms
+    from tilecore.contrib import nvcc
+    from tilecore.utils.tensor import torch_assert_close
+
+    monkeypatch.setenv("TILECORE_TARGET", "sm_90")
+    assert nvcc.get_target_compute_version() == "9.0"
+    assert get_num_sms is tilecore.carver.arch.driver.get_num_sms and get_num_sms() > 0
+    assert torch_assert_close is tilecore.testing.torch_assert_close
+    assert [tilecore.math.next_power_of_2(n) for n in (0, 1, 5, 8)] == [1, 1, 8, 8]
+    assert (tilecore.cdiv(7, 2), tilecore.transform.simplify_prim_func(scale)) == (4, scale)
+    assert isinstance(tilecore.env.TILELANG_CACHE_DIR, str)
+    assert callable(tilecore.cuda.intrinsics.make_mma_swizzle_layout)
+    assert all(getattr(tilecore, name) is not None for name in tilecore.__all__)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("tilecore.carver.template")
+
+
+def test_the_installed_plugins_all_load():
+    assert registry().problems == {}
