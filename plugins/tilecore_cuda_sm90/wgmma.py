@@ -100,7 +100,7 @@ class Wgmma:
             right = _from_shared(gemm.b, gemm.transpose_b, tiling.width, True, context)
             if left and right and (tiling.accumulator.slots <= 208):
                 # An instruction takes its arithmetic's time or that of reading its operands, whichever is more.
-                each = max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
+                each = 2 + max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
                 cycles = each * (m // ROWS) * (n // tiling.width) * (k // depth)
                 cycles *= 1 + 0.1 / (tiling.down * tiling.across) + 0.02 / tiling.down
                 cycles += (context.layouts.get(gemm.c.buffer, tiling.accumulator) != tiling.accumulator) * m * n / 8

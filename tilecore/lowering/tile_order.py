@@ -19,6 +19,7 @@ def panel_coordinates(number: ir.Expr, grid: Sequence[ir.Expr], panel: tuple[int
         return [number % grid[0], number // grid[0]]
     size, by_rows = panel[0], panel[1] == "row"
     along, across = grid[:2] if by_rows else grid[1::-1]
+    size = min(size, ir.value_of(across) or size)
     index, within = number // (size * along), number % (size * along)
     is_even = ir.value_of(across) is not None and ir.value_of(across) % size == 0
     height = size if is_even else ir.make("min", across - index * size, size)

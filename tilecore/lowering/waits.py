@@ -118,7 +118,7 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     ]:
         return replace(loop, body=tuple(_closed(loop.body, True)))
     outer += releasing_if(loop.extent > 0, at_end)
-    return replace(loop, body=tuple(body))
+    return replace(loop, body=tuple(body), kind="rolled" if loop.stages else loop.kind)
 
 
 def _defer_last_operation(loop: ir.For, context: Context) -> ir.Body | None:
