@@ -150,7 +150,8 @@ class _Printer:
         if isinstance(stmt, For):
             return f"for {self.expr(stmt.var)} in range({self.expr(stmt.extent)}){self.extras(stmt, 'var', 'extent')}"
         if isinstance(stmt, Parallel):
-            return f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)}){self.extras(stmt, 'vars', 'extents')}"
+            loop = f"for {self.list(stmt.vars)} in parallel({self.list(stmt.extents)})"
+            return loop + self.extras(stmt, "vars", "extents")
         if isinstance(stmt, Jump):
             return stmt.kind
         if isinstance(stmt, Call):
@@ -165,11 +166,11 @@ class _Printer:
         if not body:
             yield f"{indent}pass"
         for stmt in body:
-            first, *others = bodies_of(stmt) or [None]
-            yield f"{indent}{self.head(stmt)}{'' if first is None else ':'}{self.where(stmt)}"
-            if first is not None:
-                yield from self.body(first, indent + "    ")
-            for other in filter(None, others):
+            bodies = bodies_of(stmt)
+            yield f"{indent}{self.head(stmt)}{':' if bodies else ''}{self.where(stmt)}"
+            if bodies:
+                yield from self.body(bodies[0], indent + "    ")
+            for other in filter(None, bodies[1:]):
                 yield f"{indent}else:"
                 yield from self.body(other, indent + "    ")
 

@@ -211,7 +211,7 @@ class Slice(NotScalar):
     def assign(self, value: Any) -> None:
         from ._copies import copy, fill
 
-        if isinstance(value, NotScalar):
+        if isinstance(value, Array | Slice):
             copy(value, self)
         else:
             fill(self, value)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from .. import ir
 from ._arrays import UNNAMED, Array, Element
 from ._trace import active, here, in_kernel, launch
-from ._values import Integer, Value, as_value, convert, promoted, select, wrap
+from ._values import Integer, Value, as_value, promoted, select, wrap
 
 LoopKind = Literal["serial", "unroll", "rolled", "vectorized"]
 
@@ -115,9 +115,10 @@ def choose(test: Value, if_true: Callable[[], Any], if_false: Callable[[], Any])
         return select(test, *sides)
     kind, _ = promoted(*sides)
     chosen = allocate((), kind, "local", "chosen")
+    results = [ir.const(side, kind) if isinstance(side, float) else ir.cast(side.use(), kind) for side in sides]
     then, otherwise = (
-        (*body, ir.Store(chosen.buffer, (), convert(side, kind).use(), location=here()))
-        for body, side in zip(bodies, sides, strict=True)
+        (*body, ir.Store(chosen.buffer, (), result, location=here()))
+        for body, result in zip(bodies, results, strict=True)
     )
     trace.add(ir.If(test.use(), then, otherwise, location=here()))
     return chosen.at().load()

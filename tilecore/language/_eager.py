@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .. import ir
 from ..errors import ArgumentError
 from . import dtypes
-from ._functions import Function, finished, tracing
+from ._functions import Function, record
 from ._parameters import FunctionTrace, Reading, Restart, Tensor, is_parameter_annotation
 from ._trace import mistake
 from ._values import NotScalar
@@ -72,12 +73,16 @@ def signature_annotations(function: Function) -> dict[str, Any]:
 def specialize(function: Function, arguments: Mapping[str, Any], given_sizes: Mapping[str, int]) -> Specialization:
     sizes: dict[str, int] = dict(given_sizes)
     readings: dict[Reading, None] = {}
+    likely = {
+        size: int(arguments[name].shape[axis])
+        for size, name, axis in function.outline.likely_sizes
+        if axis < len(getattr(arguments[name], "shape", ()))
+    }
     while True:
         trace = FunctionTrace(function.name, function.location, arguments)
-        trace.sizes, trace.readings = sizes, readings
+        trace.sizes, trace.readings, trace.likely = sizes, readings, likely
         try:
-            with tracing(trace):
-                program = finished(function, trace, function.run(_symbolic(function, trace, arguments)))
+            program = record(function, trace, partial(_symbolic, function, trace, arguments))
             break
         except Restart:
             continue

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import CellType, FrameType, FunctionType, TracebackType
 from typing import Any, TypeVar, cast
 
@@ -16,13 +17,14 @@ from . import _python
 from ._arrays import Array, Variable
 from ._names import unwrapped
 from ._parameters import FunctionTrace, Ref, Tensor, is_parameter_annotation
-from ._rewrite import HELPER, Outline, Source, outline, rewritten
+from ._rewrite import HELPER, LAZY_ANNOTATIONS, Outline, Source, outline, rewritten
 from ._trace import active, current, is_ours, mistake
 from ._values import Value, describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SLIPS = (TypeError, ValueError, NameError, AttributeError, IndexError, KeyError, ZeroDivisionError, OverflowError)
+_LOCATED: dict[type, type[ProgramError]] = {kind: type(kind.__name__, (ProgramError, kind), {}) for kind in _SLIPS}
 
 
 class Function:
@@ -41,10 +43,10 @@ class Function:
     def _enclosing_variables(self) -> dict[str, Any]:
         """Under `from __future__ import annotations`, Python keeps no closure for what only annotations mention."""
         code = self.python.__code__
-        if not code.co_flags & 0x1000000:
+        if not code.co_flags & LAZY_ANNOTATIONS:
             return {}
         texts = [text for text in self.python.__annotations__.values() if isinstance(text, str)]
-        wanted = {name for text in texts for name in compile(text, "", "eval").co_names}
+        wanted = {name for text in texts for name in re.findall(r"\w+", text)}
         with suppress(ProgramError):
             wanted |= self.outline.outer_names
         found: dict[str, Any] = {}
@@ -90,11 +92,6 @@ class Function:
         return self.traced(*bound.args, **bound.kwargs)
 
 
-@functools.cache
-def _located(kind: type[Exception]) -> type[ProgramError]:
-    return type(kind.__name__, (ProgramError, kind), {"__module__": ProgramError.__module__})
-
-
 def _users_part(traceback: TracebackType | None) -> list[TracebackType]:
     entries = []
     while traceback is not None:
@@ -104,19 +101,18 @@ def _users_part(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
-@contextmanager
-def tracing(trace: FunctionTrace) -> Iterator[None]:
-    """Makes the trace current. Python's own errors become ProgramErrors that are still of their own type."""
+def record(function: Function, trace: FunctionTrace, arguments: Callable[[], Mapping[str, Any]]) -> ir.Program:
+    """Runs the function under the trace. Python's own errors become ProgramErrors that are still of their own type."""
     token = active.set(trace)
     try:
-        yield
+        return _finished(function, trace, function.run(arguments()))
     except (ProgramError, *_SLIPS) as error:
         entries = _users_part(error.__traceback__)
         if not isinstance(error, TilecoreError) and type(error) in _SLIPS:
             file = trace.root.location.file
             places = [Location(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in entries]
             location = next((place for place in reversed(places) if place.file == file), trace.root.location)
-            error = _located(type(error))(str(error), location)
+            error = _LOCATED[type(error)](str(error), location)
         short = None
         for entry in reversed(entries):
             short = TracebackType(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
@@ -126,7 +122,7 @@ def tracing(trace: FunctionTrace) -> Iterator[None]:
         active.reset(token)
 
 
-def finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Program:
+def _finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Program:
     """The program that a trace has recorded."""
     trace.before_launch()
     if not trace.kernels:
@@ -186,7 +182,8 @@ def prim_func(func: Callable[..., Any]) -> ir.Program:
     """
     function = Function(func)
     trace = FunctionTrace(function.name, function.location)
-    with tracing(trace):
+
+    def parameters() -> dict[str, Any]:
         arguments = {}
         for name in function.signature.parameters:
             annotation = function.annotation(name)
@@ -198,7 +195,9 @@ def prim_func(func: Callable[..., Any]) -> ir.Program:
                 has_no_shape = isinstance(annotation, type) and issubclass(annotation, Tensor)
                 problem = "needs a shape, as in" if has_no_shape else "needs an annotation such as T.int32 or"
                 raise ProgramError(f"the parameter {name} {problem} T.Tensor((M, N), dtype)", function.location)
-        return finished(function, trace, function.run(arguments))
+        return arguments
+
+    return record(function, trace, parameters)
 
 
 def macro(func: F) -> F:
@@ -220,10 +219,10 @@ def macro(func: F) -> F:
         try:
             arguments = function.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise mistake(f"{function.name}: {error}", _located(TypeError)) from None
+            raise mistake(f"{function.name}: {error}", _LOCATED[TypeError]) from None
         for name, value in arguments.items():
             if name in references and not isinstance(value, Array):
-                if not isinstance(value, Value) or value.element is None:
+                if not isinstance(value, Value) or value.element is None or value.is_snapshot:
                     raise mistake(f"{name} is a T.Ref, so it takes a variable or an element, not {describe(value)}")
                 arguments[name] = Variable(value.element)
             elif isinstance(value, Variable):

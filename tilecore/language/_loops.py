@@ -149,7 +149,8 @@ class _Parallel(Loop):
             body = inner.body
         if any(isinstance(extent, int) and extent == 0 for extent in extents):
             return
-        thread_map = self.layout and self.layout.for_shape([plain(wrap(extent)) for extent in extents], "the loop")
+        shape = [plain(wrap(extent)) for extent in extents]
+        thread_map = None if self.layout is None else self.layout.for_shape(shape, "the loop")
         with_updates_combined(ir.Parallel(tuple(counters), tuple(extents), body, thread_map, location=frame.location))
 
 

@@ -14,12 +14,12 @@ from ._arrays import UNNAMED, Array, shape_text
 from ._memory import Shape, global_extents, listed
 from ._names import UNBOUND, bind
 from ._trace import Trace, current, here, mistake
-from ._values import INT64, Integer, as_value, convert, describe, wrap
+from ._values import INT64, Integer, Value, as_value, convert, describe, wrap
 
 
 class _Subscriptable(type):
     def __getitem__(cls, arguments: Any) -> Any:
-        is_shape_alone = not isinstance(arguments, tuple) or all(isinstance(item, int) for item in arguments)
+        is_shape_alone = not isinstance(arguments, tuple) or all(isinstance(item, int | Value) for item in arguments)
         return cls(arguments) if is_shape_alone else cls(*arguments)
 
 
@@ -140,6 +140,7 @@ class FunctionTrace(Trace):
         self.sizes: dict[str, int] = {}
         self.readings: dict[Reading, None] = {}
         self.guesses: dict[str, Location] = {}
+        self.likely: Mapping[str, int] = {}  # good guesses, so that the user's checks on the sizes pass
         self.asked: set[str] = set()
         self.parameters: dict[str, ir.Buffer | ir.Var] = {}
 
@@ -147,7 +148,7 @@ class FunctionTrace(Trace):
         self.asked.add(name)
         if name in self.sizes:
             return self.sizes[name]
-        guess = _Guess(256)
+        guess = _Guess(self.likely.get(name, 256))
         guess.name = name
         self.guesses[name] = here()
         return guess
@@ -173,18 +174,19 @@ class FunctionTrace(Trace):
         return wrap(self.parameters[name])
 
     def _place_guesses(self, name: str, annotation: Tensor) -> None:
-        tensor = (self.arguments or {}).get(name)
+        tensor: Any = (self.arguments or {}).get(name)
         if not hasattr(tensor, "shape"):
             return
         rank, packing = len(annotation.shape), 2 if annotation.dtype.bits < 8 else 1
-        if len(tensor.shape) != rank:  # type: ignore[union-attr]
+        if len(tensor.shape) != rank:
             raise mistake(
                 f"{name} is declared with {rank} dimension(s), but has shape {tuple(tensor.shape)}", ShapeError
-            )  # type: ignore[union-attr]
+            )
         had_guesses = bool(self.guesses)
         for attribute, sizes in (("shape", annotation.shape), ("stride", annotation.strides or [])):
             for axis, size in enumerate(sizes):
-                if isinstance(size, _Guess) and self.guesses.pop(size.name, None):
+                if isinstance(size, _Guess) and size.name in self.guesses:
+                    del self.guesses[size.name]
                     is_scaled = (axis == rank - 1) == (attribute == "shape")
                     reading = Reading(name, attribute, axis, packing if is_scaled else 1)
                     self.readings[reading], self.sizes[size.name] = None, int(reading.of(tensor))
@@ -223,10 +225,11 @@ def const(name: str, dtype: Any = "int32") -> Any:
 
 def empty(*shape: Any, dtype: Any = None) -> Array:
     """An output, allocated by each call: `T.empty((M, N), dtype)` or `T.empty(M, N, dtype=dtype)`. Return it."""
-    if dtype is None and len(shape) == 2 and (isinstance(shape[0], tuple | list) or isinstance(shape[1], str)):
-        shape, dtype = shape[:1], shape[1]
+    sizes = list(shape)
+    if dtype is None and len(sizes) > 1 and (isinstance(sizes[0], tuple | list) or isinstance(sizes[-1], str)):
+        dtype = sizes.pop()
     trace = function_trace("T.empty")
-    array = Tensor(shape[0] if len(shape) == 1 else shape, dtype or "float32").array(UNNAMED, here())
+    array = Tensor(sizes[0] if len(sizes) == 1 else sizes, dtype or "float32").array(UNNAMED, here())
     trace.outputs.append(array.buffer)
     return array
 

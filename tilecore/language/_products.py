@@ -48,8 +48,8 @@ def _check_dtypes(a: Slice, b: Slice, c: Slice) -> None:
         fits = all(kind.is_integer for kind in kinds) and a.kind.bits == b.kind.bits and c.kind in ("int32", "int64")
     if not fits:
         raise mistake(
-            f"T.gemm cannot multiply {a.name} ({a.dtype}) by {b.name} ({b.dtype}) into {c.name} ({c.dtype}); the "
-            "operands need one dtype (T.copy converts), and the result a float of 16 bits or more, or int32 for integers"
+            f"T.gemm cannot multiply {a.name} ({a.dtype}) by {b.name} ({b.dtype}) into {c.name} ({c.dtype}); "
+            "A and B need one dtype (T.copy converts), and C a float of 16 bits or more, or int32 for integers"
         )
 
 

@@ -25,7 +25,7 @@ from ._values import BOOL, FLOAT32, INT32, NotScalar, Value, as_value, condition
 
 __all__ = ["UNBOUND", "assign", "assign_outer", "bind", "container", "declare", "read"]
 
-_UPDATES = {
+_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.iadd, "Sub": operator.isub, "Mult": operator.imul, "Div": operator.itruediv,
     "FloorDiv": operator.ifloordiv, "Mod": operator.imod, "Pow": operator.ipow, "MatMult": operator.imatmul,
     "BitAnd": operator.iand, "BitOr": operator.ior, "BitXor": operator.ixor,
@@ -204,6 +204,10 @@ class If:
         first.alternative = self.frame
         return True
 
+    def before_raise(self) -> None:
+        if self.frame is not None:
+            raise mistake("this condition is known only at run time, where nothing can be raised; use T.device_assert")
+
     def end(self) -> None:
         if self.frame is not None:
             self.bodies.append(self.trace.close(self.frame))
@@ -309,10 +313,3 @@ def check(test: Any, text: str, message: Callable[[], Any]) -> None:
         device_assert(test, str(message() or text))
     elif not test:
         raise mistake(str(message() or f"assertion failed: {text}"), _FailedAssertion)
-
-
-def before_raise() -> None:
-    trace = current()
-    if trace.control is not None and trace.control.kind == "branch":
-        warning = f"this `raise` is under {trace.control}, but would happen while tracing; use T.device_assert"
-        raise mistake(warning)

@@ -123,7 +123,7 @@ def with_updates_combined(loop: ir.Parallel) -> None:
                     raise ProgramError(message, stmt.location)
     plans = {update: _Terms(loop, update) if _keeps_axes(loop, update) else _Table(update) for update in updates}
     if plans:
-        body = ir.rewrite(loop.body, lambda stmt: [plans[stmt].update] if stmt in plans else None)
+        body = ir.rewrite(loop.body, lambda stmt: plans[stmt].update if stmt in plans else None)
         loop = dataclasses.replace(loop, body=body)
     in_kernel().add(loop)
     for plan in plans.values():
@@ -149,9 +149,11 @@ class _Terms:
         self.op, kind = _REDUCTIONS[update.op], update.buffer.dtype
         self.terms = allocate(loop.extents, kind, "fragment", f"{update.buffer.name}_terms")
         fill(self.terms, identity(self.op, kind))
+        trace, self.location = in_kernel(), update.location
+        frame = trace.open("branch")
         own = self.terms.at(*map(wrap, loop.vars))
-        value = combine(self.op, own.load(), wrap(update.value).unbound()).unbound().use()
-        self.update = ir.Store(self.terms.buffer, loop.vars, value, location=update.location)
+        own.store(combine(self.op, own.load(), wrap(update.value)))
+        self.update = [dataclasses.replace(stmt, location=self.location) for stmt in trace.close(frame)]
         extents = dict(zip(loop.vars, loop.extents, strict=True))
         is_constant = [ir.value_of(index) is not None for index in update.indices]
         pairs = list(zip(update.indices, is_constant, strict=True))
@@ -170,7 +172,7 @@ class _Terms:
             is_last, shape = axis == self.dropped[0], (*source.shape[:axis], *source.shape[axis + 1 :])
             result = self.target if is_last else allocate(shape, source.kind, "fragment", source.name).whole()
             regions = source.region("a reducer"), result.region("a reducer")
-            in_kernel().add(ir.Reduce(self.op, *regions, axis, not is_last, location=self.update.location))
+            in_kernel().add(ir.Reduce(self.op, *regions, axis, not is_last, location=self.location))
             source = result
 
 
@@ -179,7 +181,7 @@ class _Table:
         self.op, self.target, kind = _REDUCTIONS[update.op], Array(update.buffer).whole(), update.buffer.dtype
         self.table = allocate(update.buffer.static_shape, kind, "shared", f"{update.buffer.name}_table")
         fill(self.table, identity(self.op, kind))
-        self.update = dataclasses.replace(update, buffer=self.table.buffer)
+        self.update = [dataclasses.replace(update, buffer=self.table.buffer)]
 
     def finish(self) -> None:
         _combine_into(self.op, self.target, self.table.whole())

@@ -34,7 +34,7 @@ from ..errors import Location, ProgramError
 
 HELPER = "_tilecore_"
 _ADAPTED_BUILTINS = ("max", "min", "int", "float", "bool", "all", "any", "round")
-_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
+LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -46,6 +46,7 @@ class Outline:
     launches: bool = False  # it has a `with T.Kernel` of its own
     defines_program: bool = False  # it has a @T.prim_func inside
     outer_names: frozenset[str] = frozenset()  # what those annotations mention
+    likely_sizes: tuple[tuple[str, str, int], ...] = ()  # `A: T.Tensor[(M, N), ...]` suggests ("N", "A", 1)
 
 
 def _definition(code: CodeType, module_globals: dict[str, Any]) -> ast.FunctionDef:
@@ -101,6 +102,12 @@ def _declarations(function: ast.FunctionDef) -> dict[ast.AnnAssign, str]:
     }
 
 
+def _named_sizes(annotation: ast.expr) -> list[tuple[int, str]]:
+    inner = annotation.slice if isinstance(annotation, ast.Subscript) else annotation
+    shape = [*getattr(inner, "elts", ()), *getattr(inner, "args", ()), None][0]
+    return [(axis, size.id) for axis, size in enumerate(getattr(shape, "elts", [shape])) if isinstance(size, ast.Name)]
+
+
 class Source:
     """A function's code, compared by identity: equal code objects can differ in their annotations."""
 
@@ -124,6 +131,7 @@ def outline(source: Source) -> Outline:
         any(isinstance(call, ast.Call) and _last_name(call.func) == "Kernel" for call in entered),
         any(_last_name(node) == "prim_func" for node in ast.walk(function)),
         frozenset(node.id for one in declarations for node in ast.walk(one.annotation) if isinstance(node, ast.Name)),
+        tuple((size, name, axis) for one, name in declarations.items() for axis, size in _named_sizes(one.annotation)),
     )
 
 
@@ -142,7 +150,7 @@ def rewritten(source: Source, free_names: tuple[str, ...]) -> CodeType:
         owner: Any = ast.parse(f"class {classes[-1]}: pass").body[0]
         owner.body, wrapper, depth = [wrapper], owner, 3
     module = ast.fix_missing_locations(ast.Module([wrapper], []))
-    found = compile(module, code.co_filename, "exec", code.co_flags & _LAZY_ANNOTATIONS, dont_inherit=True)
+    found: CodeType = compile(module, code.co_filename, "exec", code.co_flags & LAZY_ANNOTATIONS, dont_inherit=True)
     for _ in range(depth):
         found = next(inner for inner in found.co_consts if isinstance(inner, CodeType))
     return found.replace(co_qualname=code.co_qualname)
@@ -198,7 +206,7 @@ class _Expressions(ast.NodeTransformer):
         return _helper("read", node, node.id) if isinstance(node.ctx, ast.Load) else node
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
-        return node if self.code.co_flags & _LAZY_ANNOTATIONS else self.generic_visit(node)
+        return node if self.code.co_flags & LAZY_ANNOTATIONS else self.generic_visit(node)
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         pattern, node.pattern = node.pattern, ast.MatchAs()
@@ -329,12 +337,12 @@ class _Rewriter(_Expressions):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         state = self.temporary()
-        return [
-            _set(state, _helper("If", self.visit(node.test))),
-            ast.If(_call(state, "then"), self.block(node.body), []),
-            *([ast.If(_call(state, "otherwise"), self.block(node.orelse), [])] if node.orelse else []),
-            ast.Expr(_call(state, "end")),
-        ]
+        result: list[ast.stmt] = [_set(state, _helper("If", self.visit(node.test)))]
+        for side, body in ("then", node.body), ("otherwise", node.orelse):
+            guard = [ast.Expr(_call(state, "before_raise")) for stmt in body if isinstance(stmt, ast.Raise)]
+            if body:
+                result.append(ast.If(_call(state, side), [*guard, *self.block(body)], []))
+        return [*result, ast.Expr(_call(state, "end"))]
 
     def loop_body(self, state: str, body: list[ast.stmt]) -> list[ast.stmt]:
         self.loops.append(state)
@@ -380,7 +388,7 @@ class _Rewriter(_Expressions):
 
     def visit_With(self, node: ast.With) -> ast.stmt:
         first, *others = node.items
-        inner = [ast.copy_location(ast.With(others, node.body), node)] if others else node.body
+        inner: list[ast.stmt] = [ast.copy_location(ast.With(others, node.body), node)] if others else node.body
         context, entered = self.visit(first.context_expr), self.temporary()
         stores = self.store(first.optional_vars, _name(entered), "bind") if first.optional_vars else []
         item = ast.withitem(
@@ -391,9 +399,6 @@ class _Rewriter(_Expressions):
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text, message = ast.unparse(node.test), self.visit(node.msg) if node.msg else ast.Constant(None)
         return ast.Expr(_helper("check", self.visit(node.test), text, _deferred(message)))
-
-    def visit_Raise(self, node: ast.Raise) -> list[Any]:
-        return [ast.Expr(_helper("before_raise")), self.generic_visit(node)]
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
         return ast.Pass()  # it has been moved to the top

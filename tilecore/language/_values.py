@@ -29,7 +29,8 @@ _MOST_NODES = 256  # any larger expression is named, so that none grows deep or 
 
 _COMPARISONS = {op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne")}
 _BITWISE = {
-    "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor, "shl": operator.lshift, "shr": operator.rshift,
+    "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor,
+    "shl": operator.lshift, "shr": operator.rshift,
 }  # fmt: skip
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
@@ -62,6 +63,7 @@ class Value:
         self.nodes: int = 1 + sum(part.nodes for part in parts)
         self.is_index: bool = not opaque and kind in _INDEX_TYPES and all(part.is_index for part in parts)
         self.has_load: bool = any(part.has_load for part in parts)
+        self.is_snapshot = False  # it has been given a name, which does not stand for `element` itself
         self._name: tuple[str, Location] | None = None
         trace = active.get()
         self._frame = None if trace is None else trace.frame
@@ -85,8 +87,8 @@ class Value:
         return self._expr
 
     def held(self) -> Value:
-        """The same value with no load in it."""
-        if self.has_load and self._name is None:
+        """The same value with no load in it: index arithmetic, if it is an int32, an int64 or a condition."""
+        if not self.is_index and self._name is None and (self.has_load or self.nodes > 1):
             self._name = "value", here()
         self.use()
         return self
@@ -99,6 +101,7 @@ class Value:
 
     def named(self, name: str) -> Value:
         """Have the value computed once, under this name, unless it is a leaf or small index arithmetic."""
+        self.is_snapshot = True
         is_cheap = self.nodes <= (_INLINED_NODES if self.is_index else 1) and not self.has_load
         if self._name is None and not is_cheap:
             self._name = name, here()
@@ -151,10 +154,10 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
 
     def __eq__(self, other: object) -> Value:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else binary("eq", self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None or isinstance(other, str) else binary("eq", self, other)
 
     def __ne__(self, other: object) -> Value:  # type: ignore[override]
-        return NotImplemented if other is None or isinstance(other, str) else binary("ne", self, other)  # type: ignore[no-any-return]
+        return NotImplemented if other is None or isinstance(other, str) else binary("ne", self, other)
 
     __hash__ = object.__hash__
 
@@ -214,7 +217,7 @@ class Value:
         raise mistake(f"`{self}` is one number, so it cannot be unpacked or looped over; for a loop, use range(...)")
 
     def _variable(self, index: Any) -> Element:
-        if self.element is None or self.element.array.buffer.shape or type(index) is not int or index != 0:
+        if self.element is None or self.is_snapshot or self.element.indices or type(index) is not int or index != 0:
             raise mistake(f"`{self}` is one number, so it cannot be indexed")
         return self.element
 
@@ -480,7 +483,7 @@ def _fold(op: str, left: Value, right: Value, kind: ir.DType, computed: ir.DType
 
 
 def logical(op: str, left: Value, right: Value) -> Value:
-    """ "and" or "or" of two conditions."""
+    """The "and" or the "or" of two conditions."""
     for one, other in ((left, right), (right, left)):
         if one.constant is not None:
             return other if one.constant == (op == "and") else one
