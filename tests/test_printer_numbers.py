@@ -64,7 +64,8 @@ def awkward(dtype, count=512):
         ties = [(odd << shift) + near for odd in (257, 259) for shift in (0, 6, 17, 22, 47, 54) for near in (-1, 0, 1)]
         picked = [dtype.convert(n) for n in (0, 1, 5, dtype.smallest, dtype.largest, *ties, *(-tie for tie in ties))]
     noise = random.integers(256, size=count * dtype.bytes, dtype=np.uint8).view(dtype.as_numpy())
-    return np.concatenate([np.array(picked, np.float64 if dtype.is_float else dtype.as_numpy()).astype(noise.dtype), noise])[:count]  # fmt: skip
+    chosen = np.array(picked, np.float64 if dtype.is_float else noise.dtype).astype(noise.dtype)
+    return np.concatenate([chosen, noise])[:count]
 
 
 def numbers(values, dtype):

@@ -163,7 +163,8 @@ def product(a="float16", b=None, acc="float32", n=64, width=128, a_mn=False, b_m
     b, size = b or a, ir.dtype(a).bytes
     depth = 128 // size
     x, y = (random.integers(0 if dtype == "uint8" else -3, 4, (rows, depth)) for dtype, rows in ((a, 64), (b, n)))
-    (x_bytes, x_lbo, x_high, x_step), (y_bytes, y_lbo, y_high, y_step) = laid_out(x, a, width, a_mn), laid_out(y, b, width, b_mn)  # fmt: skip
+    x_bytes, x_lbo, x_high, x_step = laid_out(x, a, width, a_mn)
+    y_bytes, y_lbo, y_high, y_step = laid_out(y, b, width, b_mn)
     X, Y, C = (
         array("global", "X", "uint8", 8192),
         array("global", "Y", "uint8", 128 * n),
@@ -278,7 +279,8 @@ def pipelined(m=256, n=128, k=256, registers=232):
         yield call("matrix_descriptor", ref(B_ring, slot * n * 64, "r"), constants=[1], result=b)
         yield call("wgmma_fence")
         for s in range(4):
-            yield call("wgmma", ref(sums), op("add", a, 2 * s), op("add", b, 2 * s), op("gt", step + s, 0), constants=constants)  # fmt: skip
+            operands = op("add", a, 2 * s), op("add", b, 2 * s), op("gt", step + s, 0)
+            yield call("wgmma", ref(sums), *operands, constants=constants)
         yield from (call("wgmma_commit"), call("wgmma_wait", constants=[1]))
         release = call("mbarrier_arrive_remote", ref(bars, 3 - slot, ""), tid % 128)
         yield when(op("and", op("gt", step, 0), op("lt", tid % 128, 2)), release)

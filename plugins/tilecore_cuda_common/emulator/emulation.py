@@ -44,7 +44,7 @@ class Emulation:
         self._tensors = [each for each in (*program.parameters, *program.workspaces) if isinstance(each, ir.Buffer)]
 
     def run(self, bindings: Bindings) -> None:
-        """Run the kernels in order. Raises EmulationError for a race, a deadlock, a bad access or a failed assertion."""
+        """Run the kernels in order. A race, a deadlock, a bad access or a failed assertion is an EmulationError."""
         for kernel, printed in zip(self._program.kernels, self._source.kernels, strict=True):
             values = dict(bindings)
             if kernel.resident_blocks is not None:

@@ -38,7 +38,8 @@ def _combiner(library: Library, op: str, dtype: ir.DType) -> str:
     else:
         old, operand = (from_bits(library, f"({bits_type(dtype)}){name}", dtype) for name in ("old", "operand"))
         value = operation(library, op, dtype, old, operand)
-        name, result = f"{op}_{short_name(dtype)}_bits", to_bits(library, f"(bool)({value})" if dtype == "bool" else value, dtype)  # fmt: skip
+        name = f"{op}_{short_name(dtype)}_bits"
+        result = to_bits(library, f"(bool)({value})" if dtype == "bool" else value, dtype)
     signature = f"unsigned long long {name}(unsigned long long old, unsigned long long operand)"
     return library.use(DeviceFunction.define(signature, f"return {result};"))
 
@@ -59,26 +60,24 @@ def atomic(library: Library, stmt: ir.Atomic) -> DeviceFunction:
     word, register = _REGISTERS[width]
     scope, space = ("cta", "shared") if shared else ("gpu", "global")
     where = f'"r"({library.call(SHARED_ADDRESS, "place")})' if shared else '"l"(__cvta_generic_to_global(place))'
-    # A relaxed atomic that gives nothing back need not hold up the accesses around it.
-    clobber = ' : "memory"' * (order != "relaxed" or returns or not instruction)
     how, bits = f"{order}.{scope}.{space}", f'"{register}"(({word})({operand}))'
 
     lines = [f"const char* place = (const char*)array + {byte};"]
     if stmt.order == "seq_cst":
         lines.append(f'asm volatile("fence.sc.{scope};" ::: "memory");')
     if op == "store" and direct:
-        lines.append(f'asm volatile("st.{how}.b{width} [%0], %1;" :: {where}, {bits}{clobber});')
+        lines.append(f'asm volatile("st.{how}.b{width} [%0], %1;" :: {where}, {bits} : "memory");')
     elif instruction and not returns and order in ("relaxed", "release"):
-        lines.append(f'asm volatile("red.{how}.{instruction} [%0], %1;" :: {where}, {bits}{clobber});')
+        lines.append(f'asm volatile("red.{how}.{instruction} [%0], %1;" :: {where}, {bits} : "memory");')
     elif instruction:
         text = f"atom.{how}.{instruction} %0, [%1], %2;"
-        lines += [f"{word} old;", f'asm volatile("{text}" : "={register}"(old) : {where}, {bits}{clobber});']
+        lines += [f"{word} old;", f'asm volatile("{text}" : "={register}"(old) : {where}, {bits} : "memory");']
     else:
         if width > dtype.bits:
             lines += ["const int within = (unsigned long long)place & 3;", "place -= within;"]
         lines.append(f"const int shift = {f'within * 8 + {shift}' if width > dtype.bits else 0};")
         load = f"ld.{order if op == 'load' else 'relaxed'}.{scope}.{space}.b{width} %0, [%1];"
-        lines += [f"{word} seen;", f'asm volatile("{load}" : "={register}"(seen) : {where}{clobber});']
+        lines += [f"{word} seen;", f'asm volatile("{load}" : "={register}"(seen) : {where} : "memory");']
         if op != "load":
             swap = f'"atom.{how}.cas.b{width} %0, [%1], %2, %3;" : "={register}"(seen)'
             lines += [
@@ -88,7 +87,7 @@ def atomic(library: Library, stmt: ir.Atomic) -> DeviceFunction:
                 "  before = seen;",
                 f"  const {word} next = ({word}){combine}(before >> shift & mask, {operand}) & mask;",
                 f"  const {word} after = (before & ~(mask << shift)) | next << shift;",
-                f'  asm volatile({swap} : {where}, "{register}"(before), "{register}"(after){clobber});',
+                f'  asm volatile({swap} : {where}, "{register}"(before), "{register}"(after) : "memory");',
                 "} while (seen != before);",
             ]
         lines.append(f"const {bits_type(dtype)} old = seen >> shift;")

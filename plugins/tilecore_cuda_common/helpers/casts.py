@@ -14,7 +14,8 @@ FLOAT, HALF = ir.dtype("float32"), ir.dtype("float16")
 # The feature that converts two at once, and the type's name in PTX.
 _PAIRED = {
     "bfloat16": ("cvt.bf16", "bf16x2"), "float16": ("cvt.bf16", "f16x2"),
-    "float8_e4m3fn": ("cvt.fp8", "e4m3x2"), "float8_e5m2": ("cvt.fp8", "e5m2x2"), "float4_e2m1fn": ("cvt.fp4", "e2m1x2"),
+    "float8_e4m3fn": ("cvt.fp8", "e4m3x2"), "float8_e5m2": ("cvt.fp8", "e5m2x2"),
+    "float4_e2m1fn": ("cvt.fp4", "e2m1x2"),
 }  # fmt: skip
 # Fraction bits, exponent bias, and what NaN becomes.
 _FORMATS = {"float8_e4m3fn": (3, 7, 0x7F), "float8_e5m2": (2, 15, 0x7F), "float4_e2m1fn": (1, 1, 0x7)}
@@ -91,7 +92,9 @@ def _widen(library: Library, source: ir.DType) -> DeviceFunction:
         device = 'float y;\nasm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));\nreturn y;'
         return _define(signature, device, "return emu::decode(emu::kFloat16, x.bits);")
     if source == "bfloat16":
-        return _define(signature, "return bit_cast<float>((unsigned)x.bits << 16);", needs=[BIT_CAST])
+        # One instruction for either half of a register, where a shift takes two for the upper one.
+        device = 'float y;\nasm("mov.b32 %0, {0, %1};" : "=f"(y) : "h"(x.bits));\nreturn y;'
+        return _define(signature, device, "return emu::decode(emu::kBFloat16, x.bits);")
 
     def through_half(bits: str) -> str:
         return cast(library, from_bits(library, bits, HALF), HALF, FLOAT)
@@ -128,13 +131,14 @@ def _narrow(library: Library, dtype: ir.DType) -> DeviceFunction:
         return _define(signature, body, needs=[BIT_CAST])
     fraction, bias, nan = _FORMATS[dtype]
     lost = 23 - fraction
+    below_half = (1 << lost - 1) - 1
     # The last bit of this float is worth the least subnormal, so adding to it rounds as is needed.
     ruler = f"{2.0 ** (1 - bias + lost)}f"
     body = f"""
         const float whole = bit_cast<float>(bit_cast<unsigned>(x) & 0x7fffffff);
         const float size = whole < {dtype.largest}f ? whole : {dtype.largest}f;
         const unsigned bits = bit_cast<unsigned>(size), sign = bit_cast<unsigned>(x) >> 31 << {dtype.bits - 1};
-        const unsigned normal = ((bits + {(1 << lost - 1) - 1:#x} + (bits >> {lost} & 1)) >> {lost}) - {127 - bias << fraction};
+        const unsigned normal = ((bits + {below_half:#x} + (bits >> {lost} & 1)) >> {lost}) - {127 - bias << fraction};
         const unsigned subnormal = bit_cast<unsigned>(size + {ruler}) - bit_cast<unsigned>({ruler});
         return {{(unsigned char)(x != x ? {nan:#x} : sign | (size < {2.0 ** (1 - bias)}f ? subnormal : normal))}};
         """
@@ -173,7 +177,8 @@ def widen_pair(library: Library, source: ir.DType) -> DeviceFunction | None:
         return None
     width = 2 * source.bits
     text = f"{{ .reg .b{width} t; cvt.u{width}.u32 t, %1; cvt.rn.f16x2.{name} %0, t; }}"
-    low, high = (f"emu::encode(emu::kFloat16, emu::decode({emulator_type(source)}, pair >> {shift}))" for shift in (0, source.bits))  # fmt: skip
+    kind = emulator_type(source)
+    low, high = (f"emu::encode(emu::kFloat16, emu::decode({kind}, pair >> {shift}))" for shift in (0, source.bits))
     return _define(
         f"unsigned widen_{short_name(source)}_pair(unsigned pair)",
         f'unsigned halves;\nasm("{text}" : "=r"(halves) : "r"(pair));\nreturn halves;',

@@ -78,8 +78,9 @@ def _native(library: Library, op: str, dtype: ir.DType) -> DeviceFunction:
     inputs = ", ".join(f'"h"({name}.bits)' for name in names)
     a, b, c = (f"emu::decode({emulator_type(dtype)}, {name}.bits)" for name in "abc")
     exact = f"{a} * {b} + {c}" if op == "fma" else f"{a} {SYMBOLS[op]} {b}"
+    called = f"fma_{kind}" if op == "fma" else f"operator{SYMBOLS[op]}"
     return _define(
-        f"{kind} {f'fma_{kind}' if op == 'fma' else f'operator{SYMBOLS[op]}'}({', '.join(f'{kind} {n}' for n in names)})",
+        f"{kind} {called}({', '.join(f'{kind} {n}' for n in names)})",
         f'{kind} y;\nasm("{text}" : "=h"(y.bits) : {inputs});\nreturn y;',
         f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {exact})}};",
     )

@@ -62,7 +62,7 @@ STORE_NIBBLE = _define(
 
 _UNIT = DeviceFunction(
     "Unit",
-    "template <int Bytes> struct Unit { struct alignas(Bytes) Type { unsigned words[Bytes / 4]; }; };\n"
+    "template <int Bytes> struct Unit { typedef unsigned Type; };\n"
     "template <> struct Unit<1> { typedef unsigned char Type; };\n"
     "template <> struct Unit<2> { typedef unsigned short Type; };\n"
     "template <> struct Unit<8> { typedef uint2 Type; };\n"

@@ -117,6 +117,7 @@ _OWN: dict[str, Callable[[Expressions, ir.Call], str]] = {
     "shuffle": _shuffle,
     "shuffle_xor": _shuffle,
     "sync_warp": _plain(instructions.SYNC_WARP),
+    "warp_index": _plain(instructions.WARP_INDEX),
     "sync_grid": _plain(instructions.SYNC_GRID),
     "dp4a": _plain(instructions.DP4A),
     "assert": _assert,

@@ -47,7 +47,7 @@ class Expressions:
     def typed(self, expr: ir.Expr) -> str:
         """The value with its own C type even if that is narrow, for a receiver that goes by the type."""
         dtype, code = ir.dtype_of(expr), self.value(expr)
-        narrow = dtype.bits < 32 and not dtype.is_float
+        narrow = dtype.is_integer and dtype.bits < 32
         return prefix(f"({value_type(self.library, dtype)})", code) if narrow else code
 
     def print(self, expr: ir.Expr) -> str:

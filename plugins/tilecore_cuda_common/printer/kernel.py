@@ -35,6 +35,7 @@ class KernelPrinter(Expressions):
         self._in_loop = False
         self._communicates = False  # threads may see each other's writes to global memory
         self._local_bytes = 0
+        self._declared: set[ir.Buffer] = set()
 
     def run(self, name: str) -> tuple[list[Line], PrintedKernel]:
         kernel = self._kernel
@@ -44,6 +45,8 @@ class KernelPrinter(Expressions):
             self.names.define(variable, ir.name_of(variable))
         self.location = kernel.location
         self._statements(kernel.body)
+        for buffer in self._declared.intersection(self.undeclared):
+            raise self.mistake(f"{buffer.name} is used outside the body that declares it")
 
         types = tuple(map(self._parameter_type, kernel.parameters))
         lines = [Line(text, kernel.location) for text in (*self._head(name, types), *self._indices())]
@@ -82,7 +85,8 @@ class KernelPrinter(Expressions):
         sources = ("threadIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z")
         for variable, source in zip((kernel.thread_var, *kernel.block_vars), sources, strict=True):
             if variable in self.used:
-                yield f"  const {value_type(self.library, ir.dtype_of(variable))} {self.names.get(variable)} = {source};"
+                kind = value_type(self.library, ir.dtype_of(variable))
+                yield f"  const {kind} {self.names.get(variable)} = {source};"
         if warp := self.names.get(_WARP):
             yield f"  const int {warp} = {self.library.call(instructions.WARP_INDEX)};"
         if generator := self.names.get(GENERATOR):
@@ -147,6 +151,7 @@ class KernelPrinter(Expressions):
     def _print_declare(self, declare: ir.Declare) -> None:
         buffer = declare.buffer
         if buffer.scope == "local" and buffer.base is None:
+            self._declared.add(buffer)
             self._emit(self._declaration(buffer, self.names.define(buffer, buffer.name)), buffer.name)
         elif declare.address is not None:
             count = ir.const(1, "int64")
@@ -181,7 +186,7 @@ class KernelPrinter(Expressions):
         self._define(stmt.result, self.effect(atomic(self.library, stmt), *arguments))
 
     def _print_call(self, call: ir.Call) -> None:
-        self._communicates |= not call.name.startswith(("shuffle", "rng_"))
+        self._communicates |= not call.name.startswith(("shuffle", "rng_", "warp_index"))
         self._define(call.result, print_call(self, call), call.constants[0] if call.name == "assert" else "")
 
     def _print_barrier(self, barrier: ir.Barrier) -> None:

@@ -17,7 +17,8 @@ from .source import Line, Source
 # NVRTC has no <stdint.h>, and code written for nvcc takes it for granted.
 _INTEGER_TYPES = """\
 typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long int64_t;
-typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t; typedef unsigned long uint64_t;"""
+typedef unsigned char uint8_t; typedef unsigned short uint16_t;
+typedef unsigned uint32_t; typedef unsigned long uint64_t;"""
 _HEADERS = {r"\b(__)?half2?\b|__float2half": "cuda_fp16.h", r"nv_bfloat16|__float2bfloat16": "cuda_bf16.h"}
 
 
@@ -38,7 +39,8 @@ def _print(program: ir.Program, user_code: str, library: Library, reserved: set[
     library.use(memory.BASICS)
     kernel_names = Names(reserved | set(re.findall(r"\w+", user_code)))
     lines: list[Line] = []
-    kernels, given, called = [], set(), {}
+    called: dict[str, None] = {}
+    kernels, given = [], set()
     for kernel in program.kernels:
         name = kernel_names.define(kernel, f"{kernel.name.removesuffix('_kernel')[:40]}_kernel")
         printer = KernelPrinter(library, Names(reserved), kernel)

@@ -18,7 +18,8 @@ static void take_registers(int count, bool increase) {
     if (((Pool*)pool)->surplus > 0) emu::fail("deadlock: setmaxnreg asks for more registers than the block has");
   });
   int& held = pool.held[threadIdx.x / 128];
-  if (held && (increase ? count < held : count > held)) emu::fail("setmaxnreg goes the wrong way, from %d to %d", held, count);
+  if (held && (increase ? count < held : count > held))
+    emu::fail("setmaxnreg goes the wrong way, from %d to %d", held, count);
   pool.surplus += count - (held ? held : at_launch);
   held = count;
 }
@@ -33,7 +34,8 @@ def set_max_registers(count: int, increase: bool) -> DeviceFunction:
     return _define(
         f"void {'raise' if increase else 'lower'}_registers_to_{count}()",
         f'asm volatile("setmaxnreg.{"inc" if increase else "dec"}.sync.aligned.u32 {count};");',
-        f'emu::gather("setmaxnreg", 128, ~0u, nullptr, [](void* const*) {{ take_registers({count}, {int(increase)}); }});',
+        f"auto once = [](void* const*) {{ take_registers({count}, {int(increase)}); }};\n"
+        'emu::gather("setmaxnreg", 128, ~0u, nullptr, once);',
         [_REGISTER_POOL],
     )
 

@@ -22,7 +22,8 @@ template <class Visit>
 static int walk(const TensorMap& map, int rank, const int* origin, Address tile, Visit visit) {
   const int row = map.box[0] * map.element_bytes, width = map.swizzle_bytes ? map.swizzle_bytes : 16;
   if (rank != map.rank) emu::fail("a tensor map of %d dimensions is given %d coordinates", map.rank, rank);
-  if (origin[0] * map.element_bytes % 16) emu::fail("a TMA box starts at column %d, off a multiple of 16 bytes", origin[0]);
+  if (origin[0] * map.element_bytes % 16)
+    emu::fail("a TMA box starts at column %d, off a multiple of 16 bytes", origin[0]);
   if (row < width) emu::fail("a TMA box has rows of %d bytes under a swizzle of %d, which is not modelled", row, width);
   int rows = 1;
   for (int axis = 1; axis < rank; ++axis) rows *= map.box[axis];
@@ -37,9 +38,11 @@ static int walk(const TensorMap& map, int rank, const int* origin, Address tile,
       offset += index * map.byte_strides[axis];
     }
     for (int byte = 0; byte < row; byte += 16) {
-      const long column = (long)origin[0] * map.element_bytes + byte, left = map.extents[0] * map.element_bytes - column;
+      const long column = (long)origin[0] * map.element_bytes + byte;
+      const long left = map.extents[0] * map.element_bytes - column;
       const int bytes = !inside || column < 0 || left <= 0 ? 0 : left < 16 ? left : 16;
-      visit(tile + (int)(emu::swizzled(start + r * row + byte, width) - start), Address{&map.tensor, offset + column}, bytes);
+      const Address shared = tile + (int)(emu::swizzled(start + r * row + byte, width) - start);
+      visit(shared, Address{&map.tensor, offset + column}, bytes);
     }
   }
   return rows * row;
@@ -55,7 +58,8 @@ static inline void load(Address tile, const TensorMap& map, Address barrier, int
   emu::mbarrier_attach(barrier, load, total);
 }
 
-static inline void multicast(Address tile, const TensorMap& map, Address barrier, int blocks, int rank, const int* origin) {
+static inline void multicast(Address tile, const TensorMap& map, Address barrier, int blocks, int rank,
+                             const int* origin) {
   if (!blocks) emu::fail("a TMA multicast goes to no block");
   for (int block = 0; block < 16; ++block)
     if (blocks >> block & 1) load(emu::in_block(tile, block), map, emu::in_block(barrier, block), rank, origin);

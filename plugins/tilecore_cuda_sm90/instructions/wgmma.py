@@ -90,13 +90,15 @@ static void multiply(Lane* const* lanes) {
   const emu::Operation by = emu::start("a WGMMA", emu::kAsyncProxy | emu::kRegisterFence, "WGMMA", threadIdx.x / 128);
   for (int thread = 0; thread < 128; ++thread) {
     Lane& lane = *lanes[thread];
-    if (lane.a.descriptor != first.a.descriptor || lane.b.descriptor != first.b.descriptor || lane.accumulate != first.accumulate)
+    if (lane.a.descriptor != first.a.descriptor || lane.b.descriptor != first.b.descriptor ||
+        lane.accumulate != first.accumulate)
       emu::fail("the threads of a warpgroup give a WGMMA different descriptors or flags");
     lane.operation = by;
     const int each = depth / 8;  // elements in a register
     if (first.a.registers.array)
       fetch(first.a.type, lane.a.registers, 1, by, [=](int i) {
-        return a + (first_row(thread) + i / each % 2 * 8) * depth + i / each / 2 * depth / 2 + thread % 4 * each + i % each;
+        const int row = first_row(thread) + i / each % 2 * 8;
+        return a + row * depth + i / each / 2 * depth / 2 + thread % 4 * each + i % each;
       });
   }
   if (!first.a.registers.array) fetch_tile(a, 64, depth, first.a, by);
@@ -107,7 +109,8 @@ static void multiply(Lane* const* lanes) {
     char* held = (char*)emu::update(lanes[thread]->accumulator, n / 2 * bytes, 1, by);
     for (int i = 0; i < n / 2; ++i) {
       double sum = c[(first_row(thread) + i / 2 % 2 * 8) * n + i / 4 * 8 + thread % 4 * 2 + i % 2];
-      if (first.accumulate) sum += emu::decode(first.type, bytes == 2 ? ((unsigned short*)held)[i] : ((unsigned*)held)[i]);
+      if (first.accumulate)
+        sum += emu::decode(first.type, bytes == 2 ? ((unsigned short*)held)[i] : ((unsigned*)held)[i]);
       if (bytes == 2) ((unsigned short*)held)[i] = emu::encode(first.type, sum);
       else ((unsigned*)held)[i] = emu::encode(first.type, sum);
     }

@@ -107,7 +107,9 @@ void mbarrier_init(Address address, int count) {
   barriers.push_back({self->block, self, unsigned(state->launch.threads + barriers.size()), count, count});
 }
 
-static Moment end_of_phase(const MBarrier& barrier) { return {barrier.block->number, barrier.agent, barrier.phase + 1}; }
+static Moment end_of_phase(const MBarrier& barrier) {
+  return {barrier.block->number, barrier.agent, barrier.phase + 1};
+}
 
 static void count_arrivals(MBarrier& barrier, Address address, int arrivals) {
   if ((barrier.pending -= arrivals) < 0)

@@ -7,7 +7,8 @@ namespace emu {
 static Rendezvous* meet(const char* what, int threads, unsigned members, void* mine) {
   const unsigned lane = self->index % threads, first = self->index - lane;
   const unsigned present = std::min<unsigned>(threads, state->launch.threads - first);
-  if (threads > 32 && present < unsigned(threads)) fail("%s needs %d threads, but only %u are there", what, threads, present);
+  if (threads > 32 && present < unsigned(threads))
+    fail("%s needs %d threads, but only %u are there", what, threads, present);
   if (present < 32) members &= (1u << present) - 1;
   if (!(members >> lane % 32 & 1)) fail("%s is run by a lane that its mask 0x%x leaves out", what, members);
   Rendezvous& place = self->block->rendezvous[uint64_t(first + threads / 32) << 32 | members];

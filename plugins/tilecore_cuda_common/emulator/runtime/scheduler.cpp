@@ -142,6 +142,9 @@ static char* new_stacks() {
   void* stacks = mmap(nullptr, stack_bytes() * state->launch.threads, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stacks == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_NOHUGEPAGE
+  madvise(stacks, stack_bytes() * state->launch.threads, MADV_NOHUGEPAGE);  // a thread touches a page or two
+#endif
   return (char*)stacks;
 }
 
