@@ -66,6 +66,10 @@ class EmulationError(TilecoreError):
     """The emulator met a race, a deadlock, a failed assertion or a bad access."""
 
 
+class TuningError(TilecoreError, RuntimeError):
+    """No configuration compiled, ran and gave the right result."""
+
+
 class InternalError(TilecoreError):
     """A bug in tilecore or in a plugin, not in the user's program."""
 

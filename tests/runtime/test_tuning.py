@@ -10,8 +10,8 @@ from small_programs import add_to, scale
 import tilecore
 import tilecore.language as T
 from tilecore import TensorSupplyType, testing
-from tilecore.autotuner import AutoTuner, TuningError, _search, set_autotune_inputs
-from tilecore.errors import ArgumentError
+from tilecore.autotuner import AutoTuner, _search, set_autotune_inputs
+from tilecore.errors import ArgumentError, TuningError
 from tilecore.profiler import EmulatedTime, do_bench, get_tensor_supply
 from tilecore.runtime import cache
 from tilecore.runtime.arguments import KernelParam

@@ -18,7 +18,7 @@ import torch
 from tqdm.auto import tqdm
 
 from .. import ir
-from ..errors import TilecoreError
+from ..errors import TuningError
 from ..profiler import EmulatedTime, TensorSupplyType, do_bench, get_tensor_supply
 from ..profiler._profiler import compare, copies_of, results_of
 from ..runtime import cache
@@ -27,10 +27,6 @@ from ..runtime.kernel import JITKernel
 
 Config = Mapping[str, Any]
 log = logging.getLogger("tilecore")
-
-
-class TuningError(TilecoreError, RuntimeError):
-    """No configuration compiled, ran and gave the right result."""
 
 
 @dataclass(frozen=True)
