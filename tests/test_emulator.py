@@ -24,9 +24,10 @@ x = ir.var("x")
 
 
 def report(body, **settings):
+    """Less the lines of this file that it quotes, in which a test would find its own expectation."""
     with pytest.raises(EmulationError) as caught:
         Built(body, **settings).run()
-    return str(caught.value)
+    return re.sub(r"\n {6}.*", "", str(caught.value))
 
 
 def lines_in(message):
@@ -59,7 +60,7 @@ def test_a_race_names_both_lines_in_any_order_of_threads(buffer, monkeypatch):
 def test_writes_race_with_earlier_reads_and_writes(buffer):
     start = [put(buffer, tid, tid), barrier()]
     assert "a read comes before a write" in report(
-        [*start, put(out, tid, get(buffer, 31)), only(31, put(buffer, 31, 0))]
+        [*start, put(out, tid, get(buffer, 31)), only(30, put(buffer, 31, 0))]
     )
     assert "a write comes before a write" in report([put(buffer, 0, tid)])
     assert "race" in report([*start, put(buffer, 0, get(buffer, 0) + 1)])
