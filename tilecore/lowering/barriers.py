@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from .. import ir
@@ -118,7 +119,7 @@ class _Placer:
             if isinstance(loop, ir.While) and self._of(loop, loops):  # the condition reads memory in each pass
                 tail: list[ir.Stmt] = []
                 self._synchronise([], self._of(loop, loops), after, tail)
-                body = ir.rewrite(body, lambda stmt, tail=tail: _before_continue(stmt, tail)) + tuple(tail)  # type: ignore[misc]
+                body = ir.rewrite(body, partial(_before_continue, extra=tail)) + tuple(tail)
             if state | after == state:
                 self._jumped = outer_jumps
                 return replace(loop, body=body), state

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from .. import ir
 from ..layout.choose import vector_widths
 from ..layout.fragment import Digit
 from ..layout.sites import loop_of
+
+LoopKind = Literal["serial", "unroll", "rolled", "vectorized"]
 
 MOST_UNROLLED_SLOTS = 256  # more than this cannot be in registers anyway, so loops over them stay loops
 
@@ -40,7 +42,7 @@ def when(conditions: Sequence[ir.Expr], body: Iterable[ir.Stmt]) -> ir.Body:
     return (ir.If(ir.all_of(open_ones), tuple(body)),) if open_ones else tuple(body)
 
 
-def repeat(name: str, extent: int, body: Callable[[Any], Iterable[ir.Stmt]], kind: Any = "unroll") -> ir.Body:
+def repeat(name: str, extent: int, body: Callable[[Any], Iterable[ir.Stmt]], kind: LoopKind = "unroll") -> ir.Body:
     """A loop whose body is made from its counter. With one pass there is no loop, and the counter is 0."""
     if extent == 1:
         return tuple(body(0))
@@ -60,8 +62,12 @@ def over_digits(
 
     Up to `vector` neighbours along `vector_axis` become the innermost loop, to be vectorised.
     """
-    loops, innermost, values = [], [], []
-    kind = "unroll" if unroll and math.prod(digit.size for digit in digits) <= MOST_UNROLLED_SLOTS else "rolled"
+    loops: list[tuple[ir.Var, int, LoopKind]] = []
+    innermost: list[tuple[ir.Var, int, LoopKind]] = []
+    values = []
+    kind: LoopKind = (
+        "unroll" if unroll and math.prod(digit.size for digit in digits) <= MOST_UNROLLED_SLOTS else "rolled"
+    )
     for digit in digits:
         width = vector_widths(digit.size, vector)[0] if (digit.axis, digit.stride) == (vector_axis, 1) else 1
         value: Any = 0
@@ -76,7 +82,7 @@ def over_digits(
         values.append(value)
     nest = tuple(body(values))
     for counter, extent, loop_kind in innermost + loops:
-        nest = (ir.For(counter, ir.const(extent), nest, loop_kind),)  # type: ignore[arg-type]
+        nest = (ir.For(counter, ir.const(extent), nest, loop_kind),)
     return nest
 
 

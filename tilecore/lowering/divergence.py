@@ -116,9 +116,9 @@ def _refuse_hazards(body: ir.Body, clashes: Clashes) -> None:
             if owner[earlier.access] is owner[later.access] or are_alternatives(earlier, later):
                 continue
             clash = clashes.between(earlier, later)
-            line = f" at line {earlier.location.line}" if earlier.location else ""
+            where = f"at line {earlier.location.line}" if earlier.location else "earlier"
             message = (
-                f"{later.root.name} {'is' if clash else 'may be'} used here and, by another thread,{line or ' earlier'}. "
+                f"{later.root.name} {'is' if clash else 'may be'} used here and, by another thread, {where}. "
                 "That needs a barrier, which cannot stand under a condition that depends on the thread; "
                 "split the branch or loop in two"
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .. import ir
@@ -91,17 +92,16 @@ def _in_registers(
             )
         return context.registers(buffer), [slot]
 
-    result = []
+    result: list[ir.Stmt] = []
     for stmt in body:
         if isinstance(stmt, ir.Store) and stmt.buffer.scope == "fragment":
             use = Use(stmt.buffer, stmt.indices, IndexFunction.of(stmt.indices, axes, context.thread, serial), True)
             if not use.is_served(layout, context.layouts[stmt.buffer]):
                 raise InternalError(f"a write to {stmt.buffer.name} misses some of its holders: {layout}")
-        within = inside(stmt, serial)
-        stmt = ir.map_bodies(
-            stmt, lambda inner, within=within: _in_registers(inner, axes, layout, digits, within, context)
-        )  # type: ignore[misc]
-        result += redirect([stmt], register)
+        lower = partial(
+            _in_registers, axes=axes, layout=layout, digits=digits, serial=inside(stmt, serial), context=context
+        )
+        result += redirect([ir.map_bodies(stmt, lower)], register)
     return tuple(result)
 
 
