@@ -290,6 +290,8 @@ def test_the_users_own_code():
     source = """
         #include <cuda_fp16.h>
         #define SCALE 2.0f
+        #define x 1
+        using fp16 = half;
         template <typename T> __device__ __forceinline__ void twice(T* values, uint32_t count) {
           for (uint32_t i = 0; i < count; ++i) values[i] = (float)values[i] * SCALE;
         }

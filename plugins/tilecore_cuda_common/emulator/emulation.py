@@ -105,15 +105,18 @@ class Emulation:
     def _host_text(self) -> Iterator[str]:
         source = self._source
         yield f'#include "{"user_code.h" if self._program.sources else "kernel.h"}"'
-        yield from (_INCLUDE_OF_CUDA.sub("", text) for text in self._program.sources)
+        yield "namespace generated {"
         yield from (function.device if function.host is None else function.host for function in source.functions)
+        yield "}"
+        yield from (_INCLUDE_OF_CUDA.sub("", text) for text in self._program.sources)
         # So that a model's reports have a line, though it takes none as an argument.
         yield from (f"#define {name}(...) (emu::now.line = __LINE__, {name}(__VA_ARGS__))" for name in source.called)
-        yield "#line 1"
+        yield "namespace generated {\n#line 1"
         yield source.kernel_text
         for kernel in source.kernels:
             passed = ", ".join(f"*({kind}*)arguments[{i}]" for i, kind in enumerate(kernel.parameter_types))
             yield f'extern "C" void enter_{kernel.name}(void* const* arguments) {{ {kernel.name}({passed}); }}'
+        yield "}"
 
     def _explain(self, report: str, kernel: ir.Kernel) -> str:
         def fill(mark: re.Match[str]) -> str:

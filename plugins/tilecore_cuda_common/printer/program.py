@@ -50,9 +50,17 @@ def _print(program: ir.Program, user_code: str, library: Library, reserved: set[
         given |= printer.names.given | {name}
         called |= printer.called
 
-    parts = [function.device for function in library.functions if function.device]
-    if user_code:
-        parts += [f"#include <{header}>" for sign, header in _HEADERS.items() if re.search(sign, user_code)]
-        parts += [_INTEGER_TYPES, user_code]
-    preamble = "\n\n".join(dict.fromkeys(parts))
-    return Source(preamble, tuple(lines), tuple(kernels), tuple(library.functions), tuple(called)), given
+    functions = [function.device for function in library.functions if function.device]
+    whole = _whole_text(functions, user_code, "\n".join(line.text for line in lines))
+    return Source(whole, tuple(lines), tuple(kernels), tuple(library.functions), tuple(called)), given
+
+
+def _whole_text(functions: list[str], user_code: str, kernels: str) -> str:
+    if not user_code:
+        return "\n\n".join([*functions, kernels])
+    includes = [text for text in functions if text.startswith("#include")]
+    includes += [f"#include <{header}>" for sign, header in _HEADERS.items() if re.search(sign, user_code)]
+    # The user's code may have a `bf16` or a `store` of its own, and macros that would spoil what follows them.
+    ours = ["namespace generated {", *(text for text in functions if text not in includes), "}"]
+    theirs = [*dict.fromkeys(includes), _INTEGER_TYPES, user_code]
+    return "\n\n".join([*ours, *theirs, "namespace generated {", kernels, "}\n"])

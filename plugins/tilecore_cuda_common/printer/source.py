@@ -27,16 +27,11 @@ class PrintedKernel:
 
 @dataclass(frozen=True)
 class Source:
-    preamble: str  # the device functions and the user's own code
+    text: str  # what NVRTC gets
     lines: tuple[Line, ...]  # of the kernels
     kernels: tuple[PrintedKernel, ...]
     functions: tuple[DeviceFunction, ...]
     called: tuple[str, ...]  # those of the functions that have effects, and that kernels call themselves
-
-    @property
-    def text(self) -> str:
-        """What NVRTC gets."""
-        return f"{self.preamble}\n\n{self.kernel_text}"
 
     @property
     def kernel_text(self) -> str:
