@@ -61,7 +61,7 @@ class SharedMatrix:
         return ref(self.region.buffer, [*self.region.origin[:-2], 0, 0], "r")
 
     def offset(self, across: Any, depth: Any) -> ir.Expr:
-        """From `start` to the element at this place in M or N, and in K, in units of 16 bytes and before the swizzle."""
+        """From `start` to the element at this place in M or N, and in K, in units of 16 bytes, before the swizzle."""
         row, column = self.region.at((across, depth) if self.k_major else (depth, across))[-2:]
         chunk, per_panel = column // (128 // self.region.buffer.dtype.bits), self.layout.panel_bytes // 16
         return (chunk // per_panel * self.layout.rows + row) * per_panel + chunk % per_panel

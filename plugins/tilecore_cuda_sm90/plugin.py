@@ -18,7 +18,7 @@ from .tma import TmaStore
 from .wgmma import Wgmma
 
 API_VERSION = 1
-REQUIRES = ("cuda_common",)
+REQUIRES = ("cuda_sm80",)
 
 
 @hookimpl

@@ -105,7 +105,8 @@ class Wgmma:
                 cycles *= 1 + 0.1 / (tiling.down * tiling.across) + 0.02 / tiling.down
                 cycles += (context.layouts.get(gemm.c.buffer, tiling.accumulator) != tiling.accumulator) * m * n / 8
                 cycles += (right.fresh * n + left.fresh * m) / 100
-                remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}, A in {'registers' if left.layout else 'shared memory'}"
+                remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}"
+                remark += f", A in {'registers' if left.layout else 'shared memory'}"
                 offers.append(ProductOffer(cycles, left, right, Operand(tiling.accumulator, sums), tiling, remark))
         return min(
             offers, key=lambda offer: offer.cycles, default=Decline("the accumulator does not fit the registers")

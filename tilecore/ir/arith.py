@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -75,6 +76,7 @@ class Facts:
         self.thread = thread  # the kernel's thread index, whose range a Role narrows
         self._analyzer = sym.Analyzer()
         self._lasting = ExitStack()
+        weakref.finalize(self, self._lasting.close)  # TVM aborts if the collector ends its scopes out of order
 
     def bind_range(self, variable: Var, extent: Expr | int, start: int = 0) -> None:
         """Record that start <= variable < start + extent."""

@@ -46,7 +46,7 @@ def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
 
 
 def rewrite(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
-    """Replace statements, outermost first. Where `change` gives None the statement stays, and its bodies are visited."""
+    """Replace statements, outermost first. Where `change` gives None one stays, and its bodies are visited."""
     result: list[Stmt] = []
     for stmt in body:
         replacement = change(stmt)

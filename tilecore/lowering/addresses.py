@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,7 +57,7 @@ class _Addresser:
             offset = self.context.shared_layout(buffer).offset(buffer, indices, self.facts)
             return (self.expr(offset),)
         else:
-            size = (lambda each: each) if self._is_short(buffer) else _widened
+            size: Callable[[Any], Any] = (lambda each: each) if self._is_short(buffer) else _widened
             strides = buffer.strides or ir.row_major_strides([size(extent) for extent in buffer.shape])
             offset = sum(index * size(stride) for index, stride in zip(indices, strides, strict=True))
         return (self.expr(self.facts.simplify(offset)),)
