@@ -1,0 +1,158 @@
+"""Launches and loops visit what they say, once."""
+
+import math
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, assert_untouched, guarded, poisoned
+
+
+def digest(numbers):
+    """Depends on the order too."""
+    result = 0
+    for number in numbers:
+        result = (result * 31 + number + 50) % 100003
+    return result
+
+
+@pytest.mark.smoke
+def test_serial_loops_follow_range(build, device):
+    bounds = [(0, 5, 1), (3, 20, 4), (9, -3, -2), (4, 4, 1), (7, 2, 3), (2, 7, -1), (-6, 6, 6), (5, 4, -9)]
+
+    @T.prim_func
+    def kernel(given: T.Tensor((8, 3), "int32"), out: T.Tensor((8, 8), "int32")):
+        with T.Kernel(1, threads=8):
+            t = T.get_thread_binding()
+            start, stop, step = given[t, 0], given[t, 1], given[t, 2]
+            loops = [
+                T.serial(start, stop, step),
+                T.Serial(stop),
+                T.serial(stop, start, -3),
+                T.unroll(11, 0, -4),
+                T.unroll(start, stop, unroll_factor=1),
+                T.vectorized(2, 6),
+                T.Pipelined(3, 7),
+                range(1, 9, 3),
+            ]
+            for column, loop in enumerate(loops):
+                seen = T.alloc_var("int32")
+                for i in loop:
+                    seen = (seen * 31 + i + 50) % 100003
+                out[t, column] = seen
+
+    out = poisoned((8, 8), "int32", device)
+    build(kernel)(guarded(torch.tensor(bounds, dtype=torch.int32), device), out)
+    for row, (start, stop, step) in zip(out, bounds, strict=True):
+        loops = [(start, stop, step), (stop,), (stop, start, -3), (11, 0, -4), (start, stop), (2, 6), (3, 7), (1, 9, 3)]
+        assert_exact(row, [digest(range(*loop)) for loop in loops])
+
+
+def test_a_bound_is_read_once(build, device):
+    @T.prim_func
+    def kernel(out: T.Tensor(1, "int32")):
+        with T.Kernel(threads=1):
+            limit = T.alloc_var("int32", 3)
+            for i in range(limit, 2 * limit):
+                limit += i
+            out[0] = limit
+
+    out = poisoned(1, "int32", device)
+    build(kernel)(out)
+    assert_exact(out, [3 + 3 + 4 + 5])
+
+
+@pytest.mark.parametrize("threads", [24, 128])
+def test_parallel_loops_visit_each_point_once(build, device, threads):
+    @T.prim_func
+    def kernel(out: T.Tensor((6, 7, 13), "int32"), n: T.int32):
+        with T.Kernel(1, threads=threads):
+            for i, j in T.Parallel(7, 13, coalesced_width=1):
+                out[0, i, j] += 1
+            for i in T.Parallel(7):
+                for j in T.Parallel(13):
+                    out[1, i, j] += 1
+            for i in T.Parallel(7):
+                for j in T.Parallel(i):
+                    out[2, i, j] += 1
+                out[2, i, 12] += 5
+            for j in T.parallel(2, 11):
+                for i in T.serial(7):
+                    out[3, i, j] += 1
+            for i, j in T.Parallel(n, n + 2):
+                out[4, i, j] += 1
+            by_column = T.Fragment((7, 13), forward_thread_fn=lambda i, j: j)
+            for i, j in T.Parallel(7, 13, loop_layout=by_column):
+                out[5, i, j] += T.get_thread_binding()
+
+    out = guarded(torch.zeros(6, 7, 13, dtype=torch.int32), device)
+    build(kernel)(out, 5)
+    i, j = torch.meshgrid(torch.arange(7), torch.arange(13), indexing="ij")
+    expected = [i >= 0, i >= 0, (j < i) + 5 * (j == 12), (j >= 2) & (j < 11), (i < 5) & (j < 7), j]
+    assert_exact(out, torch.stack([plane.int() for plane in expected]))
+
+
+@pytest.mark.parametrize("domain", [(5, 11), (2, 3, 8)])
+def test_persistent_loop(build, device, domain):
+    workers, points = 3, math.prod(domain)
+
+    @T.prim_func
+    def kernel(visits: T.Tensor(domain, "int32"), order: T.Tensor(domain, "int32")):
+        with T.Kernel(workers, threads=1) as worker:
+            position = T.alloc_var("int32", worker)
+            for point in T.Persistent(domain, workers, worker, group_size=4):
+                T.atomic_add(visits[point], 1)
+                order[point] = position
+                position += workers
+
+    visits, order = guarded(torch.zeros(domain, dtype=torch.int32), device), poisoned(domain, "int32", device)
+    build(kernel)(visits, order)
+    assert_exact(visits, torch.ones(domain))
+    strips = torch.arange(points).view(-1, domain[-1]).split(4, dim=1)
+    assert_exact(order.flatten(), torch.cat([strip.flatten() for strip in strips]).argsort())
+
+
+def test_three_dimensional_grid_and_block(build, device):
+    @T.prim_func
+    def kernel(out: T.Tensor((2, 3, 5, 2, 3, 4), "int32"), bound: T.Tensor((3, 4), "int32")):
+        with T.Kernel(5, 3, 2, threads=(4, 3, 2), name="indices") as (bx, by, bz):
+            T.use_swizzle(2, order="column")
+            T.no_set_max_nreg()
+            T.disable_warp_group_reg_alloc()
+            tx, ty, tz = T.get_thread_bindings()
+            x, y, z = T.get_block_bindings()
+            block = (z * T.get_block_extent(1) + y) * T.get_block_extent(0) + T.get_block_binding(0)
+            thread = (T.get_thread_binding(2) * T.get_thread_extent(1) + ty) * T.get_thread_extent() + tx
+            out[bz, by, bx, tz, ty, tx] = block * 24 + thread
+            column = T.thread_binding(0, 4, thread="threadIdx.x")
+            if x + y + z + tz == 0:
+                for row in T.thread_binding(2, thread="threadIdx.y"):
+                    bound[row, column] = row * 4 + column
+
+    out, bound = poisoned((2, 3, 5, 2, 3, 4), "int32", device), poisoned((3, 4), "int32", device)
+    build(kernel)(out, bound)
+    assert_exact(out, torch.arange(720).view(out.shape))
+    assert_exact(bound[:2], torch.arange(8).view(2, 4))
+    assert_untouched(bound[2])
+
+
+def test_launches_run_in_order_and_share_workspaces(build, device):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(x: T.Tensor(n, "int32"), out: T.Tensor(n, "int32")):
+        first, second = T.alloc_global(n, "int32"), T.alloc_buffer((n,), "int32")
+        blocks = T.ceildiv(n, 32)
+        with T.Kernel(blocks, threads=32) as block:
+            T.copy(x[block * 32 : block * 32 + 32], first[block * 32])
+        for step in range(2):
+            source, target = (first, second) if step == 0 else (second, out)
+            with T.Kernel(blocks, threads=32) as block:
+                for i in T.Parallel(32):
+                    target[block * 32 + i] = source[n - 1 - (block * 32 + i)] * (step + 2) + block * 32 + i
+
+    x, out = torch.arange(75, dtype=torch.int32) ** 2, poisoned(75, "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, (x.flip(0) * 2 + torch.arange(75)).flip(0) * 3 + torch.arange(75))

@@ -1,0 +1,131 @@
+"""Scans, reducers, and the reductions that each thread does for itself."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned
+
+
+def integers(*shape):
+    return torch.randint(-40, 40, shape, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    "shape, dim, threads, scope",
+    [
+        pytest.param((300,), 0, 128, "shared", marks=pytest.mark.smoke),
+        ((5, 64), -1, 32, "fragment"),
+        ((37, 40), 0, 24, "shared"),
+        ((3, 10, 4), 1, 64, "fragment"),
+    ],
+)
+def test_scans(build, device, shape, dim, threads, scope):
+    allocate = T.alloc_shared if scope == "shared" else T.alloc_fragment
+
+    @T.prim_func
+    def kernel(x: T.Tensor(shape, "int32"), out: T.Tensor((3, *shape), "float32")):
+        with T.Kernel(1, threads=threads):
+            tile, other = allocate(shape, "int32"), allocate(shape, "float32")
+            T.copy(x, tile)
+            T.cumsum(tile, other, dim=dim, reverse=True)
+            T.copy(other, out[0])
+            T.cummax(tile, other, dim)
+            T.copy(other, out[1])
+            T.cumsum(tile, dim=dim)
+            T.copy(tile, out[2])
+
+    x, out = integers(*shape), poisoned((3, *shape), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.stack([x.flip(dim).cumsum(dim).flip(dim), x.cummax(dim).values, x.cumsum(dim)]))
+
+
+@pytest.mark.parametrize("threads", [48, 128])
+def test_reducers_in_the_old_form(build, device, threads):
+    @T.prim_func
+    def kernel(x: T.Tensor((12, 60), "int32"), out: T.Tensor((3, 12), "int32")):
+        with T.Kernel(1, threads=threads):
+            tile = T.alloc_fragment((12, 20), "int32")
+            sums = T.alloc_reducer(12, "int32", replication="all")
+            peaks = T.alloc_reducer(12, "int32", op="max", replication="none")
+            T.clear(sums)
+            T.fill(peaks, T.min_value("int32"))
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(x[0, step * 20], tile)
+                for i, j in T.Parallel(12, 20):
+                    sums[i] += tile[i, j]
+                    if j < 12:
+                        peaks[j] = T.max(peaks[j], tile[i, j])
+            T.finalize_reducer(sums)
+            T.finalize_reducer(peaks)
+            T.copy(sums, out[0, :])
+            T.copy(peaks, out[1, :])
+            for i in T.Parallel(12):
+                sums[i] += 1
+                out[2, i] = sums[i]
+
+    x, out = integers(12, 60), poisoned((3, 12), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.stack([x.sum(1), x.view(36, 20).amax(0)[:12], x.sum(1) + 1]))
+
+
+def test_reducers_in_the_new_form(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 4, 10), "int32"), out: T.Tensor((6, 4), "int32")):
+        with T.Kernel(1, threads=64):
+            result = T.alloc_fragment(4, "int32")
+            for row, op in enumerate(["sum", "min", "bitand", "bitor", "bitxor"]):
+                reducer = T.alloc_reducer(4, "int32", op)
+                T.reducer_init(reducer, 100 if op == "sum" else None)
+                for i, j, k in T.Parallel(3, 4, 10):
+                    T.reducer_update(reducer[j], x[i, j, k] << j if op != "bitand" else x[i, j, k] | 5 << j)
+                T.finalize_reducer(reducer, result)
+                T.copy(result, out[row, :])
+            histogram = T.alloc_reducer(4, "int32")
+            T.reducer_init(histogram)
+            for i, j, k in T.Parallel(3, 4, 10):
+                T.reducer_update(histogram[x[i, j, k] % 4], 1)
+                T.reducer_update(histogram[0], 1000)
+            T.finalize_reducer(histogram, result)
+            T.copy(result, out[5, :])
+
+    x, out = integers(3, 4, 10), poisoned((6, 4), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    for j in range(4):
+        items, both, either, odd = [n << j for n in x[:, j].flatten().tolist()], -1, 0, 0
+        for item in items:
+            both, either, odd = both & (item >> j | 5 << j), either | item, odd ^ item
+        count = int((x % 4 == j).sum()) + 120000 * (j == 0)
+        assert_exact(out[:, j], [100 + sum(items), min(items), both, either, odd, count])
+
+
+def test_reductions_by_each_thread(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((32, 6), "int32"), out: T.Tensor((32, 12), "int32")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            own, result = T.alloc_local(6, "int32"), T.alloc_var("int32")
+            T.copy(x[t, 0], own)
+            reductions = [T.reduce_sum, T.reduce_abssum, T.reduce_max, T.reduce_min, T.reduce_absmax]
+            for column, reduce in enumerate([*reductions, T.reduce_bitand, T.reduce_bitor, T.reduce_bitxor]):
+                reduce(own, result)
+                out[t, column] = result
+            T.cumsum(own)
+            T.reduce_max(own, result, clear=False)
+            out[t, 8] = result
+            flags = T.alloc_shared((32, 6), "bool")
+            for i, j in T.Parallel(32, 6):
+                flags[i, j] = x[i, j] > 0
+            out[t, 9], out[t, 10] = T.any_of(flags[t, 0:2]), T.all_of(flags[31 - t, 2:4])
+            for i in T.Parallel(32):
+                T.reduce_sum(x[i, 1:5], out[i, 11])
+
+    x, out = integers(32, 6), poisoned((32, 12), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    a, b, c, d, e, f = x.T
+    odd = a ^ b ^ c ^ d ^ e ^ f
+    expected = [x.sum(1), x.abs().sum(1), x.amax(1), x.amin(1), x.abs().amax(1), a & b & c & d & e & f]
+    expected += [a | b | c | d | e | f, odd, torch.maximum(x.cumsum(1).amax(1), odd)]
+    expected += [(a > 0) | (b > 0), ((c > 0) & (d > 0)).flip(0), b + c + d + e]
+    assert_exact(out, torch.stack([column.long() for column in expected], 1))
