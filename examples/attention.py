@@ -7,19 +7,48 @@ are scaled down to match.
 
 import math
 
-import torch
 import torch.nn.functional as F
-from common import DEVICE, check, pick
+from common import DEVICE, check, compact, halves, pick
 
 import tilecore
 import tilecore.language as T
 
 REALISTIC = {"batch": 2, "heads": 16, "length": 2048, "dim": 128}
 SMALL = {"batch": 1, "heads": 2, "length": 150, "dim": 64}
+FAST_MATH = {tilecore.PassConfigKey.TL_ENABLE_FAST_MATH: True}
 
 
-@tilecore.jit(out_idx=[3, 4], pass_configs={tilecore.PassConfigKey.TL_ENABLE_FAST_MATH: True})
-def attention(batch, heads, length, dim, causal=True, tile_q=128, tile_k=64, stages=2, threads=256, dtype="float16"):
+@T.macro
+def softmax_start(peak, total, acc):
+    T.fill(peak, -T.infinity("float32"))
+    T.clear(total)
+    T.clear(acc)
+
+
+@T.macro
+def softmax_step(scores, peak, total, acc, gain):
+    """Turns a tile of scores into weights, in place. The first tile must show each query at least one key."""
+    old_peak, decay, mass = (T.alloc_fragment(peak.shape, "float32") for _ in range(3))
+    T.copy(peak, old_peak)
+    T.reduce_max(scores, peak, dim=1, clear=False)
+    for i, j in T.Parallel(*scores.shape):
+        scores[i, j] = T.exp2(scores[i, j] * gain - peak[i] * gain)
+    T.reduce_sum(scores, mass, dim=1)
+    for i in T.Parallel(*peak.shape):
+        decay[i] = T.exp2((old_peak[i] - peak[i]) * gain)
+        total[i] = total[i] * decay[i] + mass[i]
+    for i, d in T.Parallel(*acc.shape):
+        acc[i, d] *= decay[i]
+
+
+@T.macro
+def softmax_finish(total, acc):
+    for i, d in T.Parallel(*acc.shape):
+        acc[i, d] /= total[i]
+
+
+@tilecore.jit(out_idx=[3, 4], pass_configs=FAST_MATH)
+def attention(batch, heads, length, dim, causal=True, tile_q=128, tile_k=128, stages=2, threads=256, dtype="float16"):
     """Also returns each query's log-sum-exp of the scores, which the backward pass needs."""
     shape = (batch, heads, length, dim)
     gain = math.log2(math.e) / math.sqrt(dim)  # exp(x / sqrt(dim)) = exp2(x * gain), and exp2 is one instruction
@@ -40,13 +69,11 @@ def attention(batch, heads, length, dim, causal=True, tile_q=128, tile_k=64, sta
             scores = T.alloc_fragment((tile_q, tile_k), "float32")
             weights = T.alloc_fragment((tile_q, tile_k), dtype)
             acc = T.alloc_fragment((tile_q, dim), "float32")
-            peak, old_peak, decay, mass, total = (T.alloc_fragment((tile_q,), "float32") for _ in range(5))
+            peak, total = (T.alloc_fragment((tile_q,), "float32") for _ in range(2))
 
             first = tile * tile_q
             T.copy(q[b, h, first, 0], q_tile)
-            T.clear(acc)
-            T.clear(total)
-            T.fill(peak, -T.infinity("float32"))
+            softmax_start(peak, total, acc)
 
             keys = T.min(first + tile_q, length) if causal else length  # later keys are hidden from the whole tile
             for step in T.Pipelined(T.ceildiv(keys, tile_k), num_stages=stages):
@@ -56,24 +83,12 @@ def attention(batch, heads, length, dim, causal=True, tile_q=128, tile_k=64, sta
                     key = step * tile_k + j
                     visible = key <= first + i if causal else key < length
                     scores[i, j] = T.if_then_else(visible, scores[i, j], -T.infinity("float32"))
-
-                T.copy(peak, old_peak)
-                T.reduce_max(scores, peak, dim=1, clear=False)
-                for i, j in T.Parallel(tile_q, tile_k):
-                    scores[i, j] = T.exp2(scores[i, j] * gain - peak[i] * gain)
-                T.reduce_sum(scores, mass, dim=1)
-                for i in T.Parallel(tile_q):
-                    decay[i] = T.exp2((old_peak[i] - peak[i]) * gain)
-                    total[i] = total[i] * decay[i] + mass[i]
-                for i, d in T.Parallel(tile_q, dim):
-                    acc[i, d] *= decay[i]
-
+                softmax_step(scores, peak, total, acc, gain)
                 T.copy(scores, weights)  # rounded, and still in registers: the next product's left operand
                 T.copy(v[b, h, step * tile_k, 0], v_tile)
                 T.gemm(weights, v_tile, acc, policy=by_rows)
 
-            for i, d in T.Parallel(tile_q, dim):
-                acc[i, d] /= total[i]
+            softmax_finish(total, acc)
             T.copy(acc, out[b, h, first, 0])
             for i in T.Parallel(tile_q):
                 lse[b, h, first + i] = peak[i] / math.sqrt(dim) + T.log(total[i])
@@ -83,9 +98,9 @@ def attention(batch, heads, length, dim, causal=True, tile_q=128, tile_k=64, sta
 
 def main(device=DEVICE):
     sizes = pick(device, REALISTIC, SMALL)
-    q, k, v = (torch.randn(*sizes.values(), device=device).half() for _ in range(3))
+    q, k, v = halves(device, *[tuple(sizes.values())] * 3)
     for causal in (True, False):
-        out, _ = attention(**sizes, causal=causal)(q, k, v)
+        out, _ = attention(**sizes, causal=causal, **compact(tile_k=64))(q, k, v)
         want = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
         check("causal attention" if causal else "attention", out, want)
 

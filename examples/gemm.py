@@ -1,17 +1,17 @@
 """A matrix product with a fused epilogue: out = relu(a @ b + bias)."""
 
 import torch
-from common import DEVICE, check, pick
+from common import DEVICE, check, compact, halves, pick
 
 import tilecore
 import tilecore.language as T
 
 REALISTIC = {"M": 4096, "N": 4096, "K": 4096}
-SMALL = {"M": 150, "N": 136, "K": 200}
+SMALL = {"M": 150, "N": 264, "K": 328}
 
 
 @tilecore.jit(out_idx=-1)
-def gemm(M, N, K, tile_m=128, tile_n=128, tile_k=64, stages=3, threads=256, dtype="float16"):
+def gemm(M, N, K, tile_m=128, tile_n=256, tile_k=64, stages=4, threads=256, dtype="float16"):
     @T.prim_func
     def gemm_bias_relu(
         a: T.Tensor((M, K), dtype),
@@ -43,8 +43,8 @@ def gemm(M, N, K, tile_m=128, tile_n=128, tile_k=64, stages=3, threads=256, dtyp
 def main(device=DEVICE):
     sizes = pick(device, REALISTIC, SMALL)
     M, N, K = sizes.values()
-    a, b, bias = (torch.randn(shape, device=device).half() for shape in [(M, K), (K, N), (N,)])
-    out = gemm(**sizes)(a, b, bias)
+    a, b, bias = halves(device, (M, K), (K, N), (N,))
+    out = gemm(**sizes, **compact(tile_n=128, stages=2))(a, b, bias)
     check("gemm", out, torch.relu(a.float() @ b.float() + bias))
 
 

@@ -108,7 +108,7 @@ class Emulation:
         yield "namespace generated {"
         yield from (function.device if function.host is None else function.host for function in source.functions)
         yield "}"
-        yield from (_INCLUDE_OF_CUDA.sub("", text) for text in self._program.sources)
+        yield _INCLUDE_OF_CUDA.sub("", source.user_code)
         # So that a model's reports have a line, though it takes none as an argument.
         yield from (f"#define {name}(...) (emu::now.line = __LINE__, {name}(__VA_ARGS__))" for name in source.called)
         yield "namespace generated {\n#line 1"

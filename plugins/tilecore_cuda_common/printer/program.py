@@ -24,7 +24,9 @@ _HEADERS = {r"\b(__)?half2?\b|__float2half": "cuda_fp16.h", r"nv_bfloat16|__floa
 
 def print_program(program: ir.Program, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Source:
     user_code = "\n\n".join(program.sources)
-    reserved = {*RESERVED, *re.findall(r"#\s*define\s+(\w+)", user_code)}
+    macros = re.findall(r"#\s*define\s+(\w+)(\(?)", user_code)
+    user_code += "".join(f"\n#undef {name}" for name, takes_arguments in macros if not takes_arguments)
+    reserved = {*RESERVED, *(name for name, _ in macros)}
     # Which functions are used is known only afterwards. If a variable hides one, which is rare, print again.
     while True:
         library = Library(target, options, intrinsics)
@@ -52,7 +54,7 @@ def _print(program: ir.Program, user_code: str, library: Library, reserved: set[
 
     functions = [function.device for function in library.functions if function.device]
     whole = _whole_text(functions, user_code, "\n".join(line.text for line in lines))
-    return Source(whole, tuple(lines), tuple(kernels), tuple(library.functions), tuple(called)), given
+    return Source(whole, tuple(lines), tuple(kernels), tuple(library.functions), tuple(called), user_code), given
 
 
 def _whole_text(functions: list[str], user_code: str, kernels: str) -> str:

@@ -32,6 +32,7 @@ class Source:
     kernels: tuple[PrintedKernel, ...]
     functions: tuple[DeviceFunction, ...]
     called: tuple[str, ...]  # those of the functions that have effects, and that kernels call themselves
+    user_code: str  # from T.import_source, and then an end to its macros
 
     @property
     def kernel_text(self) -> str:
