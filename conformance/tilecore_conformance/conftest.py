@@ -21,10 +21,14 @@ from tilecore.runtime.plugins import registry
 from tilecore.target import Target
 
 _TARGETS = pytest.StashKey[dict[Target, bool]]()  # whether each gets every test
+_PROGRAMS, _BATCH = 30, 10
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--target", action="append", default=[], help="run every conformance test on this target")
+    parser.addoption("--programs", type=int, default=_PROGRAMS, help="how many random programs to run on each target")
+    parser.addoption("--first-batch", type=int, default=0, help="the seed of the first batch of random programs")
+    parser.addoption("--shrink", action="store_true", help="reduce a random program that fails; this can take minutes")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -54,6 +58,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         is_smoke = metafunc.definition.get_closest_marker("smoke") is not None
         targets = [target for target, in_full in metafunc.config.stash[_TARGETS].items() if in_full or is_smoke]
         metafunc.parametrize("target", targets, ids=[target.name for target in targets], indirect=True)
+    if "batch" in metafunc.fixturenames:
+        total, first = metafunc.config.getoption("--programs", _PROGRAMS), metafunc.config.getoption("--first-batch", 0)
+        batches = list(enumerate((min(_BATCH, total - done) for done in range(0, total, _BATCH)), first))
+        metafunc.parametrize("batch", batches, ids=[f"batch{number}" for number, _ in batches])
 
 
 @pytest.fixture
@@ -104,3 +112,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     terminalreporter.section("conformance")
     for row in rows:
         terminalreporter.line("   ".join(map(str.ljust, row, widths)).rstrip())
+    properties = (dict(report.user_properties) for report in terminalreporter.stats.get("passed", ()))
+    if generated := [kinds for each in properties for kinds in each.get("generated", ())]:
+        shares = sorted(Counter(kind for kinds in generated for kind in kinds).items())
+        terminalreporter.line(f"{len(generated)} random programs passed: {', '.join(f'{n} {k}' for k, n in shares)}")

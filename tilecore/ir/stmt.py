@@ -292,6 +292,7 @@ class Kernel:
     min_blocks: int = 0  # registers are to be limited so that this many blocks fit a processor; 0 leaves it open
     parameters: tuple[Buffer | Var | HiddenParameter, ...] = ()  # root buffers, scalars and sizes that the body uses
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each shared root, in bytes
+    padded: Mapping[Buffer, int] = field(default_factory=dict)  # the bytes of those whose layouts leave gaps
     shared_bytes: int = 0  # the block's shared memory, whose start is aligned to 1,024 bytes
 
 

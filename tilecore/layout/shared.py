@@ -71,8 +71,13 @@ class SharedLayout:
         return -(-self.tile_bytes // self.alignment) * self.alignment
 
     @property
+    def stored_bytes(self) -> int:
+        return self.version_bytes * self.versions if self.versions else self.tile_bytes
+
+    @property
     def bytes(self) -> int:
-        return self.version_bytes * self.versions if self.versions else -(-self.tile_bytes // 4) * 4
+        """Whole words, since half a byte is stored by an atomic operation on its word."""
+        return -(-self.stored_bytes // 4) * 4
 
     def offset(self, view: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Facts) -> ir.Expr:
         """In elements of the view's dtype."""

@@ -56,6 +56,8 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue == flight.token.queue and stmt.token.chains:
         ours, theirs = ({a.buffer for a in each if a.writes and a.indices is None} for each in (lasting, touched))
         lasting = [access for access in lasting if access.buffer not in ours & theirs]
+    else:  # nothing else may even read the registers that it was lent
+        lasting = [replace(access, mode="rw") if access.buffer.scope == "local" else access for access in lasting]
     return _interfere(lasting, touched)
 
 

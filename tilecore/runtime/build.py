@@ -62,7 +62,10 @@ class Build:
 
 
 def _outline_of(lowered: Lowered) -> Lowered:
-    kernels = [replace(kernel, body=(), layouts={}, safe_values={}, offsets={}) for kernel in lowered.program.kernels]
+    kernels = [
+        replace(kernel, body=(), layouts={}, safe_values={}, offsets={}, padded={})
+        for kernel in lowered.program.kernels
+    ]
     return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=())
 
 

@@ -106,7 +106,8 @@ class KernelPrinter(Expressions):
             return f"{'alignas(16) ' * (buffer.size > 1)}Local<{kind}, {max(buffer.size, 1)}> {name};"
         if root not in self._kernel.offsets:
             raise self.mistake(f"{root.name} has no place in shared memory")
-        count = -(-root.size * root.dtype.bits // (8 * buffer.dtype.bytes))
+        bits = self._kernel.padded.get(root, 0) * 8 or root.size * root.dtype.bits
+        count = -(-bits // (8 * buffer.dtype.bytes))
         place = f"{self.library.use(memory.SHARED_ARRAY)}<{kind}>({self._kernel.offsets[root]}, {count})"
         return f"const Pointer<{kind}> {name} = {place};"
 
