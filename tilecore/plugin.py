@@ -3,10 +3,22 @@
 from .layout.choose import vector_widths
 from .layout.fragment import Digit, Layout
 from .layout.shared import SharedLayout, flatten, unflatten
-from .lowering.build import call, in_bounds, local, over_digits, place_value, ref, repeat, rewrite_knowing, store, when
+from .lowering.build import (
+    call,
+    digits_of,
+    in_bounds,
+    local,
+    over_digits,
+    place_value,
+    ref,
+    repeat,
+    rewrite_knowing,
+    store,
+    when,
+)
 from .lowering.context import Context
 from .lowering.loops import over_chunks
-from .lowering.streams import Stream, find_streams, in_version, replay, versioned_tile
+from .lowering.streams import Stream, find_streams, in_pass, in_version, replay, versioned_tile
 from .lowering.tile_order import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
 from .lowering.vectorize import aligned_run
@@ -15,7 +27,7 @@ from .strategy import CopyOffer, CopyStrategy, Decline, Operand, ProductOffer, P
 __all__ = [
     "Context", "CopyOffer", "CopyStrategy", "Decline", "Digit", "Layout", "Operand", "ProductOffer", "ProductStrategy",
     "Schedule", "SharedLayout", "Stream",
-    "aligned_run", "call", "find_streams", "flatten", "in_bounds", "in_version", "local", "name_coordinates",
-    "over_chunks", "over_digits", "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat", "replay",
-    "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
+    "aligned_run", "call", "digits_of", "find_streams", "flatten", "in_bounds", "in_pass", "in_version", "local",
+    "name_coordinates", "over_chunks", "over_digits", "panel_coordinates", "place_value", "plain_copy_cycles",
+    "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
 ]  # fmt: skip

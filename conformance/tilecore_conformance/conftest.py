@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import pytest
+import torch
 
 import tilecore
 from tilecore.errors import TargetError
@@ -91,6 +92,23 @@ def device(target: Target) -> str:
 def build(target: Target) -> Callable[..., tilecore.JITKernel]:
     """`tilecore.compile` for the target."""
     return partial(tilecore.compile, target=target)
+
+
+@pytest.fixture
+def machine_code(target: Target, device: str) -> Callable[[tilecore.JITKernel], str]:
+    """A kernel's disassembly for the target itself. Without a disassembler the test is skipped, except in CI."""
+
+    def read(kernel: tilecore.JITKernel) -> str:
+        if device == "cuda" and torch.cuda.get_device_capability() != target.version:
+            pytest.skip(f"the kernel is assembled for this GPU, not for {target.name}")
+        try:
+            return kernel.get_sass()
+        except TargetError as failure:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(failure))
+
+    return read
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

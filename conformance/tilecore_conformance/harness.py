@@ -11,7 +11,7 @@ import torch
 
 from tilecore import ir
 
-__all__ = ["assert_close", "assert_exact", "assert_margins", "assert_untouched", "guarded", "poisoned"]
+__all__ = ["assert_close", "assert_exact", "assert_margins", "assert_untouched", "guarded", "poisoned", "whole"]
 
 _MARGIN = 1024  # bytes on either side; a multiple of every alignment that a fast path asks for
 _poison_of: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -36,6 +36,13 @@ def guarded(values: torch.Tensor, device: str | torch.device) -> torch.Tensor:
     tensor = poisoned(values.shape, values.dtype, device)
     _bytes(tensor).copy_(_bytes(values))
     return tensor
+
+
+def whole(shape: Sequence[int], dtype: str, bound: int = 3, seed: int = 0) -> torch.Tensor:
+    """Random whole numbers up to `bound` in size, on the CPU. Sums of them are exact in any order."""
+    kind = ir.dtype(dtype)
+    numbers = torch.Generator().manual_seed(seed)
+    return torch.randint(-bound * kind.is_signed, bound + 1, tuple(shape), generator=numbers).to(kind.as_torch())
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,10 +1,17 @@
-"""Volta."""
+"""Volta: float16 products on m8n8k4, and pipelining through registers."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecore.hookspecs import hookimpl
+from tilecore.plugin import ProductStrategy, Schedule
 from tilecore.target import Target
+from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
+
+from .mma import VOLTA_PRODUCT, mma_sync_sm70
+from .prefetch import RegisterPrefetch
 
 API_VERSION = 1
 REQUIRES = ("cuda_common",)
@@ -12,4 +19,19 @@ REQUIRES = ("cuda_common",)
 
 @hookimpl
 def tilecore_targets() -> list[Target]:
-    return [cuda_target(name) for name in ["sm_70"]]
+    return [cuda_target("sm_70")]
+
+
+@hookimpl
+def tilecore_intrinsic(name: str, constants: tuple[Any, ...]) -> DeviceFunction | None:
+    return mma_sync_sm70(*constants) if name == "mma_sync_sm70" else None
+
+
+@hookimpl
+def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
+    return [VOLTA_PRODUCT] if "mma.m8n8k4" in target.features else []
+
+
+@hookimpl
+def tilecore_schedules(target: Target) -> list[Schedule]:
+    return [RegisterPrefetch()] if target.backend == "cuda" and "cp.async" not in target.features else []

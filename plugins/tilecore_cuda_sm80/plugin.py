@@ -1,15 +1,43 @@
-"""Turing, Ampere and Ada."""
+"""Turing, Ampere and Ada: `mma.sync` products fed by `ldmatrix`, and `cp.async` pipelines."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecore.hookspecs import hookimpl
+from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule
 from tilecore.target import Target
+from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
+from .async_copy import AsyncCopy, AsyncPipeline
+from .instructions import BY_NAME
+from .mma import MMA
+
 API_VERSION = 1
-REQUIRES = ("cuda_common",)
+REQUIRES = ("cuda_sm70",)  # whose pipelining sm_75 uses
 
 
 @hookimpl
 def tilecore_targets() -> list[Target]:
-    return [cuda_target(name) for name in ["sm_80", "sm_75", "sm_86", "sm_89", "sm_120"]]
+    return [cuda_target(name) for name in ("sm_80", "sm_75", "sm_86", "sm_89", "sm_120")]
+
+
+@hookimpl
+def tilecore_intrinsic(name: str, constants: tuple[Any, ...]) -> DeviceFunction | None:
+    return BY_NAME[name](*constants) if name in BY_NAME else None
+
+
+@hookimpl
+def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
+    return [MMA] if "ldmatrix" in target.features else []
+
+
+@hookimpl
+def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
+    return [AsyncCopy()] if "cp.async" in target.features else []
+
+
+@hookimpl
+def tilecore_schedules(target: Target) -> list[Schedule]:
+    return [AsyncPipeline()] if "cp.async" in target.features else []

@@ -8,9 +8,8 @@ from typing import Literal
 from tilecore import ir
 from tilecore.plugin import Context, call
 
-from .wgmma import WARPGROUP
+from .wgmma import REGISTER_FILE, WARPGROUP
 
-_REGISTER_FILE = 65536
 _SHARED_BYTES_A_PROCESSOR = 228 * 1024
 
 
@@ -28,7 +27,7 @@ class RegisterPlan:
         needed = 40 + sum(context.layouts[each].slots * each.dtype.bits for each in held) // 32
         threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
         for blocks in range(2 if 2 * (shared_bytes + 2048) <= _SHARED_BYTES_A_PROCESSOR else 1, 0, -1):
-            even_share = min(_REGISTER_FILE // (blocks * threads) // 8 * 8, 255)
+            even_share = min(REGISTER_FILE // (blocks * threads) // 8 * 8, 255)
             if (
                 even_share >= min(needed + 32, 255)
                 or kernel.threads % WARPGROUP

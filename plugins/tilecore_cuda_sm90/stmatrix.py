@@ -12,6 +12,7 @@ from tilecore.plugin import (
     Digit,
     aligned_run,
     call,
+    digits_of,
     local,
     plain_copy_cycles,
     ref,
@@ -48,10 +49,7 @@ class Stmatrix:
 
         def four_matrices(group: Any) -> list[ir.Stmt]:
             # Lane 8j + r names row r of matrix j, which begins with what lane 4r holds in slot 2j of the group.
-            slot, digits = group * 8 + thread % 32 // 8 * 2, []
-            for digit in layout.slot:
-                digits.append(slot % digit.size)
-                slot = slot // digit.size
+            digits = digits_of(layout.slot, group * 8 + thread % 32 // 8 * 2)
             position = layout.coordinates(thread // 32 * 32 + thread % 8 * 4, digits)
             return [
                 ir.Declare(packed),

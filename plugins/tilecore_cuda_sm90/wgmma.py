@@ -13,6 +13,7 @@ from .matrix import DEPTH_BYTES, SharedMatrix
 
 WARPGROUP = 128
 ROWS = 64
+REGISTER_FILE = 65536
 ASYNC_PROXY_FENCE = call("fence_proxy_async")
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -91,6 +92,8 @@ class Wgmma:
         if context.threads < WARPGROUP or context.threads % 32 or m % ROWS or n % 8 or k % depth:
             return Decline(f"it takes whole warps, 4 or more, and M, N and K in multiples of 64, 8 and {depth}")
 
+        # Sums can spill, but not those of one instruction. A producer's warpgroup may take its share of the registers.
+        registers = REGISTER_FILE // min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, 1024) // 8 * 8
         offers = []
         for tiling in _tilings(m, n, context.threads // WARPGROUP, a.is_integer):
             if gemm.a.buffer.scope == "fragment" and not gemm.transpose_a and tiling.across == 1:
@@ -98,11 +101,12 @@ class Wgmma:
             else:
                 left = _from_shared(gemm.a, not gemm.transpose_a, ROWS, False, context)
             right = _from_shared(gemm.b, gemm.transpose_b, tiling.width, True, context)
-            if left and right and (tiling.accumulator.slots <= 208):
+            if left and right and tiling.accumulator.slots <= 208 and tiling.width // 2 + 32 <= registers:
                 # An instruction takes its arithmetic's time or that of reading its operands, whichever is more.
                 each = 2 + max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
                 cycles = each * (m // ROWS) * (n // tiling.width) * (k // depth)
                 cycles *= 1 + 0.1 / (tiling.down * tiling.across) + 0.02 / tiling.down
+                cycles *= 4 if tiling.accumulator.slots > context.spare_registers + 24 else 1
                 cycles += (context.layouts.get(gemm.c.buffer, tiling.accumulator) != tiling.accumulator) * m * n / 8
                 cycles += (right.fresh * n + left.fresh * m) / 100
                 remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}"

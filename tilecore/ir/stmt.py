@@ -246,7 +246,9 @@ class Block(Stmt):
     body: Body
     token: Token | None = None
     fence: Call | None = None
-    acquires: tuple[Buffer, ...] = ()  # it waits until another role has filled the next version of these tiles
+    acquires: tuple[
+        Buffer, ...
+    ] = ()  # it moves on to the next version of these tiles, and has its own order with their readers
     releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
 
 

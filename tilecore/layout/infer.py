@@ -78,7 +78,7 @@ class Inference:
     def _run(self) -> None:
         for loop in list(self._open):
             asked = loop.stmt.thread_map and from_thread_map(loop.stmt.thread_map, loop.extents)
-            if asked and asked.threads <= self._threads and self._may_run_as(loop, asked):
+            if asked and self._may_run_as(loop, asked):
                 self._settle(loop, asked)
         while self._project_reductions() or self._follow_a_fragment() or self._choose_freely():
             pass
@@ -114,6 +114,8 @@ class Inference:
                 yield layout
 
     def _may_run_as(self, loop: _Loop, layout: Layout) -> bool:
+        if layout.threads > self._threads:  # padding can round a fitted digit up
+            return False
         return layout.replicas == 1 or not any(use.writes for use in loop.uses) or replication_is_safe(loop.stmt)
 
     def _price(self, loop: _Loop, layout: Layout) -> float:

@@ -34,6 +34,13 @@ class _Placer:
         self._kernel, self._context = kernel, context
         self._clashes = Clashes.in_kernel(kernel, context.threads)
         self._issues = {stmt.token: stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block) and stmt.token}
+        self._self_ordered = {
+            access
+            for stmt in ir.walk(kernel.body)
+            if isinstance(stmt, ir.Block) and stmt.acquires
+            for access in ir.accesses([stmt])
+            if access.buffer.root in stmt.acquires
+        }
         self._footprints: dict[ir.Stmt, list[Footprint]] = {}
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
@@ -55,7 +62,7 @@ class _Placer:
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         if earlier.root is not later.root:
             return (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
-        if not earlier.conflicts_with(later):
+        if not earlier.conflicts_with(later) or not self._self_ordered.isdisjoint((earlier.access, later.access)):
             return False
         if (earlier, later) not in self._verdicts:
             self._verdicts[earlier, later] = self._clashes.between(earlier, later) is not False
@@ -78,12 +85,19 @@ class _Placer:
                     return _Open(unfenced=state.unfenced)
         return state
 
+    @staticmethod
+    def _left_open(stmt: ir.Stmt, own: list[Footprint]) -> _Open:
+        is_ordinary = not (isinstance(stmt, ir.Block) and stmt.fence)
+        dirty = {each.root for each in own if is_ordinary and each.access.writes and each.root.scope == "shared"}
+        return _Open(frozenset(own), frozenset(dirty))
+
     def place(self, body: ir.Body, loops: Mapping[ir.Var, ir.Expr], state: _Open) -> tuple[ir.Body, _Open]:
         out: list[ir.Stmt] = []
         for stmt in body:
             if isinstance(stmt, ir.Wait):  # its accesses lasted until now, whatever barriers there were meanwhile
                 out += stmt.token.wait(stmt.pending)
-                state |= _Open(frozenset(self._of(self._issues[stmt.token], {})))
+                issue = self._issues[stmt.token]
+                state |= self._left_open(issue, self._of(issue, {}))
                 continue
             own = self._of(stmt, loops)
             is_loop = isinstance(stmt, ir.For | ir.While) and not _is_unit(stmt)
@@ -91,9 +105,7 @@ class _Placer:
                 # Better once before the loop than in each of its passes.
                 state = self._synchronise(ir.walk([stmt]), list(footprints([stmt], loops)), state, out)
             state = self._synchronise([stmt], own, state, out)
-            is_ordinary = not (isinstance(stmt, ir.Block) and stmt.token)
-            dirty = {each.root for each in own if is_ordinary and each.access.writes and each.root.scope == "shared"}
-            state |= _Open(frozenset(own), frozenset(dirty))
+            state |= self._left_open(stmt, own)
             if isinstance(stmt, ir.Barrier) and stmt.threads is None:
                 state = _Open(unfenced=state.unfenced)
             elif isinstance(stmt, ir.Jump):

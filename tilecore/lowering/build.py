@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from .. import ir
 from ..layout.choose import vector_widths
-from ..layout.fragment import Digit
+from ..layout.fragment import Digit, weighted
 from ..layout.sites import loop_of
 
 LoopKind = Literal["serial", "unroll", "rolled", "vectorized"]
@@ -92,6 +92,11 @@ def place_value(digits: Sequence[Digit], values: Sequence[Any]) -> ir.Expr:
     for digit, value in zip(reversed(digits), reversed(values), strict=True):
         number = number * digit.size + value
     return ir.as_expr(number)
+
+
+def digits_of(digits: Sequence[Digit], number: Any) -> list[Any]:
+    """The reverse of `place_value`."""
+    return [number // weight % digit.size for weight, digit in weighted(digits)]
 
 
 def tile_copy(src: ir.Region, dst: ir.Region, like: ir.Stmt) -> ir.Stmt:

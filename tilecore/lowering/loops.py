@@ -22,6 +22,7 @@ from .context import Context
 from .views import Place, redirect
 
 _MOST_UNROLLED_CHUNKS = 32
+_MOST_UNROLLED_NODES = 16_000  # in one loop; the assembler's time grows faster than the code does
 
 
 def lower_loop(loop: ir.Parallel, serial: SerialLoops, context: Context) -> ir.Block:
@@ -59,7 +60,8 @@ def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: 
 
     usage = usage_of(loop, context.target)
     words = max((context.layouts[f].slots * max(1, f.dtype.bits // 32) for f in fragments), default=0)
-    unroll = words <= MOST_UNROLLED_SLOTS
+    operations = sum(1 for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for _ in ir.subexpressions(expr))
+    unroll = words <= MOST_UNROLLED_SLOTS and layout.slots * operations <= max(_MOST_UNROLLED_NODES, 32 * operations)
     return when(
         takes_part, over_digits(layout.slot, iteration, vector_axis=usage.axis, vector=usage.vector, unroll=unroll)
     )

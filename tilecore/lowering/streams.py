@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .. import ir
 from .context import Context
@@ -115,6 +116,15 @@ def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body
             kept.insert(0, skeleton)
         kept[:0] = at(stmt)
     return tuple(kept)
+
+
+def in_pass(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Sequence[ir.Stmt]]) -> ir.Body:
+    """What stands `instead` of some of a loop's streams, as it would run in another pass."""
+    body = replay(loop.body, lambda stmt: instead.get(stmt, ()))
+    # The bindings get new variables, since the pass that is running has its own.
+    names = {s.var: ir.var(ir.name_of(s.var), ir.dtype_of(s.var)) for s in ir.walk(body) if isinstance(s, ir.Let)}
+    renamed = ir.rewrite(body, lambda s: [replace(s, var=names[s.var])] if isinstance(s, ir.Let) else None)
+    return ir.substitute_in(renamed, {**names, loop.var: index})
 
 
 def versioned_tile(stream: Stream, versions: int, context: Context) -> ir.Buffer:

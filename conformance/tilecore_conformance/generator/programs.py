@@ -118,10 +118,11 @@ class Writer:
         origin, shape, tidy = [], [], not self.chance(3)
         for axis, extent in enumerate(tile.shape):
             counter = (along or {}).get(axis) or self.pick([None, *self.counters])
-            offset = 0 if tidy else self.pick([0, 0, 1, 8, -3] if counter and self.counters[counter] > 1 else [0, 3])
+            total = extent * self.counters.get(counter, 1)
+            # An origin that is always negative would count from the end.
+            offset = 0 if tidy else self.pick([0, 0, 1, 8, *[-3] * (total - extent >= 3)])
             origin.append(f"{counter} * {extent} + {offset}" if counter else str(offset))
             shortfall = self.pick([0, 0, 16, 32] if tidy else [0, 1, 5, 8])
-            total = extent * self.counters.get(counter, 1)
             shape.append(total - shortfall if total > shortfall + max(offset, 0) else total + max(offset, 0))
         source, start = self.tensor(shape, dtype, min(tile.bound, EXACT[dtype])), ", ".join(origin)
         self.write(
@@ -321,7 +322,7 @@ class Writer:
         step, stages = self.name("step"), self.pick([2, 3, 1, 4, 0])
         trips = self.pick(["3", "n", "5", "1", "2", "bx + 1"])
         with self.nested(f"for {step} in T.Pipelined({trips}, num_stages={stages}):", f"for {step} in range({trips}):"):
-            self.counters[step] = int(trips) if trips.isdigit() else MOST_TRIPS
+            self.counters[step] = eval(trips, {"n": MOST_TRIPS, "bx": self.grid[1] - 1})
             yield step
         self.kinds |= {"pipeline"} if stages else set()
 

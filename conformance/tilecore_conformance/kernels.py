@@ -1,0 +1,113 @@
+"""Whole programs of the kinds that schedules are made for, each with a check of its values."""
+
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_close, assert_exact, guarded, poisoned, whole
+
+
+def matmul(M, N, K, dtype="float16", tile=(128, 128, 64), stages=3, threads=256, staged=True, out_dtype="float16"):
+    """out = x @ w.T"""
+    tm, tn, tk = tile
+
+    @T.prim_func
+    def linear(x: T.Tensor((M, K), dtype), w: T.Tensor((N, K), dtype), out: T.Tensor((M, N), out_dtype)):
+        with T.Kernel(T.ceildiv(N, tn), T.ceildiv(M, tm), threads=threads) as (col, row):
+            xs, ws = T.alloc_shared((tm, tk), dtype), T.alloc_shared((tn, tk), dtype)
+            acc = T.alloc_fragment((tm, tn), "int32" if dtype == "int8" else "float32")
+            T.use_swizzle(4)
+            T.clear(acc)
+            for step in T.Pipelined(T.ceildiv(K, tk), num_stages=stages):
+                T.copy(x[row * tm, step * tk], xs)
+                T.copy(w[col * tn, step * tk], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            if staged:
+                result = T.alloc_shared((tm, tn), out_dtype)
+                T.copy(acc, result)
+                T.copy(result, out[row * tm, col * tn])
+            else:
+                T.copy(acc, out[row * tm, col * tn])
+
+    return linear
+
+
+def check_matmul(kernel, device, M, N, K, dtype="float16", out_dtype="float16"):
+    x, w, out = whole((M, K), dtype, 2), whole((N, K), dtype, 2, seed=1), poisoned((M, N), out_dtype, device)
+    kernel(guarded(x, device), guarded(w, device), out)
+    assert_exact(out, (x.double() @ w.double().T).to(out.dtype))
+
+
+def attention(heads, length, dim, causal, tq=128, tk=64, stages=2, threads=256):
+    shape, gain, by_rows = (heads, length, dim), 1.4426950408889634 / dim**0.5, T.GemmWarpPolicy.FullRow
+    Heads = T.Tensor(shape, "float16")
+
+    @T.prim_func
+    def attend(q: Heads, k: Heads, v: Heads, out: Heads):
+        with T.Kernel(T.ceildiv(length, tq), heads, threads=threads) as (tile, h):
+            qs, result = (T.alloc_shared((tq, dim), "float16") for _ in range(2))
+            ks, vs = (T.alloc_shared((tk, dim), "float16") for _ in range(2))
+            logits, weights = T.alloc_fragment((tq, tk), "float32"), T.alloc_fragment((tq, tk), "float16")
+            acc = T.alloc_fragment((tq, dim), "float32")
+            peak, decay, mass, total = (T.alloc_fragment((tq,), "float32") for _ in range(4))
+            T.copy(q[h, tile * tq, 0], qs)
+            T.clear(acc)
+            T.clear(total)
+            T.fill(peak, -T.infinity("float32"))
+            for step in T.Pipelined(T.ceildiv((tile + 1) * tq if causal else length, tk), num_stages=stages):
+                T.copy(k[h, step * tk, 0], ks)
+                T.gemm(qs, ks, logits, transpose_B=True, clear_accum=True, policy=by_rows)
+                for i, j in T.Parallel(tq, tk):
+                    hidden = step * tk + j > tile * tq + i if causal else step * tk + j >= length
+                    logits[i, j] = T.if_then_else(hidden, -T.infinity("float32"), logits[i, j])
+                T.copy(peak, decay)
+                T.reduce_max(logits, peak, dim=1, clear=False)
+                for i, j in T.Parallel(tq, tk):
+                    logits[i, j] = T.exp2(logits[i, j] * gain - peak[i] * gain)
+                T.reduce_sum(logits, mass, dim=1)
+                for i in T.Parallel(tq):
+                    decay[i] = T.exp2((decay[i] - peak[i]) * gain)
+                    total[i] = total[i] * decay[i] + mass[i]
+                for i, d in T.Parallel(tq, dim):
+                    acc[i, d] *= decay[i]
+                T.copy(logits, weights)
+                T.copy(v[h, step * tk, 0], vs)
+                T.gemm(weights, vs, acc, policy=by_rows)
+            for i, d in T.Parallel(tq, dim):
+                acc[i, d] /= total[i]
+            T.copy(acc, result)
+            T.copy(result, out[h, tile * tq, 0])
+
+    return attend
+
+
+def check_attention(kernel, device, heads, length, dim, causal):
+    numbers = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn((heads, length, dim), generator=numbers).half() for _ in range(3))
+    out = poisoned((heads, length, dim), "float16", device)
+    kernel(*(guarded(each, device) for each in (q, k, v)), out)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal)
+    assert_close(out, expected, rtol=4e-3, atol=4e-3)
+
+
+def softmax(rows, width, threads=128):
+    @T.prim_func
+    def soften(x: T.Tensor((rows, width), "bfloat16"), out: T.Tensor((rows, width), "float32")):
+        with T.Kernel(rows, threads=threads) as row:
+            values = T.alloc_fragment((1, width), "float32")
+            peak, total = T.alloc_fragment((1,), "float32"), T.alloc_fragment((1,), "float32")
+            T.copy(x[row, 0], values)
+            T.reduce_max(values, peak, dim=1)
+            for i, j in T.Parallel(1, width):
+                values[i, j] = T.exp(values[i, j] - peak[i])
+            T.reduce_sum(values, total, dim=1)
+            for i, j in T.Parallel(1, width):
+                out[row + i, j] = values[i, j] / total[i]
+
+    return soften
+
+
+def check_softmax(kernel, device, rows, width):
+    x, out = whole((rows, width), "bfloat16", 5), poisoned((rows, width), "float32", device)
+    kernel(guarded(x, device), out)
+    assert_close(out, x.double().softmax(1), rtol=1e-5, atol=1e-9)

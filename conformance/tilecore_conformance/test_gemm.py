@@ -1,0 +1,149 @@
+"""T.gemm: every dtype, transpose and operand scope, at tidy sizes and awkward ones."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_close, assert_exact, guarded, poisoned, whole
+
+smoke = pytest.mark.smoke
+
+
+def product(m, n, k, dtypes, sums, threads=128, flips=(False, False), scopes=("shared", "shared")):
+    """One tile: out = a @ b."""
+    a_shape, b_shape = (m, k)[:: -1 if flips[0] else 1], (k, n)[:: -1 if flips[1] else 1]
+    allocate = {"shared": T.alloc_shared, "fragment": T.alloc_fragment}
+
+    @T.prim_func
+    def kernel(a: T.Tensor(a_shape, dtypes[0]), b: T.Tensor(b_shape, dtypes[1]), out: T.Tensor((m, n), sums)):
+        with T.Kernel(1, threads=threads):
+            left, right = allocate[scopes[0]](a_shape, dtypes[0]), allocate[scopes[1]](b_shape, dtypes[1])
+            acc = T.alloc_fragment((m, n), sums)
+            T.copy(a, left)
+            T.copy(b, right)
+            T.gemm(left, right, acc, *flips, clear_accum=True)
+            T.copy(acc, out)
+
+    return kernel
+
+
+def check(build, device, m, n, k, dtypes, sums, flips=(False, False), **options):
+    a, b = whole((m, k), dtypes[0]), whole((k, n), dtypes[1], seed=1)
+    out = poisoned((m, n), sums, device)
+    kernel = build(product(m, n, k, dtypes, sums, flips=flips, **options))
+    kernel(*(guarded(x.T if flip else x, device) for x, flip in zip((a, b), flips, strict=True)), out)
+    assert_exact(out, a.double() @ b.double())
+    return kernel
+
+
+@smoke
+@pytest.mark.parametrize(
+    ("a", "b", "sums"),
+    [
+        ("float16", "float16", "float32"),
+        ("float16", "float16", "float16"),
+        ("bfloat16", "bfloat16", "float32"),
+        ("float32", "float32", "float32"),
+        ("float64", "float64", "float64"),
+        ("int8", "int8", "int32"),
+        ("uint8", "int8", "int32"),
+        ("float8_e4m3fn", "float8_e4m3fn", "float32"),
+        ("float8_e5m2", "float8_e4m3fn", "float32"),
+    ],
+)
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_dtypes(build, device, a, b, sums, transpose_b):
+    check(build, device, 64, 32, 64, (a, b), sums, (False, transpose_b))
+
+
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("scopes", [("shared", "shared"), ("fragment", "shared"), ("shared", "fragment")])
+def test_scopes_and_transposes(build, device, scopes, flips):
+    check(build, device, 128, 64, 32, ("float16",) * 2, "float32", flips, scopes=scopes, threads=256)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "threads"),
+    [(1, 1, 1, 1), (8, 64, 32, 128), (16, 56, 32, 192), (33, 17, 19, 100), (32, 32, 40, 128), (64, 24, 8, 32),
+     (192, 40, 48, 384), (64, 256, 16, 1024), (128, 128, 16, 160)],
+)  # fmt: skip
+def test_sizes_and_thread_counts(build, device, m, n, k, threads):
+    check(build, device, m, n, k, ("float16",) * 2, "float32", threads=threads)
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [("int4", "int32"), ("float4_e2m1fn", "float32")])
+def test_four_bit_operands(build, device, dtype, sums):
+    codes = [whole(shape, "uint8", 15, seed) for seed, shape in enumerate([(128, 64), (32, 64)])]
+    halves = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    values = torch.tensor([*range(8), *range(-8, 0)] if dtype == "int4" else [*halves, *(-x for x in halves)]).double()
+    out = poisoned((128, 32), sums, device)
+    packed = [guarded((x[:, ::2] | x[:, 1::2] << 4).view(torch.int8), device) for x in codes]
+    build(product(128, 32, 64, (dtype, dtype), sums, flips=(False, True)))(*packed, out)
+    assert_exact(out, values[codes[0].long()] @ values[codes[1].long()].T)
+
+
+def test_bfloat16_keeps_its_range(build, device):
+    a, b = whole((64, 16), "bfloat16") * 2.0**40, whole((16, 16), "bfloat16", seed=1) * 2.0**-30
+    out = poisoned((64, 16), "float32", device)
+    build(product(64, 16, 16, ("bfloat16",) * 2, "float32"))(guarded(a, device), guarded(b, device), out)
+    assert_exact(out, a.double() @ b.double())
+
+
+def test_float32_in_full_when_tf32_is_off(build, device):
+    a, b = whole((64, 16), "float32", 30_000), whole((16, 16), "float32", seed=1)
+    out = poisoned((64, 16), "float32", device)
+    kernel = build(product(64, 16, 16, ("float32",) * 2, "float32"), pass_configs={"tilecore.tf32": False})
+    kernel(guarded(a, device), guarded(b, device), out)
+    assert_exact(out, a.double() @ b.double())
+
+
+def test_slices_of_tiles_and_a_run_time_clear(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "float16"), b: T.Tensor((64, 96), "float16"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((2, 64, 64), "float16"), T.alloc_shared((64, 96), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.copy(a, left)
+            T.copy(b, right)
+            T.fill(acc, 5)
+            for half in T.serial(2):
+                T.gemm(left[half, :, 32:64], right[half * 32 : half * 32 + 32, 32:96], acc, clear_accum=half == 0)
+            T.gemm(left[0, :, 3:19], right[5:21, 1:33], acc[:, 16:48])
+            T.copy(acc, out)
+
+    a, b, out = whole((2, 64, 64), "float16"), whole((64, 96), "float16", seed=1), poisoned((64, 64), "float32", device)
+    build(kernel)(guarded(a, device), guarded(b, device), out)
+    expected = torch.cat(list(a[:, :, 32:]), 1).double() @ b[:, 32:].double()
+    expected[:, 16:48] += a[0, :, 3:19].double() @ b[5:21, 1:33].double()
+    assert_exact(out, expected)
+
+
+@smoke
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_an_accumulator_feeds_the_next_product(build, device, dtype):
+    @T.prim_func
+    def kernel(a: T.Tensor((128, 32), dtype), b: T.Tensor((32, 32), dtype), out: T.Tensor((128, 32))):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((128, 32), dtype), T.alloc_shared((32, 32), dtype)
+            first, second = T.alloc_fragment((128, 32), "float32"), T.alloc_fragment((128, 32), "float32")
+            rounded = T.alloc_fragment((128, 32), dtype)
+            T.copy(a, left)
+            T.copy(b, right)
+            T.gemm(left, right, first, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(first, rounded)
+            T.gemm(rounded, right, second, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            for i, j in T.Parallel(128, 32):
+                out[i, j] = second[i, j] + rounded[i, j]
+
+    a, b, out = whole((128, 32), dtype), whole((32, 32), dtype, seed=1), poisoned((128, 32), "float32", device)
+    build(kernel)(guarded(a, device), guarded(b, device), out)
+    first = a.double() @ b.double()
+    assert_exact(out, first @ b.double().T + first)
+
+
+def test_real_numbers_are_summed_in_float32(build, device):
+    a, b = (torch.randn(shape, generator=torch.Generator().manual_seed(0)).half() for shape in ((64, 128), (128, 64)))
+    out = poisoned((64, 64), "float32", device)
+    build(product(64, 64, 128, ("float16",) * 2, "float32"))(guarded(a, device), guarded(b, device), out)
+    assert_close(out, a.double() @ b.double(), rtol=1e-4, atol=1e-4)

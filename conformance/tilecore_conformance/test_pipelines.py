@@ -1,0 +1,121 @@
+"""The number of stages, and whichever schedule a target has, never change a result."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+from .kernels import attention, check_attention, check_matmul, matmul
+
+smoke = pytest.mark.smoke
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        pytest.param((256, 384, 136), {"tile": (128, 128, 32)}, marks=smoke, id="pairs"),
+        pytest.param((300, 520, 72), {"tile": (128, 256, 32), "stages": 2}, id="ragged"),
+        pytest.param((130, 70, 100), {"tile": (64, 64, 32), "threads": 128, "stages": 4}, id="unaligned"),
+        pytest.param((130, 71, 33), {"tile": (64, 64, 32), "threads": 128}, id="odd"),
+        pytest.param((512, 200, 64), {"tile": (128, 64, 32), "threads": 128, "staged": False}, id="direct"),
+        pytest.param((256, 96, 96), {"tile": (64, 32, 32), "threads": 128, "stages": 1}, id="one stage"),
+        pytest.param((96, 96, 96), {"tile": (32, 32, 16), "threads": 64}, id="small"),
+    ],
+)
+def test_matmul(build, device, sizes, options):
+    check_matmul(build(matmul(*sizes, **options)), device, *sizes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [("float8_e4m3fn", "bfloat16"), ("int8", "int32"), ("float32", "float32")]
+)
+@pytest.mark.parametrize("staged", [False, True])
+def test_matmul_dtypes(build, device, dtype, out_dtype, staged):
+    program = matmul(200, 136, 160, dtype, (128, 64, 32), staged=staged, out_dtype=out_dtype)
+    check_matmul(build(program), device, 200, 136, 160, dtype, out_dtype)
+
+
+def test_matmul_with_dynamic_sizes(build, device):
+    kernel = build(matmul(*T.dynamic("M N K"), tile=(64, 64, 32), threads=128))
+    for sizes in (70, 200, 136), (1, 8, 8), (65, 66, 67), (64, 64, 0):
+        check_matmul(kernel, device, *sizes)
+
+
+@pytest.mark.parametrize(
+    ("length", "causal", "options"),
+    [
+        pytest.param(256, True, {}, marks=smoke),
+        (512, False, {}),
+        (200, False, {"tq": 64, "threads": 128}),
+        (330, True, {"tk": 128, "stages": 1}),
+        (384, True, {"tq": 192, "threads": 384}),
+    ],
+)
+def test_attention(build, device, length, causal, options):
+    check_attention(build(attention(2, length, 32, causal, **options)), device, 2, length, 32, causal)
+
+
+@pytest.mark.parametrize("stages", [0, 1, 2, 4])
+def test_a_tile_carried_from_pass_to_pass(build, device, stages):
+    @T.prim_func
+    def kernel(x: T.Tensor((6, 256), "int32"), out: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((256,), "int32"), T.alloc_fragment((256,), "int32")
+            T.copy(x[5, :], tile)
+            T.clear(acc)
+            for step in T.Pipelined(5, num_stages=stages):
+                for i in T.Parallel(256):
+                    acc[i] += (step + 1) * tile[255 - i]
+                if step != 2:
+                    T.copy(x[step, :], tile)
+            T.copy(acc, out)
+
+    x, out = whole((6, 256), "int32", 1000), poisoned(256, "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, sum((step + 1) * x[row].flip(0) for step, row in enumerate([5, 0, 1, 1, 3])))
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_conditional_copies_in_nested_loops_with_run_time_trips(build, device, stages):
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((8, 16, 32), "int32"), rows: T.Tensor(6, "int32"), out: T.Tensor((2, 32, 16), "int32"), n: T.int32
+    ):
+        with T.Kernel(1, threads=128):
+            outer, inner = T.alloc_shared((16, 32), "int32"), T.alloc_shared((16, 32), "int32")
+            acc = T.alloc_fragment((32, 16), "int32")
+            for half in T.Pipelined(2, num_stages=2):
+                T.copy(x[6 + half, :, :], outer)
+                T.clear(acc)
+                for step in T.Pipelined(n, num_stages=stages):
+                    row = rows[step]
+                    if row >= 0:
+                        T.copy(x[row, :, :], inner)
+                        for i, j in T.Parallel(32, 16):
+                            acc[i, j] += inner[j, i] * outer[j, i]
+                T.copy(acc, out[half, :, :])
+
+    x, rows, compiled = whole((8, 16, 32), "int32", 100), torch.tensor([4, -1, 0, 2, -1, 5]).int(), build(kernel)
+    for n in range(7):
+        out = poisoned((2, 32, 16), "int32", device)
+        compiled(guarded(x, device), guarded(rows, device), out, n)
+        assert_exact(out, (x[rows[:n][rows[:n] >= 0].long()].sum(0) * x[6:]).mT)
+
+
+def test_a_loop_that_loads_what_it_has_stored(build, device):
+    @T.prim_func
+    def kernel(chain: T.Tensor((5, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((128,), "int32")
+            for step in T.Pipelined(4, num_stages=3):
+                T.copy(chain[step, :], tile)
+                for i in T.Parallel(128):
+                    chain[step + 1, i] = tile[127 - i] + i
+
+    expected = whole((5, 128), "int32", 1000)
+    chain = guarded(expected, device)
+    build(kernel)(chain)
+    for step in range(4):
+        expected[step + 1] = expected[step].flip(0) + torch.arange(128)
+    assert_exact(chain, expected)

@@ -1,0 +1,151 @@
+"""Reshapes, views of another width, 4-bit elements, and layouts that the program gives."""
+
+import pytest
+import torch
+
+import tilecore
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+ALLOCATE = {"shared": T.alloc_shared, "fragment": T.alloc_fragment}
+
+
+@pytest.mark.parametrize("scope", ALLOCATE)
+@pytest.mark.parametrize("shape", [pytest.param((48, 32), marks=pytest.mark.smoke), (1536,), (3, 2, 256), (96, 16)])
+def test_a_reshape_is_an_alias_in_row_major_order(build, device, scope, shape):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 96), "int32"), extra: T.Tensor(shape, "int32"), out: T.Tensor((16, 96), "int32")):
+        with T.Kernel(1, threads=128):
+            tile = ALLOCATE[scope]((16, 96), "int32")
+            other = T.reshape(tile, shape)
+            T.copy(x, tile)
+            for place in T.Parallel(*shape):
+                other[place] += extra[place]
+            T.copy(tile, out)
+
+    x, extra, out = whole((16, 96), "int32", 999), whole(shape, "int32", 999, 1), poisoned((16, 96), "int32", device)
+    build(kernel)(guarded(x, device), guarded(extra, device), out)
+    assert_exact(out, x + extra.view(16, 96))
+
+
+@pytest.mark.parametrize("shape", [(128, 24), (32, 96), (96, 32)])
+def test_a_reshaped_accumulator(build, device, shape):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 16), "float16"), b: T.Tensor((16, 48), "float16"), out: T.Tensor(shape[:1])):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16, 48), "float16")
+            acc, peaks = T.alloc_fragment((64, 48), "float32"), T.alloc_fragment(shape[:1], "float32")
+            T.copy(a, left)
+            T.copy(b, right)
+            T.gemm(left, right, acc, clear_accum=True)
+            T.reduce_absmax(T.reshape(acc, shape), peaks, dim=1)
+            T.copy(peaks, out)
+
+    a, b, out = whole((64, 16), "float16"), whole((16, 48), "float16", seed=1), poisoned(shape[0], "float32", device)
+    build(kernel)(guarded(a, device), guarded(b, device), out)
+    assert_exact(out, (a.double() @ b.double()).view(shape).abs().amax(1))
+
+
+@pytest.mark.parametrize("scope", ALLOCATE)
+@pytest.mark.parametrize(("dtype", "columns"), [("uint8", 128), ("int32", 32), ("int64", 16)])
+def test_another_width_of_a_pipelined_tile(build, device, scope, dtype, columns):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 32, 64), "int16"), out: T.Tensor((3, 32, columns), dtype)):
+        with T.Kernel(1, threads=128):
+            tile = ALLOCATE[scope]((32, 64), "int16")
+            bits = T.view(tile, (32, columns), dtype)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(x[step, :, :], tile)
+                for i, j in T.Parallel(32, columns):
+                    out[step, i, j] = bits[31 - i, j]
+
+    x, out = whole((3, 32, 64), "int16", 30_000), poisoned((3, 32, columns), dtype, device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.view(out.dtype).flip(1))
+
+
+def test_a_view_of_a_tensor(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 12)), out: T.Tensor((4, 48), "int16")):
+        with T.Kernel(1, threads=64):
+            T.copy(T.view(x, (4, 48), "int16"), out)
+
+    x, out = whole((8, 12), "float32", 10_000), poisoned((4, 48), "int16", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.view(torch.int16).view(4, 48))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", pytest.param("float4_e2m1fn", marks=pytest.mark.smoke)])
+def test_neighbouring_nibbles_stored_by_different_threads(build, device, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((30, 16)), out: T.Tensor((16, 15), "uint8")):
+        with T.Kernel(1, threads=128):
+            values, tile = T.alloc_fragment((30, 16), "float32"), T.alloc_shared((16, 30), dtype)
+            T.copy(x, values)
+            for i, j in T.Parallel(30, 16):
+                tile[j, i] = T.cast(values[i, j], dtype)
+            T.copy(T.view(tile, (16, 15), "uint8"), out)
+
+    halves = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    values = {"int4": [*range(8), *range(-8, 0)], "uint4": range(16)}.get(dtype, [*halves, *(-1.0 * x for x in halves)])
+    codes, out = whole((16, 30), "uint8", 15), poisoned((16, 15), "uint8", device)
+    build(kernel)(guarded(torch.tensor(values).float()[codes.T.long()], device), out)
+    assert_exact(out, codes[:, ::2] | codes[:, 1::2] << 4)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda tile: T.Layout((24, 32), lambda i, j: [j, i]),
+        lambda tile: T.Layout((24, 32), lambda i, j: [i * 33 + j]),
+        lambda tile: T.Layout((24, 32), lambda i, j: [i, j ^ i]),
+        tilecore.layout.make_swizzled_layout,
+    ],
+    ids=["transposed", "padded", "xor", "swizzled"],
+)
+def test_a_shared_layout_changes_no_value(build, device, layout):
+    @T.prim_func
+    def kernel(x: T.Tensor((24, 32)), out: T.Tensor((32, 24))):
+        with T.Kernel(1, threads=96):
+            tile = T.alloc_shared((24, 32), "float32")
+            T.annotate_layout({tile: layout(tile)})
+            T.copy(x, tile)
+            for i, j in T.Parallel(32, 24):
+                out[i, j] = tile[j, i]
+
+    x, out = whole((24, 32), "float32", 999), poisoned((32, 24), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.T)
+
+
+@pytest.mark.parametrize(
+    "holder", [lambda i, j: i * 4 + j // 4, lambda i, j: j % 8 * 8 + i % 8, lambda i, j: (i * 7 + j * 3) % 64]
+)
+@pytest.mark.parametrize("on_a_view", [False, True])
+def test_a_fragment_layout_changes_no_value(build, device, holder, on_a_view):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 16)), out: T.Tensor((16,))):
+        with T.Kernel(1, threads=64):
+            values = T.alloc_fragment((256,) if on_a_view else (16, 16), "float32")
+            square, sums = T.reshape(values, (16, 16)) if on_a_view else values, T.alloc_fragment((16,), "float32")
+            T.annotate_layout({square: T.Fragment((16, 16), forward_thread_fn=holder)})
+            T.copy(x, square)
+            T.reduce_sum(square, sums, dim=0)
+            T.copy(sums, out)
+
+    x, out = whole((16, 16), "float32", 999), poisoned(16, "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.sum(0))
+
+
+def test_a_layout_on_a_tensor_moves_its_elements(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 24)), out: T.Tensor((16, 24))):
+        with T.Kernel(1, threads=64):
+            T.annotate_layout({out: T.Layout((16, 24), lambda i, j: [j // 8, i, j % 8])})
+            T.copy(x, out)
+
+    x, out = whole((16, 24), "float32", 999), poisoned((16, 24), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.view(16, 3, 8).transpose(0, 1).reshape(16, 24))

@@ -1,0 +1,140 @@
+"""The instructions of Turing and Ampere: for each, its PTX and its model for the emulator.
+
+Each is a function from an `ir.Call`'s constants to a definition. Its docstring gives the call's arguments.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from tilecore import ir
+from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_common.helpers import READ_WORDS, SHARED_ADDRESS, WRITE_WORDS, emulator_type
+
+_define = DeviceFunction.define
+
+_PTX_TYPES = {
+    "float16": "f16", "bfloat16": "bf16", "float32": "tf32", "float64": "f64", "int8": "s8", "uint8": "u8",
+    "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
+}  # fmt: skip
+_SUMS = {"float32": ("f32", "float", "f"), "int32": ("s32", "int", "r"), "float64": ("f64", "double", "d")}
+
+_MMA_MODEL = DeviceFunction(
+    "mma_model",
+    "",
+    """
+template <int M, int K, class Element, emu::Type A, emu::Type B, class Sum>
+static void mma_model(Address sums, Address left, Address right) {
+  struct Lane { Element a[M * K / 32], b[K / 4]; Sum c[M / 4]; } mine;
+  emu::read(mine.a, left, sizeof mine.a), emu::read(mine.b, right, sizeof mine.b);
+  emu::read(mine.c, sums, sizeof mine.c);
+  emu::collective("mma", 32, mine, [](Lane* const* lanes) {
+    if (!lanes[31]) emu::fail("mma needs a whole warp");
+    const int e = sizeof(Element) < 4 ? 4 / sizeof(Element) : 1, bands = M / 8;
+    double a[M * K], b[8 * K], c[M * 8] = {};
+    for (int l = 0; l < 32; ++l) {
+      const int g = l / 4, t = l % 4;
+      for (int i = 0; i < M * K / 32; ++i)
+        a[(g + 8 * (i / e % bands)) * K + e * t + i % e + 4 * e * (i / e / bands)] = emu::decode(A, lanes[l]->a[i]);
+      for (int i = 0; i < K / 4; ++i) b[g * K + e * t + i % e + 4 * e * (i / e)] = emu::decode(B, lanes[l]->b[i]);
+    }
+    emu::multiply(M, 8, K, a, b, c);
+    for (int l = 0; l < 32; ++l)
+      for (int i = 0; i < M / 4; ++i) lanes[l]->c[i] += (Sum)c[(l / 4 + 8 * (i / 2)) * 8 + 2 * (l % 4) + i % 2];
+  });
+  emu::write(sums, mine.c, sizeof mine.c);
+}
+""",
+)
+
+
+@cache
+def mma_sync(m: int, k: int, a: str, b: str, sums: str) -> DeviceFunction:
+    """(Refs to this lane's local elements of the sums, of A and of B) an m x 8 x k product"""
+    bits, (sum_name, sum_type, sum_kind) = ir.dtype(a).bits, _SUMS[sums]
+    word, kind = ("double", "d") if bits == 64 else ("unsigned", "r")
+    a_bytes, b_bytes = m * k * bits // 256, k * bits // 32
+    counts = {"d": m // 4, "a": a_bytes * 8 // max(bits, 32), "b": b_bytes * 8 // max(bits, 32)}
+    numbers = iter(range(sum(counts.values())))
+    d, left, right = ("{" + ", ".join(f"%{next(numbers)}" for _ in range(count)) + "}" for count in counts.values())
+    types = f"{sum_name}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
+    element = {8: "char", 16: "short", 32: "int", 64: "long long"}[bits]
+    modelled = ", ".join(emulator_type("tfloat32" if dtype == "float32" else dtype) for dtype in (a, b))
+    return _define(
+        f"void mma_m{m}n8k{k}_{types.replace('.', '_')}(Address sums, Address left, Address right)",
+        f"""
+        {word} a[{counts["a"]}], b[{counts["b"]}];
+        read_words<{a_bytes}>((unsigned*)a, left), read_words<{b_bytes}>((unsigned*)b, right);
+        {sum_type}* d = ({sum_type}*)sums;
+        asm volatile("mma.sync.aligned.m{m}n8k{k}.row.col.{types}.{sum_name} {d}, {left}, {right}, {d};"
+          : {", ".join(f'"+{sum_kind}"(d[{i}])' for i in range(counts["d"]))}
+          : {", ".join(f'"{kind}"({name}[{i}])' for name in "ab" for i in range(counts[name]))});
+        """,
+        f"mma_model<{m}, {k}, unsigned {element}, {modelled}, {sum_type}>(sums, left, right);",
+        [READ_WORDS, _MMA_MODEL],
+    )
+
+
+def ldmatrix(matrices: int, transposed: bool) -> DeviceFunction:
+    """(Ref to a local word for each matrix, the row in shared memory that this lane names)
+
+    Lane 8j + r names row r of matrix j. Lane l gets, of each matrix, the 16-bit columns 2(l % 4) and the next of row
+    l / 4; or, transposed, those rows of that column.
+    """
+    holder, column = ("2 * (l % 4) + half", "l / 4") if transposed else ("l / 4", "2 * (l % 4) + half")
+    places, form = ", ".join(f"%{j}" for j in range(matrices)), f"x{matrices}{'.trans' * transposed}"
+    return _define(
+        f"void ldmatrix_x{matrices}{'_transposed' * transposed}(Address to, Address from)",
+        f"""
+        unsigned words[{matrices}];
+        asm volatile("ldmatrix.sync.aligned.m8n8.{form}.shared.b16 {{{places}}}, [%{matrices}];"
+          : {", ".join(f'"=r"(words[{j}])' for j in range(matrices))} : "r"(shared_address(from)) : "memory");
+        write_words<{4 * matrices}>(to, 0, words);
+        """,
+        f"""
+        struct Lane {{ unsigned short row[8], held[{matrices}][2]; }} mine;
+        if (emu::lane() < {8 * matrices}) emu::read(mine.row, from, 16, 16);
+        emu::collective("ldmatrix", 32, mine, [](Lane* const* lanes) {{
+          if (!lanes[31]) emu::fail("ldmatrix needs a whole warp");
+          for (int l = 0; l < 32; ++l)
+            for (int j = 0; j < {matrices}; ++j)
+              for (int half = 0; half < 2; ++half) lanes[l]->held[j][half] = lanes[8 * j + {holder}]->row[{column}];
+        }});
+        emu::write(to, mine.held, sizeof mine.held);
+        """,
+        [WRITE_WORDS, SHARED_ADDRESS],
+    )
+
+
+def copy_async(size: int) -> DeviceFunction:
+    """(shared, global, whether the source exists) starts a copy of 4, 8 or 16 bytes, or of zeros"""
+    return _define(
+        f"void copy_async_{size}(Address to, Address from, bool exists)",
+        f"""
+        asm volatile("cp.async.{"cg" if size == 16 else "ca"}.shared.global.L2::128B [%0], [%1], {size}, %2;"
+          :: "r"(shared_address(to)), "l"(from), "r"(exists ? {size} : 0) : "memory");
+        """,
+        f"""
+        const emu::Operation copy = emu::start("cp.async");
+        char data[{size}] = {{}};
+        if (exists) emu::read(data, from, {size}, {size}, copy);
+        emu::write(to, data, {size}, {size}, copy);
+        emu::enqueue("cp.async", copy);
+        """,
+        [SHARED_ADDRESS],
+    )
+
+
+def copy_async_commit() -> DeviceFunction:
+    """() closes a group of this thread's copies"""
+    device = 'asm volatile("cp.async.commit_group;" ::: "memory");'
+    return _define("void copy_async_commit()", device, 'emu::commit("cp.async");')
+
+
+def copy_async_wait(pending: int) -> DeviceFunction:
+    """() waits for all groups but the newest `pending`"""
+    device = f'asm volatile("cp.async.wait_group {pending};" ::: "memory");'
+    return _define(f"void copy_async_wait_{pending}()", device, f'emu::wait("cp.async", {pending});')
+
+
+BY_NAME = {define.__name__: define for define in (mma_sync, ldmatrix, copy_async, copy_async_commit, copy_async_wait)}

@@ -1,0 +1,71 @@
+"""The table of `mma.sync` instructions, and `ldmatrix`, which fetches their operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline, Digit, Layout, aligned_run, call, digits_of, ref, repeat, vector_widths
+from tilecore_cuda_common.warp_product import WARP, Fetch, Instruction, WarpProduct
+
+_FP8, _INT8 = ("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")
+# The feature, the dtypes that A and B may each have, the sums, M, K, and cycles. N is 8.
+_TABLE = (
+    ("mma.m16n8k16", ("float16",), "float32", 16, 16, 8),
+    ("mma.m16n8k16", ("bfloat16",), "float32", 16, 16, 8),
+    ("mma.m16n8k8", ("float16",), "float32", 16, 8, 5),
+    ("mma.m16n8k16", ("bfloat16",), "float32", 16, 8, 5),
+    ("tf32", ("float32",), "float32", 16, 8, 8),
+    ("mma.m16n8k16", _INT8, "int32", 16, 32, 8),
+    ("mma.m16n8k8", _INT8, "int32", 8, 16, 3),
+    ("mma.fp8", _FP8, "float32", 16, 32, 8),
+    ("mma.m16n8k16", ("float64",), "float64", 8, 4, 4),
+)
+
+
+def _lanes(rows: int, columns: int, run: int) -> Layout:
+    """Lane l holds `run` columns from run * (l % 4) on, in row l / 4; then the same 8 rows down; then further right."""
+    slot = [Digit(run, 1, 1), Digit(rows // 8, 0, 8), Digit(columns // (4 * run), 1, 4 * run)]
+    return Layout((rows, columns), [Digit(4, 1, run), Digit(8, 0, 1)], slot)
+
+
+def _instructions(gemm: ir.Gemm, a: str, b: str, context: Context) -> list[Instruction] | Decline:
+    if a == "float32" and not (context.options.tf32 or gemm.asks_tf32):
+        return Decline("TF32 is turned off")
+    run = max(1, 32 // ir.dtype(a).bits)
+    return [
+        Instruction(
+            "mma_sync", (m, k, a, b, sums), (a, b, sums), _lanes(m, k, run), _lanes(8, k, run), _lanes(m, 8, 2), cycles
+        )
+        for feature, dtypes, sums, m, k, cycles in _TABLE
+        if feature in context.target.features and a in dtypes and b in dtypes
+    ]
+
+
+def _load_matrices(fetch: Fetch, context: Context) -> ir.Body | None:
+    """Each register of an operand is one 8-row matrix of 16-byte rows, in just the way that ldmatrix deals them out."""
+    tile, layout = fetch.region.buffer, fetch.layout
+    bits = tile.dtype.bits
+    if tile.dtype != fetch.held.dtype or bits > 32 or not (fetch.k_major or bits == 16):
+        return None
+    if fetch.region.axes[-1] != len(tile.shape) - 1 or tile.shape[-1] * bits % 128:
+        return None
+    if not context.options.allows("ldmatrix") or not aligned_run(
+        tile, fetch.region.origin, 128 // bits, context.known, context
+    ):
+        return None
+    run, thread = 32 // bits, context.thread
+    matrices = vector_widths(layout.slots // run, 4)[0]
+
+    def load(group: Any) -> list[ir.Stmt]:
+        # Matrix j starts at the element that lane 0 has in its register j.
+        slot = (group * matrices + thread // 8 % matrices) * run
+        place = list(fetch.indices(thread // WARP * WARP, digits_of(layout.slot, slot)))
+        place[fetch.region.axes[0]] += thread % 8
+        to = ref(fetch.held, [group * matrices * run], "w")
+        return [call("ldmatrix", to, ref(tile, place, "r"), constants=[matrices, not fetch.k_major])]
+
+    return repeat("group", layout.slots // run // matrices, load)
+
+
+MMA = WarpProduct("mma", _instructions, _load_matrices)
