@@ -126,7 +126,7 @@ def _pipelined(loop: ir.For, issues: dict[Stream, ir.Body], context: Context) ->
             for stream, issue in issues.items()
         }
         body = (*when([ir.as_expr(index < loop.extent)], in_pass(loop, index, loads)), _COMMIT)
-        return ir.Block(f"start loading {names}", body, acquires=ordered, location=loop.location)
+        return ir.Block(f"start loading {names}", body, orders=ordered, location=loop.location)
 
     def reading(body: ir.Body) -> list[ir.Stmt]:
         result = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
 
 from tilecore import ir
@@ -40,12 +41,21 @@ class TileWalk:
         halved = (self.paired_axis, self.uneven_axis)
         return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
 
+    def _workers(self) -> ir.Expr:
+        most, units = self.resident // self.cluster, ir.make("max", math.prod(self._units()), 1)
+        if not os.environ.get("K_EVEN"):
+            return ir.make("min", most, units)
+        waves = (units + most - 1) // most
+        return (units + waves - 1) // waves
+
     def around(self, body: ir.Body) -> ir.Body:
         kernel, units, turn = self.kernel, self._units(), ir.var("turn")
-        workers, worker = self.resident // self.cluster, self.block // self.cluster
+        workers, worker = self._workers(), self.block // self.cluster
         tiles_a_unit = 1 if self.uneven_axis is None else 2
         number = ir.var("unit")
         panel = kernel.panel
+        if panel and "K_PANEL" in os.environ:
+            panel = (int(os.environ["K_PANEL"]), panel[1])
         if panel and self.paired_axis == (1 if panel[1] == "row" else 0):
             panel = (max(panel[0] // 2, 1), panel[1])
         plane = units[0] * units[1]
@@ -64,7 +74,7 @@ class TileWalk:
         return (ir.For(turn, turns, (*bindings, *body), "rolled"),)
 
     def launched(self, kernel: ir.Kernel) -> ir.Kernel:
-        blocks = ir.make("min", self.resident, math.prod(self._units()) * self.cluster)
+        blocks = ir.make("min", self._workers(), math.prod(self._units())) * self.cluster
         return replace(
             kernel,
             grid=(blocks, ir.const(1), ir.const(1)),

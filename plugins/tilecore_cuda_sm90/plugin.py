@@ -12,6 +12,7 @@ from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
 from .registers import UniformDescriptors
+from .roles import Turns
 from .specialize import WarpSpecialization
 from .stmatrix import Stmatrix
 from .tma import TmaStore
@@ -44,4 +45,4 @@ def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
 
 @hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [WarpSpecialization(), UniformDescriptors()] if "tma" in target.features else []
+    return [WarpSpecialization(), Turns(), UniformDescriptors()] if "tma" in target.features else []

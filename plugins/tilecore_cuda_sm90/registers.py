@@ -19,6 +19,7 @@ class RegisterPlan:
     producer_threads: int
     consumer_registers: int
     producer_registers: int | None = None  # None where nothing is handed over
+    is_alone: bool = False  # no second block would fit the processor
 
     @classmethod
     def of(cls, kernel: ir.Kernel, shared_bytes: int, context: Context) -> RegisterPlan:
@@ -33,11 +34,11 @@ class RegisterPlan:
                 or kernel.threads % WARPGROUP
                 or not context.options.allows("setmaxnreg")
             ):
-                return cls(1, 32, even_share)
+                return cls(1, 32, even_share, None, blocks == 1)
             for producer in (40, 24):
                 consumer = min((even_share * threads - producer * WARPGROUP) // kernel.threads // 8 * 8, 240)
                 if consumer >= needed + (40 if producer == 40 else 16) or (blocks, producer) == (1, 24):
-                    return cls(blocks, WARPGROUP, consumer, producer)
+                    return cls(blocks, WARPGROUP, consumer, producer, blocks == 1)
         raise AssertionError("one block always fits")
 
     @property

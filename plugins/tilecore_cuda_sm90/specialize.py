@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, Stream, call, find_streams, replay, rewrite_knowing, when
+from tilecore.plugin import Context, Decline, Stream, call, find_streams, replay, rewrite_knowing
 
+from .epilogue import FINISH, plan_warp_stores
 from .persistent import TileWalk, why_not_persistent
 from .registers import RegisterPlan
 from .ring import Ring
+from .roles import CONSUMERS, by_one_lane
 from .tma import Transfer, plan_transfer
 from .wgmma import is_wgmma
+
+_RESERVED_BYTES = 2048  # for barriers, padding, and the scratch of reductions
 
 
 class WarpSpecialization:
@@ -58,11 +63,31 @@ def _plan_transfers(
     return plans
 
 
-def _rings(streams: Sequence[Stream], context: Context) -> list[Ring]:
+def _grouped(streams: Sequence[Stream]) -> list[list[Stream]]:
+    """The streams that can share a ring."""
     groups: dict[tuple[ir.Stmt, ir.Stmt], list[Stream]] = {}
     for stream in streams:
         groups.setdefault((stream.readers[0], stream.readers[-1]), []).append(stream)
-    return [Ring(group, group[0].loop.stages if group[0].loop else 1, context) for group in groups.values()]
+    return list(groups.values())
+
+
+def _stages(group: Sequence[Stream]) -> int:
+    return group[0].loop.stages if group[0].loop else 1
+
+
+def _bytes_of(tiles: Iterable[ir.Buffer], context: Context) -> int:
+    return sum(context.shared_layout(tile).bytes for tile in tiles)
+
+
+def _deepened(rings: Sequence[Ring], free_bytes: int, context: Context) -> list[Ring]:
+    """Shared memory that no other block could use goes to further stages, which hide more of the loads' latency."""
+    versions, free_bytes = {ring: ring.versions for ring in rings}, free_bytes - _RESERVED_BYTES
+    once_a_tile = [ring for ring in rings if not ring.streams[0].loop]  # the next tile's can then come early
+    for group in (once_a_tile, *[[ring for ring in rings if ring.versions > 1]] * int(os.environ.get("K_EXTRA", 2))):
+        if (size := sum(_bytes_of(ring.tiles, context) // ring.versions for ring in group)) <= free_bytes:
+            free_bytes -= size
+            versions |= {ring: versions[ring] + 1 for ring in group}
+    return [Ring(ring.streams, count, context) for ring, count in versions.items()]
 
 
 def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
@@ -119,12 +144,14 @@ def _bound(kernel: ir.Kernel) -> set[ir.Var]:
     return {stmt.var for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Let)}
 
 
-def _consumer(body: ir.Body, rings: Sequence[Ring]) -> ir.Body:
+def _consumer(body: ir.Body, rings: Sequence[Ring], instead: Mapping[ir.Stmt, ir.Body]) -> ir.Body:
     copies = {stream.copy for ring in rings for stream in ring.streams}
     result: list[ir.Stmt] = []
     for stmt in body:
-        if stmt not in copies:
-            new = ir.map_bodies(stmt, lambda inner: _consumer(inner, rings))
+        if stmt in instead:
+            result += instead[stmt]
+        elif stmt not in copies:
+            new = ir.map_bodies(stmt, lambda inner: _consumer(inner, rings, instead))
             for ring in rings:
                 new = ring.reading(stmt, new)
             result += [ring.acquire() for ring in rings if ring.first_reader is stmt]
@@ -132,12 +159,29 @@ def _consumer(body: ir.Body, rings: Sequence[Ring]) -> ir.Body:
     return tuple(result)
 
 
+def _rolled(body: ir.Body) -> ir.Body:
+    """The producer has time to spare, and few registers."""
+    inner = (ir.map_bodies(stmt, _rolled) if not isinstance(stmt, ir.Block) else stmt for stmt in body)
+    return tuple(replace(stmt, kind="rolled") if isinstance(stmt, ir.For) else stmt for stmt in inner)
+
+
 def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: Context) -> ir.Kernel:
-    rings = _rings(list(transfers), context)
+    rings = [Ring(group, _stages(group), context) for group in _grouped(list(transfers))]
     walk, common = _tile_walk(kernel, rings, context)
     transfers |= common
-    for transfer in transfers.values():
+    stores = plan_warp_stores(kernel, context) if walk and context.options.allows("warp_stores") else {}
+    instead = {copy: (store.lower(context),) if store else () for copy, store in stores.items()}
+    maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
+    for transfer in maps:
         transfer.rely_on_premises(context)
+    for store in filter(None, stores.values()):
+        context.note("copy", f"each warp stores its own rows of {store.copy.src.buffer.name} by TMA", store.copy.location)
+
+    tiles = {each.root for each in ir.buffers_in(_consumer(kernel.body, rings, instead)) if each.scope == "shared"}
+    plan = RegisterPlan.of(kernel, _bytes_of(tiles, context), context)
+    context.spare_registers = plan.consumer_registers - 56
+    if walk and plan.is_alone and context.options.allows("deepen"):
+        rings = _deepened(rings, context.target.shared_bytes - _bytes_of(tiles, context), context)
     for ring in rings:
         ring.blocks = 2 if common.keys() & ring.streams else 1
         context.note(
@@ -152,32 +196,32 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
             ring.fill([transfers[s] for s in ring.streams], [s in common for s in ring.streams], rank) for ring in due
         ]
 
-    producer, consumer = replay(kernel.body, loads_before), _consumer(kernel.body, rings)
+    producer, consumer = replay(kernel.body, loads_before), _consumer(kernel.body, rings, instead)
+    producer = _rolled(producer)
     if walk:
         producer, consumer = walk.around(producer), walk.around(consumer)
 
-    tiles = {buffer.root for buffer in ir.buffers_in(consumer) if buffer.scope == "shared"}
-    plan = RegisterPlan.of(kernel, sum(context.shared_layout(tile).bytes for tile in tiles), context)
-    context.spare_registers = plan.consumer_registers - 56
-    thread, users = kernel.thread_var, kernel.threads
-    is_producer = [ir.make("eq", thread, users)]
-    setup = [
-        *(call("tma_prefetch_map", transfer.map) for transfer in transfers.values()),
-        *(stmt for ring in rings for stmt in ring.initialise_barriers()),
-        call("mbarrier_init_fence"),
-    ]
+    users = kernel.threads
+    prefetches = [call("tma_prefetch_map", transfer.map) for transfer in maps]
+    barriers = [*(stmt for ring in rings for stmt in ring.initialise_barriers()), call("mbarrier_init_fence")]
     starts = [stmt for ring in rings for stmt in ring.start_producer()]
     everyone = [call("cluster_sync")] if common else [ir.Barrier()]
     body = (
-        ir.Block("set up the barriers", when(is_producer, setup)),
+        ir.Role("set up the barriers", 0, 32, by_one_lane(barriers)),
+        ir.Role("fetch the tensor maps", users, 32, by_one_lane(prefetches)),
         *everyone,
         ir.Role(
             "producer",
             users,
             plan.producer_threads,
-            (*plan.shrink, ir.Block("", when(is_producer, (*starts, *producer)))),
+            (*plan.shrink, ir.Role("its first warp", users, 32, by_one_lane((*starts, *producer)))),
         ),
-        ir.Role("consumers", 0, users, (*plan.grow, *(s for ring in rings for s in ring.start_consumer()), *consumer)),
+        ir.Role(
+            CONSUMERS,
+            0,
+            users,
+            (*plan.grow, *(s for ring in rings for s in ring.start_consumer()), *consumer, *[FINISH] * bool(stores)),
+        ),
         *(everyone if common else ()),  # a block must outlive its peer's signals to it
     )
     kernel = replace(kernel, body=body, threads=users + plan.producer_threads, min_blocks=plan.blocks)

@@ -248,8 +248,9 @@ class Block(Stmt):
     fence: Call | None = None
     acquires: tuple[
         Buffer, ...
-    ] = ()  # it moves on to the next version of these tiles, and has its own order with their readers
+    ] = ()  # it waits until another role has filled the next version of these tiles
     releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
+    orders: tuple[Buffer, ...] = ()  # whoever made it has seen to the order of its accesses to these roots
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,8 @@ from .stmt import Atomic, Body, Call, For, Let, Parallel, Stmt
 S = TypeVar("S", bound=Stmt)
 
 _BODY_FIELDS = ("body", "then", "otherwise")
-_NO_OPERAND_FIELDS = (*_BODY_FIELDS, "location", "var", "vars", "result", "constants", "hints", "layout", "offer")
+_DESCRIPTIVE_FIELDS = ("location", "constants", "hints", "layout", "offer", "orders")
+_NO_OPERAND_FIELDS = (*_BODY_FIELDS, *_DESCRIPTIVE_FIELDS, "var", "vars", "result")
 
 
 @cache

@@ -72,6 +72,7 @@ def _ever_thriftier(context: Context) -> Iterator[Context]:
         return tuple(replace(s, stages=min(s.stages, most)) if isinstance(s, ir.For) else s for s in inner)
 
     yield context
+    yield attempt("loops have no more stages than they ask for", "deepen", "warp_stores")
     stages = max((stmt.stages for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.For)), default=0)
     for most in range(min(stages, 8), 0, -1):
         source = replace(context.source, body=capped(context.source.body, most))

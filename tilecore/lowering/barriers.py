@@ -37,9 +37,9 @@ class _Placer:
         self._self_ordered = {
             access
             for stmt in ir.walk(kernel.body)
-            if isinstance(stmt, ir.Block) and stmt.acquires
+            if isinstance(stmt, ir.Block) and stmt.orders
             for access in ir.accesses([stmt])
-            if access.buffer.root in stmt.acquires
+            if access.buffer.root in stmt.orders
         }
         self._footprints: dict[ir.Stmt, list[Footprint]] = {}
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}

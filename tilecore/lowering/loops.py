@@ -19,6 +19,7 @@ from ..layout.shared import unflatten
 from ..layout.sites import SerialLoops, Use, inside
 from .build import MOST_UNROLLED_SLOTS, over_digits, repeat, when
 from .context import Context
+from .masks import without_masks
 from .views import Place, redirect
 
 _MOST_UNROLLED_CHUNKS = 32
@@ -29,8 +30,16 @@ def lower_loop(loop: ir.Parallel, serial: SerialLoops, context: Context) -> ir.B
     layout = loop.layout
     if layout is None and loop.thread_map and all(isinstance(extent, int) for extent in loop.extents):
         layout = from_thread_map(loop.thread_map, tuple(map(int, loop.extents)))
-    fits = layout is not None and layout.threads <= context.threads
-    body = _by_layout(loop, layout, serial, context) if fits else _in_memory_order(loop, context)
+
+    def iterations(loop: ir.Parallel) -> ir.Body:
+        if layout is not None and layout.threads <= context.threads:
+            return _by_layout(loop, layout, serial, context)
+        return _in_memory_order(loop, context)
+
+    body = iterations(loop)
+    if context.options.allows("skip_masks") and (found := without_masks(loop, context.known)):
+        is_clear, plain = found
+        body = (ir.If(ir.make("not", is_clear), body, iterations(plain) if plain.body else ()),)
     line = f" at line {loop.location.line}" if loop.location else ""
     return ir.Block(loop.label or f"parallel loop{line}", body, location=loop.location)
 

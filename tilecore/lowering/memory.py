@@ -84,8 +84,8 @@ def plan_shared_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             )
         kernel = _evicted(kernel, movable[0], context)
         offsets, total = _allocate(kernel, context)
-    sizes = {tile: context.shared_layout(tile).stored_bytes for tile in offsets}
-    padded = {tile: size for tile, size in sizes.items() if size * 8 > tile.size * tile.dtype.bits}
+    stored = {tile: context.shared_layout(tile).stored_bytes for tile in offsets}
+    padded = {tile: size for tile, size in stored.items() if size * 8 > tile.size * tile.dtype.bits}
     return replace(kernel, offsets=offsets, padded=padded, shared_bytes=total)
 
 

@@ -101,6 +101,6 @@ def cluster_rank() -> DeviceFunction:
 
 
 def cluster_sync() -> DeviceFunction:
-    """() a barrier for all threads of the cluster that have not exited"""
-    device = 'asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");'
+    """() a barrier for all threads of the cluster that have not exited. It publishes only what was fenced before."""
+    device = 'asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");'
     return _define("void cluster_sync()", device, "emu::sync_cluster();")

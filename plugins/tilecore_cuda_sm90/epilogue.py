@@ -1,0 +1,140 @@
+"""Each warp stores its own rows of an accumulator, through a little shared memory and TMA.
+
+No barrier is needed, so one warpgroup can start its next tile while another stores; and the shared memory that a
+whole staged tile would take goes to the pipeline.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline, Digit, Layout, SharedLayout, call, digits_of, local, ref, repeat, when
+
+from .roles import by_one_lane
+from .tma import Transfer, plan_transfer
+from .wgmma import ASYNC_PROXY_FENCE
+
+_ROWS = 16  # of a piece, which is one TMA box
+
+
+@dataclass(frozen=True, eq=False)
+class WarpStore:
+    copy: ir.Copy  # from the fragment to the tensor
+    transfer: Transfer  # of the first piece
+    staging: ir.Buffer  # for each warp, the pieces that it can have under way
+    warps: int
+
+    @property
+    def columns(self) -> int:
+        return self.staging.static_shape[1]
+
+    def lower(self, context: Context) -> ir.Block:
+        layout, held = context.layouts[self.copy.src.buffer], context.registers(self.copy.src.buffer)
+        each, depth = _ROWS * self.columns // 32, self.staging.static_shape[0] // _ROWS // self.warps
+        warp, lane = ir.var("warp"), context.thread % 32
+
+        def piece(number: Any) -> ir.Body:
+            top = (warp * depth + number % depth) * _ROWS
+            corner = layout.coordinates(warp * 32, digits_of(layout.slot, number * each))
+            coordinates = [ir.cast(index, "int32") for index in reversed(self.copy.dst.at(corner))]
+            start = call(
+                "tma_store",
+                ref(self.staging, [top, 0], ""),
+                self.transfer.map,
+                *coordinates,
+                constants=[len(coordinates)],
+            )
+
+            def matrices(group: Any) -> list[ir.Stmt]:
+                packed = local(f"{held.name}_packed", self.staging.dtype, 8)
+                place = ref(self.staging, [top + lane % 16, group * 16 + lane // 16 * 8], "")
+                return [
+                    ir.Declare(packed),
+                    ir.Move(ref(packed, [0], "w"), ref(held, [number * each + group * 8], "r"), 8),
+                    call("stmatrix", place, ref(packed, [0], "r"), constants=[4, False]),
+                ]
+
+            def pairs(pair: Any) -> list[ir.Stmt]:
+                place = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
+                return [ir.Move(place, ref(held, [number * each + pair * 2], "r"), 2)]
+
+            by_matrices = self.staging.dtype.bits == 16 and self.columns % 16 == 0
+            return (
+                *by_one_lane([call("tma_store_wait", constants=[depth - 1, True])]),
+                call("sync_warp"),
+                *(repeat("group", each // 8, matrices) if by_matrices else repeat("pair", each // 2, pairs)),
+                ASYNC_PROXY_FENCE,
+                call("sync_warp"),
+                *by_one_lane([start, call("tma_store_commit")]),
+            )
+
+        body = (
+            call("warp_index", result=warp),
+            ir.Assume(ir.make("and", warp >= 0, warp < self.warps)),
+            *repeat("piece", layout.slots // each, piece),
+        )
+        takes_part = [context.thread < layout.threads] if layout.threads < context.threads else []
+        tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
+        return ir.Block(self.copy.label, when(takes_part, body), orders=(tensor,), location=self.copy.location)
+
+
+FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", constants=[0, True])]))
+
+
+def _columns_in_a_warp(layout: Layout) -> int:
+    """How many neighbouring columns of 16 rows each warp holds in consecutive slots, as tensor cores leave them."""
+    if len(layout.shape) != 2 or layout.replicas > 1 or layout.is_padded(0) or layout.is_padded(1):
+        return 0
+    lanes, slots = layout.thread[:2], layout.slot[:3]
+    if lanes != (Digit(4, 1, 2), Digit(8, 0, 1)) or slots[:2] != (Digit(2, 1, 1), Digit(2, 0, 8)):
+        return 0
+    return 8 * slots[2].size if len(slots) > 2 and (slots[2].axis, slots[2].stride) == (1, 8) else 8
+
+
+def _plan(copy: ir.Copy, context: Context) -> WarpStore | None:
+    fragment, tensor = copy.src.buffer, copy.dst.buffer
+    layout, bits = context.layouts[fragment], tensor.dtype.bits
+    columns = math.gcd(_columns_in_a_warp(layout) or 1, 1024 // bits)
+    if bits < 8 or columns < 8 or columns * bits < 256 or layout.slots > 256 or copy.src.shape != layout.shape:
+        return None
+    piece = ir.Buffer(fragment.name, (_ROWS, columns), tensor.dtype, "shared")
+    context.shared_layouts[piece] = SharedLayout.swizzled(piece)
+    transfer = plan_transfer(
+        replace(copy, src=ir.Region.whole(piece), dst=replace(copy.dst, shape=(_ROWS, columns))), context
+    )
+    if isinstance(transfer, Decline):
+        return None
+    # Two pieces take turns, which an odd number of them would upset from one tile to the next.
+    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, int(os.environ.get("K_DEPTH", 2)))
+    staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * _ROWS, columns))
+    context.shared_layouts[staging] = SharedLayout.swizzled(staging)
+    return WarpStore(copy, transfer, staging, warps)
+
+
+def plan_warp_stores(kernel: ir.Kernel, context: Context) -> dict[ir.Stmt, WarpStore | None]:
+    """Copies outside all loops that can be made in this way. None is for a copy to a staging tile, which can go."""
+    mentions = [access.buffer.root for access in ir.accesses(kernel.body)]
+    context.known = context.facts(kernel)
+    plans: dict[ir.Stmt, WarpStore | None] = {}
+    for before, copy in zip((None, *kernel.body), kernel.body, strict=False):
+        if (
+            not isinstance(copy, ir.Copy)
+            or copy.dst.buffer.scope != "global"
+            or mentions.count(copy.dst.buffer.root) > 1
+        ):
+            continue
+        tile = copy.src.buffer
+        is_staged = isinstance(before, ir.Copy) and before.dst.buffer is tile and mentions.count(tile.root) == 2
+        is_staged = is_staged and copy.src.is_whole and before.dst.is_whole and tile.dtype == copy.dst.buffer.dtype  # type: ignore[union-attr]
+        direct = replace(copy, src=before.src) if is_staged else copy  # type: ignore[union-attr]
+        if (
+            direct.src.buffer.scope == "fragment"
+            and direct.src.shape == copy.dst.shape
+            and (plan := _plan(direct, context))
+        ):
+            plans |= {copy: plan, **({before: None} if is_staged else {})}  # type: ignore[dict-item]
+    return plans

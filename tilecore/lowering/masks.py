@@ -1,0 +1,65 @@
+"""A mask, such as causal attention's, hides nothing in most tiles. One test for the whole tile lets those skip it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .. import ir
+
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+
+
+def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Parallel] | None:
+    """A condition under which no iteration selects a mask's constant, and what the loop then is."""
+    if not all(isinstance(extent, int) for extent in loop.extents):
+        return None
+    inner = {variable for stmt in ir.walk(loop.body) for variable in ir.defined_by(stmt)} | {facts.thread}
+    meanings: dict[ir.Var, ir.Expr] = {}
+    for stmt in loop.body:
+        if isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value):
+            meanings[stmt.var] = ir.substitute(stmt.value, meanings)
+    tests: list[ir.Expr] = []
+
+    def unmasked(expr: ir.Expr) -> ir.Expr:
+        children = ir.operands(expr)
+        if ir.op_of(expr) == "select":
+            condition = ir.substitute(children[0], meanings)
+            is_constant = [not ir.free_vars(side) and not ir.loads_in(side) for side in children[1:]]
+            if is_constant[0] != is_constant[1] and ir.is_index_arithmetic(condition):
+                test = None if ir.free_vars(condition) & inner else _throughout(condition, is_constant[1], loop, facts)
+                if test is not None and ir.value_of(test) != 0:
+                    tests.append(test)
+                    return unmasked(children[1 if is_constant[1] else 2])
+        return ir.with_operands(expr, [unmasked(child) for child in children])
+
+    if not any(ir.op_of(e) == "select" for s in loop.body for x in ir.exprs_of(s) for e in ir.subexpressions(x)):
+        return None
+    body = tuple(ir.map_operands(stmt, unmasked) for stmt in loop.body)
+    body = tuple(stmt for stmt in body if not _changes_nothing(stmt))
+    is_empty = all(isinstance(stmt, ir.Let) for stmt in body)
+    return (ir.all_of(tests), replace(loop, body=() if is_empty else body)) if tests else None
+
+
+def _changes_nothing(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Store) and ir.same(stmt.value, ir.load(stmt.buffer, stmt.indices))
+
+
+def _throughout(condition: ir.Expr, wanted: bool, loop: ir.Parallel, facts: ir.Facts) -> ir.Expr | None:
+    """A test, free of the loop's variables, that implies that the condition is `wanted` in every iteration."""
+    op, sides = ir.op_of(condition), ir.operands(condition)
+    if op == "not":
+        return _throughout(sides[0], not wanted, loop, facts)
+    if op == ("and" if wanted else "or"):
+        tests = [_throughout(side, wanted, loop, facts) for side in sides]
+        return None if any(test is None for test in tests) else ir.all_of(tests)
+    if op not in _OPPOSITES:
+        return None
+    # Where the difference is linear, one corner of the loop comes nearest to failing.
+    op, difference = op if wanted else _OPPOSITES[op], sides[0] - sides[1]
+    corner: dict[ir.Var, ir.Expr | int] = {}
+    for variable, extent in zip(loop.vars, loop.extents, strict=True):
+        slope = ir.value_of(facts.simplify(ir.substitute(difference, {variable: variable + 1}) - difference))
+        if slope is None:
+            return None
+        corner[variable] = extent - 1 if (slope > 0) == (op in ("lt", "le")) else 0
+    return facts.simplify(ir.make(op, *(ir.substitute(side, corner) for side in sides)))
