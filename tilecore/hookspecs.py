@@ -14,7 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from .backend import Backend
-    from .strategy import CopyStrategy, ProductStrategy, Schedule
+    from .strategy import CopyStrategy, ProductStrategy, Schedule, StorageSpace
     from .target import Target
 
 # A plugin sets `API_VERSION` to the version that it was written for, and may set `REQUIRES` to the names of the plugins
@@ -59,3 +59,8 @@ def tilecore_copy_strategies(target: Target) -> Sequence[CopyStrategy]:  # type:
 @hookspec
 def tilecore_schedules(target: Target) -> Sequence[Schedule]:  # type: ignore[empty-body]
     """Rewrites of a whole kernel, such as pipelining."""
+
+
+@hookspec
+def tilecore_storage_spaces(target: Target) -> Sequence[StorageSpace]:  # type: ignore[empty-body]
+    """Kinds of memory beside global, shared and registers, such as Blackwell's tensor memory."""

@@ -22,11 +22,11 @@ from .lowering.streams import Stream, find_streams, in_pass, in_version, replay,
 from .lowering.tile_order import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
 from .lowering.vectorize import aligned_run
-from .strategy import CopyOffer, CopyStrategy, Decline, Operand, ProductOffer, ProductStrategy, Schedule
+from .strategy import CopyOffer, CopyStrategy, Decline, Operand, ProductOffer, ProductStrategy, Schedule, StorageSpace
 
 __all__ = [
     "Context", "CopyOffer", "CopyStrategy", "Decline", "Digit", "Layout", "Operand", "ProductOffer", "ProductStrategy",
-    "Schedule", "SharedLayout", "Stream",
+    "Schedule", "SharedLayout", "StorageSpace", "Stream",
     "aligned_run", "call", "digits_of", "find_streams", "flatten", "in_bounds", "in_pass", "in_version", "local",
     "name_coordinates", "over_chunks", "over_digits", "panel_coordinates", "place_value", "plain_copy_cycles",
     "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",

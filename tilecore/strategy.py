@@ -48,7 +48,11 @@ class CopyOffer:
 
 
 class ProductStrategy(Protocol):
-    """Products are offered in the order of the text, so `context.layouts` has what earlier ones fixed."""
+    """Products are offered in the order of the text, so `context.layouts` has what earlier ones fixed.
+
+    Only a strategy that sets `applies_scales = True` is shown products with block scales. If all of those decline, the
+    core scales the operands first.
+    """
 
     @property
     def name(self) -> str: ...
@@ -64,6 +68,23 @@ class CopyStrategy(Protocol):
 
     def offer(self, copy: ir.Copy, context: Context) -> CopyOffer | Decline | None:
         """None is for a kind of copy that the strategy has nothing to do with."""
+
+
+class StorageSpace(Protocol):
+    """Memory of a target's own, shared by a block. Unlike a schedule, it cannot be turned off.
+
+    Its buffers are named only through the Refs of Calls, from which the core places waits and barriers.
+    """
+
+    @property
+    def scope(self) -> str:
+        """That of its buffers."""
+
+    def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        """Add the moves to and from registers. Products and layouts are chosen, and no "tiles" schedule has run."""
+
+    def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        """After all schedules: claim and free the memory, and enter each buffer in `context.addresses`."""
 
 
 class Schedule(Protocol):

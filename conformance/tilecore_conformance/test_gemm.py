@@ -54,7 +54,7 @@ def check(build, device, m, n, k, dtypes, sums, flips=(False, False), **options)
 )
 @pytest.mark.parametrize("transpose_b", [False, True])
 def test_dtypes(build, device, a, b, sums, transpose_b):
-    check(build, device, 64, 32, 64, (a, b), sums, (False, transpose_b))
+    check(build, device, 128, 32, 64, (a, b), sums, (False, transpose_b))
 
 
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
@@ -81,6 +81,53 @@ def test_four_bit_operands(build, device, dtype, sums):
     packed = [guarded((x[:, ::2] | x[:, 1::2] << 4).view(torch.int8), device) for x in codes]
     build(product(128, 32, 64, (dtype, dtype), sums, flips=(False, True)))(*packed, out)
     assert_exact(out, values[codes[0].long()] @ values[codes[1].long()].T)
+
+
+@smoke
+@pytest.mark.parametrize(
+    ("dtype", "scale_dtype", "block", "n", "k"),
+    [
+        pytest.param("float8_e4m3fn", "uint8", 32, 256, 192, id="MXFP8"),
+        pytest.param("float4_e2m1fn", "uint8", 32, 64, 256, id="MXFP4"),
+        pytest.param("float4_e2m1fn", "float8_e4m3fn", 16, 144, 128, id="NVFP4"),
+        pytest.param("float8_e5m2", "float8_e4m3fn", 24, 20, 48, id="other"),
+    ],
+)
+def test_block_scales(build, device, target, dtype, scale_dtype, block, n, k):
+    tk = k // 2
+
+    @T.prim_func
+    def kernel(
+        a: T.Tensor((128, k), dtype),
+        a_scales: T.Tensor((128, k // block), scale_dtype),
+        b: T.Tensor((n, k), dtype),
+        b_scales: T.Tensor((n, k // block), scale_dtype),
+        out: T.Tensor((128, n)),
+    ):
+        with T.Kernel(1, threads=256):
+            left, right = (T.alloc_shared((rows, tk), dtype) for rows in (128, n))
+            scales = [T.alloc_shared((rows, tk // block), scale_dtype) for rows in (128, n)]
+            acc = T.alloc_fragment((128, n), "float32")
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(a[0, step * tk], left)
+                T.copy(b[0, step * tk], right)
+                T.copy(a_scales[0, step * tk // block], scales[0])
+                T.copy(b_scales[0, step * tk // block], scales[1])
+                T.gemm_scaled(left, scales[0], right, scales[1], acc, clear_accum=step == 0)
+            T.copy(acc, out)
+
+    arguments, scaled = [], []
+    for seed, rows in enumerate((128, n)):
+        values, powers = whole((rows, k), "int8", 4, seed), whole((rows, k // block), "int32", 2, seed + 2)
+        scales = (powers + 127).byte() if scale_dtype == "uint8" else (1.5 * 2.0**powers).to(torch.float8_e4m3fn)
+        codes = torch.tensor([0, 2, 4, 5, 6], dtype=torch.uint8)[values.abs().long()] | (values < 0).byte() << 3
+        stored = codes[:, ::2] | codes[:, 1::2] << 4 if "float4" in dtype else values.to(getattr(torch, dtype))
+        arguments += [guarded(stored, device), guarded(scales, device)]
+        scaled.append(values * (2.0**powers if scale_dtype == "uint8" else scales.float()).repeat_interleave(block, 1))
+    out, compiled = poisoned((128, n), "float32", device), build(kernel)
+    compiled(*arguments, out)
+    assert_exact(out, scaled[0].double() @ scaled[1].double().T)
+    assert ("kind mx" in compiled.explain()) == ("tcgen05" in target.features and block != 24)
 
 
 def test_bfloat16_keeps_its_range(build, device):

@@ -1,10 +1,18 @@
-"""Blackwell."""
+"""Blackwell: tcgen05 products with their sums in tensor memory. Hopper's plugin supplies the TMA pipeline."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from tilecore.hookspecs import hookimpl
+from tilecore.plugin import ProductStrategy, StorageSpace
 from tilecore.target import Target
+from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
+
+from .instructions import BY_NAME
+from .storage import TensorMemory
+from .tcgen05 import Tcgen05
 
 API_VERSION = 1
 REQUIRES = ("cuda_sm90",)
@@ -12,4 +20,19 @@ REQUIRES = ("cuda_sm90",)
 
 @hookimpl
 def tilecore_targets() -> list[Target]:
-    return [cuda_target(name) for name in ["sm_100"]]
+    return [cuda_target("sm_100")]
+
+
+@hookimpl
+def tilecore_intrinsic(name: str, constants: tuple[Any, ...]) -> DeviceFunction | None:
+    return BY_NAME[name](*constants) if name in BY_NAME else None
+
+
+@hookimpl
+def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
+    return [Tcgen05()] if "tcgen05" in target.features else []
+
+
+@hookimpl
+def tilecore_storage_spaces(target: Target) -> list[StorageSpace]:
+    return [TensorMemory()] if "tcgen05" in target.features else []

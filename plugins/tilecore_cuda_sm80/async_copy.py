@@ -91,7 +91,8 @@ class AsyncPipeline:
         while issues := _plan_one_loop(kernel, context):
             loop = next(iter(issues)).loop
             assert loop is not None
-            kernel = replace(kernel, body=ir.rewrite(kernel.body, {loop: _pipelined(loop, issues, context)}.get))  # type: ignore[arg-type]
+            instead: dict[ir.Stmt, ir.Body] = {loop: _pipelined(loop, issues, context)}
+            kernel = replace(kernel, body=ir.rewrite(kernel.body, instead.get))
         return kernel
 
 
@@ -111,7 +112,7 @@ def _plan_one_loop(kernel: ir.Kernel, context: Context) -> dict[Stream, ir.Body]
 
 
 def _once_a_pass(stream: Stream) -> bool:
-    return all(isinstance(stmt, ir.If) for stmt in stream.around[stream.around.index(stream.loop) + 1 :])  # type: ignore[arg-type]
+    return all(isinstance(stmt, ir.If) for stmt in stream.around[stream.around.index(stream.loop) + 1 :])
 
 
 def _pipelined(loop: ir.For, issues: dict[Stream, ir.Body], context: Context) -> ir.Body:

@@ -7,12 +7,24 @@ whole staged tile would take goes to the pipeline.
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, Digit, Layout, SharedLayout, call, digits_of, local, ref, repeat, when
+from tilecore.plugin import (
+    Context,
+    Decline,
+    Digit,
+    Layout,
+    SharedLayout,
+    call,
+    digits_of,
+    local,
+    ref,
+    repeat,
+    rewrite_knowing,
+    when,
+)
 
 from .roles import by_one_lane
 from .tma import Transfer, plan_transfer
@@ -109,32 +121,39 @@ def _plan(copy: ir.Copy, context: Context) -> WarpStore | None:
     if isinstance(transfer, Decline):
         return None
     # Two pieces take turns, which an odd number of them would upset from one tile to the next.
-    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, int(os.environ.get("K_DEPTH", 2)))
+    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, 2)
     staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * _ROWS, columns))
     context.shared_layouts[staging] = SharedLayout.swizzled(staging)
     return WarpStore(copy, transfer, staging, warps)
 
 
+def _unstaged(before: ir.Stmt, copy: ir.Copy, mentions: list[ir.Buffer]) -> ir.Copy | None:
+    """One copy for two, where a tile does nothing but lie between them."""
+    tile = copy.src.buffer
+    if not isinstance(before, ir.Copy) or before.dst.buffer is not tile or mentions.count(tile.root) > 2:
+        return None
+    passes_whole = copy.src.is_whole and before.dst.is_whole and before.src.shape == copy.dst.shape
+    return replace(copy, src=before.src) if passes_whole and tile.dtype == copy.dst.buffer.dtype else None
+
+
 def plan_warp_stores(kernel: ir.Kernel, context: Context) -> dict[ir.Stmt, WarpStore | None]:
     """Copies outside all loops that can be made in this way. None is for a copy to a staging tile, which can go."""
     mentions = [access.buffer.root for access in ir.accesses(kernel.body)]
-    context.known = context.facts(kernel)
     plans: dict[ir.Stmt, WarpStore | None] = {}
-    for before, copy in zip((None, *kernel.body), kernel.body, strict=False):
+
+    def visit(copy: ir.Stmt) -> list[ir.Stmt]:
         if (
-            not isinstance(copy, ir.Copy)
-            or copy.dst.buffer.scope != "global"
-            or mentions.count(copy.dst.buffer.root) > 1
+            isinstance(copy, ir.Copy)
+            and copy.dst.buffer.scope == "global"
+            and mentions.count(copy.dst.buffer.root) == 1
         ):
-            continue
-        tile = copy.src.buffer
-        is_staged = isinstance(before, ir.Copy) and before.dst.buffer is tile and mentions.count(tile.root) == 2
-        is_staged = is_staged and copy.src.is_whole and before.dst.is_whole and tile.dtype == copy.dst.buffer.dtype  # type: ignore[union-attr]
-        direct = replace(copy, src=before.src) if is_staged else copy  # type: ignore[union-attr]
-        if (
-            direct.src.buffer.scope == "fragment"
-            and direct.src.shape == copy.dst.shape
-            and (plan := _plan(direct, context))
-        ):
-            plans |= {copy: plan, **({before: None} if is_staged else {})}  # type: ignore[dict-item]
+            before = kernel.body[max(kernel.body.index(copy) - 1, 0)]
+            direct = _unstaged(before, copy, mentions) or copy
+            if direct.src.buffer.scope == "fragment" and (plan := _plan(direct, context)):
+                plans.update({before: None} if direct is not copy else {})
+                plans[copy] = plan
+        return [copy]
+
+    context.known = context.facts(kernel)
+    rewrite_knowing(kernel.body, context.known, visit)
     return plans

@@ -6,9 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, SharedLayout, ref
+from tilecore.plugin import Context, Operand, SharedLayout, ref
 
 DEPTH_BYTES = 32  # of K in one instruction, whatever the dtype
+
+
+class ReadsDescriptors:
+    """Marks the `lower` of an offer whose tensor cores fetch their operands from shared memory themselves."""
+
+
+def reads_descriptors(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, ReadsDescriptors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,3 +73,17 @@ class SharedMatrix:
         row, column = self.region.at((across, depth) if self.k_major else (depth, across))[-2:]
         chunk, per_panel = column // (128 // self.region.buffer.dtype.bits), self.layout.panel_bytes // 16
         return (chunk // per_panel * self.layout.rows + row) * per_panel + chunk % per_panel
+
+
+def shared_operand(
+    region: ir.Region, k_major: bool, span: int, flag_for_k_major: bool, context: Context
+) -> Operand | None:
+    """The form in which descriptors can name an operand, in pieces `span` long."""
+    if k_major or region.buffer.dtype.bits == 16:  # only 16-bit operands can be read the other way round
+        if region.buffer.scope == "shared" and SharedMatrix.of(region, k_major, context).is_addressable(
+            span, context.known
+        ):
+            return Operand()
+        if SharedMatrix.fresh(region, k_major).is_addressable(span, context.known):
+            return Operand(fresh=True)
+    return None if region.buffer.dtype.bits == 16 else Operand(transposed=flag_for_k_major, fresh=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
 
 from tilecore import ir
@@ -42,20 +41,17 @@ class TileWalk:
         return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
 
     def _workers(self) -> ir.Expr:
-        most, units = self.resident // self.cluster, ir.make("max", math.prod(self._units()), 1)
-        if not os.environ.get("K_EVEN"):
-            return ir.make("min", most, units)
+        """As few as need no more waves. The last wave is then full, and the tiles of each start together."""
+        most, units = ir.make("max", self.resident // self.cluster, 1), ir.make("max", math.prod(self._units()), 1)
         waves = (units + most - 1) // most
         return (units + waves - 1) // waves
 
     def around(self, body: ir.Body) -> ir.Body:
         kernel, units, turn = self.kernel, self._units(), ir.var("turn")
-        workers, worker = self._workers(), self.block // self.cluster
+        workers, worker = ir.var("workers"), self.block // self.cluster
         tiles_a_unit = 1 if self.uneven_axis is None else 2
         number = ir.var("unit")
         panel = kernel.panel
-        if panel and "K_PANEL" in os.environ:
-            panel = (int(os.environ["K_PANEL"]), panel[1])
         if panel and self.paired_axis == (1 if panel[1] == "row" else 0):
             panel = (max(panel[0] // 2, 1), panel[1])
         plane = units[0] * units[1]
@@ -71,7 +67,10 @@ class TileWalk:
             *name_coordinates(kernel.block_vars, coordinates, kernel.grid),
         )
         turns = (math.prod(units) - worker + workers - 1) // workers * tiles_a_unit
-        return (ir.For(turn, turns, (*bindings, *body), "rolled"),)
+        return (
+            ir.Let(workers, self._workers()),
+            ir.For(turn, turns, (*bindings, *body), "rolled"),
+        )
 
     def launched(self, kernel: ir.Kernel) -> ir.Kernel:
         blocks = ir.make("min", self._workers(), math.prod(self._units())) * self.cluster

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import Context, Stream, call, in_version, local, ref, store, versioned_tile, when
 
+from .matrix import reads_descriptors
 from .tma import Transfer
-from .wgmma import is_wgmma
+
+_RESERVED_BYTES = 2048  # for barriers, padding, and the scratch of reductions
+_MOST_ADDED_STAGES = 2
 
 
 class Ring:
@@ -35,7 +38,9 @@ class Ring:
         sources = {stream.copy.dst.buffer.root for stream in streams}
         readers = [stmt for stream in streams for stmt in ir.walk(stream.readers)]
         self.by_warp = all(
-            is_wgmma(stmt) for stmt in readers if any(a.buffer.root in sources for a in ir.own_accesses(stmt))
+            isinstance(stmt, ir.Gemm) and reads_descriptors(stmt) and not stmt.scales
+            for stmt in readers
+            if any(a.buffer.root in sources for a in ir.own_accesses(stmt))
         )
 
     def _value(self, word: str) -> ir.Expr:
@@ -137,3 +142,25 @@ class Ring:
                 transfer.each_box(issue, (rank * own, own) if is_shared else None), tile.root, ring, slot
             )
         return ir.Block(f"load {self.name}", tuple(body), location=self.streams[0].copy.location)
+
+
+def rings_for(streams: Sequence[Stream], context: Context) -> list[Ring]:
+    groups: dict[tuple[ir.Stmt, ir.Stmt], list[Stream]] = {}
+    for stream in streams:
+        groups.setdefault((stream.readers[0], stream.readers[-1]), []).append(stream)
+    return [Ring(group, group[0].loop.stages if group[0].loop else 1, context) for group in groups.values()]
+
+
+def bytes_of(tiles: Iterable[ir.Buffer], context: Context) -> int:
+    return sum(context.shared_layout(tile).bytes for tile in tiles)
+
+
+def deepened(rings: Sequence[Ring], free_bytes: int, context: Context) -> list[Ring]:
+    """Shared memory that no other block could use goes to further stages, which hide more of the loads' latency."""
+    versions, free_bytes = {ring: ring.versions for ring in rings}, free_bytes - _RESERVED_BYTES
+    once_a_tile = [ring for ring in rings if not ring.streams[0].loop]  # the next tile's can then come early
+    for group in (once_a_tile, *[[ring for ring in rings if ring.versions > 1]] * _MOST_ADDED_STAGES):
+        if (size := sum(bytes_of(ring.tiles, context) // ring.versions for ring in group)) <= free_bytes:
+            free_bytes -= size
+            versions |= {ring: versions[ring] + 1 for ring in group}
+    return [Ring(ring.streams, count, context) for ring, count in versions.items()]

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, CopyOffer, Decline, call, plain_copy_cycles, ref, repeat, unflatten, when
+from tilecore.plugin import (
+    Context,
+    CopyOffer,
+    Decline,
+    Stream,
+    call,
+    plain_copy_cycles,
+    ref,
+    repeat,
+    rewrite_knowing,
+    unflatten,
+    when,
+)
 from tilecore_cuda_common.tensor_map import TensorMap
 
 from .wgmma import ASYNC_PROXY_FENCE
@@ -167,3 +179,18 @@ class TmaStore:
             )
 
         return CopyOffer(60 + plain_copy_cycles(copy) / 4, lower)
+
+
+def plan_streams(
+    kernel: ir.Kernel, streams: Sequence[Stream], context: Context, bands: int
+) -> dict[Stream, Transfer | Decline]:
+    by_copy = {stream.copy: stream for stream in streams}
+    plans: dict[Stream, Transfer | Decline] = {}
+
+    def visit(stmt: ir.Stmt) -> None:
+        if isinstance(stmt, ir.Copy) and stmt in by_copy:
+            plans[by_copy[stmt]] = plan_transfer(stmt, context, bands)
+
+    context.known = context.facts(kernel)
+    rewrite_knowing(kernel.body, context.known, visit)
+    return plans

@@ -9,7 +9,7 @@ from typing import Any
 from tilecore import ir
 from tilecore.plugin import Context, Decline, Digit, Layout, Operand, ProductOffer, call, ref, repeat, when
 
-from .matrix import DEPTH_BYTES, SharedMatrix
+from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand
 
 WARPGROUP = 128
 ROWS = 64
@@ -29,7 +29,7 @@ _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(ReadsDescriptors):
     """How an m x n accumulator is cut: among warpgroups, `down` by `across`, and into instructions `width` wide."""
 
     m: int
@@ -66,10 +66,6 @@ class Tiling:
         return _lower(self, gemm, context)
 
 
-def is_wgmma(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, Tiling)
-
-
 def _tilings(m: int, n: int, warpgroups: int, is_integer: bool) -> Iterator[Tiling]:
     for down in (d for d in range(1, warpgroups + 1) if m % (d * ROWS) == 0):
         for across in (a for a in range(1, warpgroups // down + 1) if n % (a * 8) == 0):
@@ -99,8 +95,8 @@ class Wgmma:
             if gemm.a.buffer.scope == "fragment" and not gemm.transpose_a and tiling.across == 1:
                 left: Operand | None = Operand(tiling.layout(k, 4 // a.bytes, Digit(1)))
             else:
-                left = _from_shared(gemm.a, not gemm.transpose_a, ROWS, False, context)
-            right = _from_shared(gemm.b, gemm.transpose_b, tiling.width, True, context)
+                left = shared_operand(gemm.a, not gemm.transpose_a, ROWS, False, context)
+            right = shared_operand(gemm.b, gemm.transpose_b, tiling.width, True, context)
             if left and right and tiling.accumulator.slots <= 208 and tiling.width // 2 + 32 <= registers:
                 # An instruction takes its arithmetic's time or that of reading its operands, whichever is more.
                 each = 2 + max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
@@ -115,19 +111,6 @@ class Wgmma:
         return min(
             offers, key=lambda offer: offer.cycles, default=Decline("the accumulator does not fit the registers")
         )
-
-
-def _from_shared(
-    region: ir.Region, k_major: bool, span: int, flag_for_k_major: bool, context: Context
-) -> Operand | None:
-    if k_major or region.buffer.dtype.bits == 16:  # only 16-bit operands can be read the other way round
-        if region.buffer.scope == "shared" and SharedMatrix.of(region, k_major, context).is_addressable(
-            span, context.known
-        ):
-            return Operand()
-        if SharedMatrix.fresh(region, k_major).is_addressable(span, context.known):
-            return Operand(fresh=True)
-    return None if region.buffer.dtype.bits == 16 else Operand(transposed=flag_for_k_major, fresh=True)
 
 
 def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:

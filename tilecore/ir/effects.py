@@ -55,7 +55,8 @@ def _declared(stmt: Stmt) -> Iterator[Access]:
     elif isinstance(stmt, Reduce):
         yield from (of(stmt.src, "r"), of(stmt.dst, "w" if stmt.clear else "rw"))
     elif isinstance(stmt, Gemm):
-        yield from (of(stmt.a, "r"), of(stmt.b, "r"), of(stmt.c, "w" if value_of(stmt.clear) else "rw"))
+        yield from (of(region, "r") for region in (stmt.a, stmt.b, *stmt.scales))
+        yield of(stmt.c, "w" if value_of(stmt.clear) else "rw")
     else:
         hidden = [operand for operand in operands_of(stmt) if isinstance(operand, HiddenParameter)]
         yield from (Access(parameter.tensor, parameter.mode) for parameter in hidden)

@@ -194,6 +194,8 @@ class Gemm(Stmt):
     clear: Expr
     policy: Literal["square", "rows", "columns"] = "square"  # how the user would split c among the warps
     asks_tf32: bool = False  # an operand was declared tfloat32
+    # Shared (M, K / block) and (N, K / block) factors for runs of A and B along K. A uint8 x stands for 2 ** (x - 127).
+    scales: tuple[Region, Region] | tuple[()] = ()
     offer: Any = None  # the strategy's offer that was taken, once one is chosen
 
     @property
@@ -230,7 +232,7 @@ class Token:
     name: str
     wait: Callable[[int], Body]  # code that waits for all operations of the queue but the newest so many
     queue: str  # operations of one queue complete in the order of their issue
-    chains: bool = False  # they may update the same registers one after another, with no wait in between
+    chains: bool = False  # they may update the same sums one after another, with no wait in between
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,9 +248,7 @@ class Block(Stmt):
     body: Body
     token: Token | None = None
     fence: Call | None = None
-    acquires: tuple[
-        Buffer, ...
-    ] = ()  # it waits until another role has filled the next version of these tiles
+    acquires: tuple[Buffer, ...] = ()  # it waits until another role has filled the next version of these tiles
     releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
     orders: tuple[Buffer, ...] = ()  # whoever made it has seen to the order of its accesses to these roots
 

@@ -34,7 +34,7 @@ from ._parameters import (
     empty,
     make_tensor,
 )
-from ._products import GemmWarpPolicy, gemm
+from ._products import GemmWarpPolicy, gemm, gemm_scaled
 from ._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from ._reductions import (
     all_of,
@@ -276,6 +276,7 @@ __all__ = [
     "fmod",
     "fp8",
     "gemm",
+    "gemm_scaled",
     "get_block_binding",
     "get_block_bindings",
     "get_block_extent",

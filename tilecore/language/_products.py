@@ -1,4 +1,4 @@
-"""T.gemm."""
+"""T.gemm and T.gemm_scaled."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows",
 def _matrix(operand: Any, role: str, scopes: tuple[str, ...]) -> Slice:
     box = as_slice(operand, f"{role} of T.gemm")
     if box.space not in scopes:
-        advice = "T.copy it to a T.alloc_shared tile first" if len(scopes) > 1 else "use T.alloc_fragment"
+        advice = "T.copy it to a T.alloc_shared tile first" if "shared" in scopes else "use T.alloc_fragment"
         raise mistake(f"{role} of T.gemm must be {' or '.join(scopes)}, but {box.name} is {box.space}; {advice}")
     lengths = list(box.lengths)
     for axis in box.axes:
@@ -74,6 +74,35 @@ def gemm(
         raise mistake("T.gemm's mbar is not supported; leave it out, as the result is ready for the next statement")
     if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
         raise mistake(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
+    trace.add(_product(A, B, C, transpose_A, transpose_B, policy, clear_accum))
+
+
+def gemm_scaled(A: Tile, A_scales: Tile, B: Tile, B_scales: Tile, C: Tile, clear_accum: Scalar = False) -> None:
+    """`C += (A * A_scales) @ (B * B_scales).T`, where each scale serves a run of elements along K.
+
+    A is (M, K) and B is (N, K), of 8- or 4-bit floats. The scales are shared tiles of (M, K / block) and
+    (N, K / block). They are float8_e4m3fn, whose sign is ignored, or uint8, where x means 2 ** (x - 127) and 255 NaN.
+    MXFP8 and MXFP4 have uint8 scales for blocks of 32, and NVFP4 has float8_e4m3fn ones for blocks of 16.
+    """
+    trace = whole_block("T.gemm_scaled")
+    product = _product(A, B, C, False, True, GemmWarpPolicy.Square, clear_accum)
+    (m, n, k), operands = product.mnk, (product.a.buffer, product.b.buffer)
+    if any(not each.dtype.is_float or each.dtype.bits > 8 for each in operands):
+        raise mistake(f"T.gemm_scaled takes 8- or 4-bit floats, but {operands[0].name} is {operands[0].dtype}")
+    boxes = _matrix(A_scales, "A_scales", ("shared",)), _matrix(B_scales, "B_scales", ("shared",))
+    left, right = (box.region("T.gemm_scaled") for box in boxes)
+    if left.buffer.dtype != right.buffer.dtype or left.buffer.dtype not in ("uint8", "float8_e4m3fn"):
+        raise mistake(f"{boxes[0].name} and {boxes[1].name} must both be uint8, or both float8_e4m3fn")
+    blocks = left.shape[1]
+    if k % blocks or (left.shape, right.shape) != ((m, blocks), (n, blocks)):
+        problem = f"the scales must be ({m}, s) and ({n}, s), where s divides K = {k}, not {boxes[0]} and {boxes[1]}"
+        raise mistake(problem, ShapeError)
+    trace.add(replace(product, scales=(left, right)))
+
+
+def _product(
+    A: Tile, B: Tile, C: Tile, transpose_A: bool, transpose_B: bool, policy: GemmWarpPolicy, clear_accum: Scalar
+) -> ir.Gemm:
     a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
     c = _matrix(C, "C", ("fragment",))
     left, right, result = (box.region("T.gemm") for box in (a, b, c))
@@ -92,4 +121,4 @@ def gemm(
         raise mistake(f"{c.name} is both an operand and the result of T.gemm; copy it to another fragment first")
     clear, asks_tf32 = condition(clear_accum).held().use(), "tfloat32" in (a.dtype, b.dtype)
     flags = bool(transpose_A), bool(transpose_B)
-    trace.add(ir.Gemm(left, right, result, *flags, clear, _POLICIES[policy], asks_tf32, location=here()))
+    return ir.Gemm(left, right, result, *flags, clear, _POLICIES[policy], asks_tf32, location=here())

@@ -17,7 +17,8 @@ _INSTEAD = {
         "leave it out: statements take effect in order, and the compiler places the barriers and waits"
     ),
     "tma_* ptx_cp_async async_copy": "use T.copy in a T.Pipelined loop, which takes the asynchronous path where it can",
-    "wgmma_* tcgen05_* mma_gemm_blockscaled": "use T.gemm, which picks the target's best instruction",
+    "*_blockscaled": "use T.gemm_scaled",
+    "wgmma_* tcgen05_*": "use T.gemm, which picks the target's best instruction",
     "alloc_tmem": "use T.alloc_fragment for the accumulator, and the compiler places it",
     "ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_*": "use T.Kernel; the compiler forms clusters",
     "clc_* PersistentTileScheduler": "use T.Persistent",

@@ -90,6 +90,8 @@ class _Addresser:
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr
 
     def _ref(self, argument: Any) -> Any:
+        if isinstance(argument, ir.Ref) and argument.buffer in self.context.addresses:
+            return self.context.addresses[argument.buffer] + self._offset(argument.buffer, argument.indices)[0]
         if isinstance(argument, ir.Ref):
             return replace(argument, indices=self._offset(argument.buffer, argument.indices))
         if ir.is_expr(argument):

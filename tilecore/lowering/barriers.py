@@ -34,6 +34,12 @@ class _Placer:
         self._kernel, self._context = kernel, context
         self._clashes = Clashes.in_kernel(kernel, context.threads)
         self._issues = {stmt.token: stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block) and stmt.token}
+        self._chains: dict[ir.Access, object] = {
+            access: token.queue
+            for token, issue in self._issues.items()
+            if token.chains
+            for access in ir.accesses([issue])
+        }
         self._self_ordered = {
             access
             for stmt in ir.walk(kernel.body)
@@ -63,6 +69,8 @@ class _Placer:
         if earlier.root is not later.root:
             return (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
         if not earlier.conflicts_with(later) or not self._self_ordered.isdisjoint((earlier.access, later.access)):
+            return False
+        if self._chains.get(earlier.access, 0) == self._chains.get(later.access, 1):
             return False
         if (earlier, later) not in self._verdicts:
             self._verdicts[earlier, later] = self._clashes.between(earlier, later) is not False

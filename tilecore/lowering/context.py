@@ -32,6 +32,8 @@ class Context:
     shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
     # For each root whose T.Layout is honoured: the view that it is written for, the map, and the shape stored.
     index_maps: dict[ir.Buffer, tuple[ir.Buffer, ir.IndexMap, tuple[Any, ...]]] = field(default_factory=dict)
+    # Where each buffer of a plugin's storage space starts. A Ref to one becomes this number plus its offset.
+    addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     movable: set[ir.Buffer] = field(default_factory=set)  # shared tiles that the user did not ask for
     scratch: set[ir.Buffer] = field(default_factory=set)  # those of them that `new_scratch` made
     workspaces: list[ir.Buffer] = field(default_factory=list)

@@ -17,7 +17,7 @@ _MOST_CASES = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """An access to shared or global memory, with the loops and conditions around it."""
+    """An access to memory that threads share, with the loops and conditions around it."""
 
     access: ir.Access
     location: Location | None
@@ -37,7 +37,7 @@ class Footprint:
 def own_footprints(
     stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr], conditions: tuple[ir.Expr, ...] = (), certain: bool = True
 ) -> list[Footprint]:
-    found = [a for a in ir.own_accesses(stmt) if a.buffer.scope in ("shared", "global") and a.mode]
+    found = [a for a in ir.own_accesses(stmt) if a.buffer.scope not in ("local", "fragment") and a.mode]
     if found and any(ir.op_of(e) in ("select", "and", "or") for x in ir.exprs_of(stmt) for e in ir.subexpressions(x)):
         return [Footprint(each, stmt.location, loops, conditions, certain and each.writes) for each in found]
     return [Footprint(each, stmt.location, loops, conditions, certain) for each in found]

@@ -43,6 +43,16 @@ def _schedules(stage: str) -> Pass:
     return apply_schedules
 
 
+def _storage(step: str) -> Pass:
+    def apply_storage_spaces(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        supplied = [each for group in context.hooks.tilecore_storage_spaces(target=context.target) for each in group]
+        for space in sorted(supplied, key=lambda each: each.scope):
+            kernel = getattr(space, step)(kernel, context)
+        return kernel
+
+    return apply_storage_spaces
+
+
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "name_loaded_operands": name_loaded_operands,
@@ -54,11 +64,13 @@ PASSES: dict[str, Pass] = {
     "choose_products": choose_products,
     "resolve_fragment_views": resolve_fragment_views,
     "infer_layouts": infer_layouts,
+    "place_storage": _storage("place"),
     "schedule_tiles": _schedules("tiles"),
     "order_tiles": order_tiles,
     "lower_tile_operations": lower_tile_operations,
     "place_waits": place_waits,
     "schedule_blocks": _schedules("blocks"),
+    "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,
     "place_barriers": place_barriers,
     "vectorize": vectorize,

@@ -29,13 +29,18 @@ def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) -> list[ir.Stmt]:
-    answers = {strategy.name: strategy.offer(gemm, context) for strategy in strategies}
+    asked = [each for each in strategies if not gemm.scales or getattr(each, "applies_scales", False)]
+    answers = {strategy.name: strategy.offer(gemm, context) for strategy in asked}
     offers = {name: answer for name, answer in answers.items() if isinstance(answer, ProductOffer)}
-    name = min(offers, key=lambda name: (offers[name].cycles + _staging_cycles(gemm, offers[name], context), name))
-    offer = offers[name]
     declined = [
         f"; {other} declined: {why.reason}" for other, why in sorted(answers.items()) if isinstance(why, Decline)
     ]
+    if not offers:
+        context.note("product", f"the operands are scaled into bfloat16 tiles first{''.join(declined)}", gemm.location)
+        *scaling, plain = _scaled_first(gemm, context)
+        return [*scaling, *_choose(plain, strategies, context)]
+    name = min(offers, key=lambda name: (offers[name].cycles + _staging_cycles(gemm, offers[name], context), name))
+    offer = offers[name]
     remark = f" ({offer.remark})" if offer.remark else ""
     context.note("product", f"{'x'.join(map(str, gemm.mnk))} by {name}{remark}{''.join(declined)}", gemm.location)
 
@@ -49,6 +54,28 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
     b, transpose_b = _staged(gemm, gemm.b, gemm.transpose_b, needs[1], before, context)
     product = replace(gemm, a=a, b=b, c=c, transpose_a=transpose_a, transpose_b=transpose_b, offer=offer)
     return [*before, product, *([] if c is gemm.c else [tile_copy(c, gemm.c, gemm)])]
+
+
+def _scaled_first(gemm: ir.Gemm, context: Context) -> tuple[ir.Stmt, ir.Stmt, ir.Gemm]:
+    """An 8- or 4-bit float times its scale has at most 8 significant bits, which bfloat16 holds."""
+
+    def scaled(region: ir.Region, scales: ir.Region) -> tuple[ir.Region, ir.Stmt]:
+        tile = context.new_scratch(f"{region.buffer.name}_scaled", region.shape, "bfloat16", gemm.location)
+        row, k = position = position_vars(2)
+        scale = ir.load(scales.buffer, scales.at([row, k // (region.shape[1] // scales.shape[1])]))
+        if scales.buffer.dtype == "uint8":  # float32's exponent field, but 0 and 255 need a bit of the fraction
+            field = ir.cast(scale, "int32")
+            bits = field * (1 << 23) + ir.cast(ir.make("eq", field % 255, 0), "int32") * (1 << 22)
+            scale = ir.call("reinterpret", "float32", bits)
+        else:
+            scale = ir.call("abs", "float32", ir.cast(scale, "float32"))
+        value = ir.make("mul", ir.cast(ir.load(region.buffer, region.at(position)), "float32"), scale)
+        body = (ir.Store(tile, position, ir.cast(value, tile.dtype), location=gemm.location),)
+        loop = ir.Parallel(position, region.shape, body, label=f"scale {region.buffer.name}", location=gemm.location)
+        return ir.Region.whole(tile), loop
+
+    (a, first), (b, second) = map(scaled, (gemm.a, gemm.b), gemm.scales)
+    return first, second, replace(gemm, a=a, b=b, scales=())
 
 
 def _has_form(region: ir.Region, transposed: bool, need: Operand, context: Context) -> bool:

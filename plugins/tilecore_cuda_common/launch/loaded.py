@@ -210,7 +210,7 @@ class _Launch:
             self._array(_pairs([1] * rank)),  # every element is taken
             0,  # no interleaving
             _MAP_SWIZZLES.index(tensor_map.swizzle_bytes),
-            int(__import__('os').environ.get('K_PROMO', _MAP_L2_PROMOTION_128B)),
+            _MAP_L2_PROMOTION_128B,
             0,  # zero outside the tensor
         ])  # fmt: skip
         return place

@@ -30,7 +30,7 @@ _OPERANDS = {
 }
 _ACCUMULATORS = {"float32": "f32", "float16": "f16", "int32": "s32"}
 
-_MODEL = DeviceFunction(
+MATRIX_MODEL = DeviceFunction(
     "wgmma_model",
     "",
     r"""
@@ -83,7 +83,7 @@ static void fetch_tile(double* tile, int rows, int depth, const Operand& operand
 
 static int first_row(int thread) { return thread / 32 * 16 + thread % 32 / 4; }
 
-static void multiply(Lane* const* lanes) {
+static inline void multiply(Lane* const* lanes) {
   static double a[64 * 32], b[256 * 32], c[64 * 256];
   const Lane& first = *lanes[0];
   const int n = first.n, depth = 256 / emu::bits_of(first.a.type), bytes = emu::bits_of(first.type) / 8;
@@ -117,7 +117,7 @@ static void multiply(Lane* const* lanes) {
   }
 }
 
-static void issue(Lane lane) {
+static inline void issue(Lane lane) {
   emu::collective("a WGMMA", 128, lane, multiply);
   emu::enqueue("WGMMA", lane.operation);
 }
@@ -191,7 +191,7 @@ def wgmma(
         f"void {name}(Address accumulator, {'Address' if in_registers else 'unsigned'} a, unsigned b, bool accumulate)",
         "\n".join(lines),
         f"wgmma_model::issue({{{', '.join(model)}, accumulate}});",
-        [_MODEL, *[READ_WORDS, WRITE_WORDS] * (in_registers or accumulator == "float16")],
+        [MATRIX_MODEL, *[READ_WORDS, WRITE_WORDS] * (in_registers or accumulator == "float16")],
     )
 
 
@@ -213,4 +213,4 @@ def wgmma_wait(pending: int) -> DeviceFunction:
     return _define(f"void wgmma_wait_{pending}()", device, f'emu::wait("WGMMA", {pending});')
 
 
-INSTRUCTIONS = (matrix_descriptor, wgmma, wgmma_fence, wgmma_commit, wgmma_wait)
+INSTRUCTIONS = (wgmma, wgmma_fence, wgmma_commit, wgmma_wait)
