@@ -66,6 +66,10 @@ class EmulationError(TilecoreError):
     """The emulator met a race, a deadlock, a failed assertion or a bad access."""
 
 
+class KernelAssertionError(TilecoreError, AssertionError):
+    """An assertion failed in a kernel that was compiled for the CPU."""
+
+
 class TuningError(TilecoreError, RuntimeError):
     """No configuration compiled, ran and gave the right result."""
 

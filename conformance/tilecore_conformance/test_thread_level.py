@@ -81,6 +81,7 @@ def test_barriers_placed_by_hand(build, device):
     assert_exact(out, torch.stack([x.flip(0), (x[:64] * 2).flip(0).repeat(2)]))
 
 
+@pytest.mark.needs("sync_grid")
 def test_grid_barrier(build, device):
     @T.prim_func
     def kernel(x: T.Tensor((3, 32), "int32"), out: T.Tensor((3, 32), "int32")):
@@ -127,6 +128,7 @@ template <typename Item> __device__ void reverse(const Item* source, Item* targe
 """
 
 
+@pytest.mark.needs("extern")
 def test_functions_of_the_user(build, device):
     @T.prim_func
     def kernel(x: T.Tensor((32, 4)), out: T.Tensor((32, 6))):
@@ -157,6 +159,7 @@ def philox(seed, sequence, index):
     return counter[index % 4]
 
 
+@pytest.mark.needs("random")
 def test_random_numbers(build, device):
     @T.prim_func
     def kernel(bits: T.Tensor((64, 6), "int64"), floats: T.Tensor((64, 41), "float32"), seed: T.int64):

@@ -130,7 +130,7 @@ class Product(ReadsDescriptors):
         words = {each: ir.var(f"{each.region.buffer.name}_descriptor", "uint32") for each in (left, right) if each}
 
         def high_word(matrix: SharedMatrix | None) -> int | None:
-            return matrix and matrix.strides[1] | 1 << 14 | _SWIZZLE_CODES[matrix.layout.panel_bytes] << 29
+            return matrix.strides[1] | 1 << 14 | _SWIZZLE_CODES[matrix.layout.panel_bytes] << 29 if matrix else None
 
         def descriptor(matrix: SharedMatrix, across: Any, step: Any) -> ir.Expr:
             return ir.make("add", words[matrix], ir.cast(matrix.offset(across, step * depth), "uint32"))

@@ -24,6 +24,8 @@ def lower(
     for kernel in program.kernels:
         if assume_ordinary:  # the second lowering of a program has nothing new to say
             warn_of_unwritten_tiles(kernel)
+        if target.prefers_one_thread and kernel.threads <= target.max_threads and not _sees_its_threads(kernel):
+            kernel = replace(kernel, threads=min(kernel.threads, 1))
         context, history = _lower_kernel(Context(program, kernel, target, options, hooks, assume_ordinary))
         contexts.append(context)
         histories.append(history)
@@ -42,6 +44,12 @@ def lower(
         notes=tuple(note for context in contexts for note in context.notes),
         history=tuple(zip(PASSES, steps, strict=True)),
     )
+
+
+def _sees_its_threads(kernel: ir.Kernel) -> bool:
+    """Whether it names a thread, or has effects that each thread repeats."""
+    plain = ir.walk(ir.rewrite(kernel.body, lambda stmt: [] if isinstance(stmt, ir.Parallel) else None))
+    return kernel.thread_var in ir.vars_used(kernel.body) or any(isinstance(s, ir.Call | ir.Atomic) for s in plain)
 
 
 def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:

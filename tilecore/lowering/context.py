@@ -139,8 +139,12 @@ class Context:
         tile = ir.Buffer(name, tuple(shape), ir.dtype(dtype), "shared", location=location)
         self.scratch.add(tile)
         self.movable.add(tile)
-        self.shared_layouts[tile] = SharedLayout.swizzled(tile)
+        self.shared_layouts[tile] = self.conflict_free(tile)
         return tile
+
+    def conflict_free(self, tile: ir.Buffer) -> SharedLayout:
+        """Swizzled, unless the target has no warps whose lanes could meet in a bank."""
+        return SharedLayout.swizzled(tile) if self.target.warp_size > 1 else SharedLayout.plain(tile)
 
     def shared_layout(self, buffer: ir.Buffer) -> SharedLayout:
         """That of a tile, or of the root of a view. One that was never given any is row-major."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import ir
 from ..layout.choose import vector_widths
+from ..layout.shared import CHUNK_BYTES
 from .build import descend_knowing, local, ref, repeat, rewrite_knowing
 from .context import Context
 from .views import Place, redirect
@@ -21,6 +22,8 @@ def aligned_run(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], count: int, fac
     if bits % 8 or buffer.root in context.index_maps or ir.value_of(strides[-1]) != 1:
         return False
     if buffer.scope == "global" and not context.can_align(buffer) and buffer.root not in context.workspaces:
+        return False
+    if buffer.scope == "shared" and context.shared_layout(buffer).panel_bytes and bits > 8 * CHUNK_BYTES:
         return False
     versioned = buffer.scope == "shared" and context.shared_layout(buffer).versions > 0
     terms = [index * stride for index, stride in zip(indices, strides, strict=True)][versioned:]

@@ -133,7 +133,7 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         else:
             context.index_maps[view.root] = view, mapping, _mapped_shape(view, mapping, context)
     for root in dict.fromkeys(access.buffer.root for access in accesses if access.buffer.scope == "shared"):
-        swizzled = SharedLayout.swizzled(root)
+        swizzled = context.conflict_free(root)
         is_tidy = swizzled.panel_bytes * 8 in (1024, swizzled.row_bits)
         if root in context.index_maps:
             context.shared_layouts[root] = SharedLayout(1, math.prod(context.index_maps[root][2]) * root.dtype.bits)

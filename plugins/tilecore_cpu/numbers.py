@@ -1,0 +1,240 @@
+"""Scalar values in TVM's terms. A small float is held as its bits, and an integer under 32 bits as an int32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from tvm import tirx
+
+from tilecore import ir
+
+Value = Any  # a TVM expression
+
+# The statements that go before the one being made.
+preceding: ContextVar[list[Any]] = ContextVar("preceding")
+
+FLOAT, _INT32 = ir.dtype("float32"), ir.dtype("int32")
+_IN_LLVM = {name: name for name in "sqrt floor ceil trunc copysign fma exp exp2 log log2 log10 sin cos pow".split()}
+_IN_LLVM |= {
+    "round": "rint",
+    "abs": "fabs",
+    "min": "minnum",
+    "max": "maxnum",
+    "min_nan": "minimum",
+    "max_nan": "maximum",
+}
+
+
+def is_small_float(dtype: ir.DType) -> bool:
+    return dtype.is_float and dtype.bits < 32
+
+
+def held_as(dtype: ir.DType) -> str:
+    return "int32" if dtype.bits < 32 and dtype != "bool" else str(dtype)
+
+
+def on_the_stack(name: str, dtype: str, count: int, into: list[Any]) -> Any:
+    array = tirx.decl_buffer((count,), str(dtype), name, scope="local")
+    into.append(tirx.AllocBuffer(array, annotations={"disable_lower_builtin": ir.as_expr(True)}))
+    return array
+
+
+def once(value: Value, use: Callable[[Value], Value]) -> Value:
+    """For a value that `use` mentions several times.
+
+    It passes through a cell, which LLVM removes. TVM would expand a named value each time that it reasons about one.
+    """
+    if isinstance(value, tirx.Var):
+        return use(value)
+    cell = on_the_stack("x", ir.dtype_of(value), 1, preceding.get())
+    preceding.get().append(tirx.BufferStore(cell, value, [0]))
+    return use(tirx.BufferLoad(cell, [0]))
+
+
+def _as(dtype: str, value: Value) -> Value:
+    return tirx.reinterpret(str(dtype), value)
+
+
+def _choose(condition: Value, chosen: Value | int, otherwise: Value | int) -> Value:
+    return tirx.Select(condition, ir.as_expr(chosen), ir.as_expr(otherwise))
+
+
+def _llvm(name: str, dtype: str, *operands: Value) -> Value:
+    return tirx.call_llvm_pure_intrin(str(dtype), f"llvm.{name}", *operands)
+
+
+def constant(number: float, dtype: ir.DType) -> Value:
+    if is_small_float(dtype):
+        return ir.const(int(np.array(number, dtype.as_numpy()).view(f"u{dtype.bytes}")))
+    return ir.const(number, held_as(dtype))
+
+
+def wrapped(value: Value, dtype: ir.DType) -> Value:
+    """From an int32 whose low bits hold the value."""
+    if dtype.bits >= 32 or dtype == "bool":
+        return value
+    spare = 32 - dtype.bits
+    return (
+        ir.make("shl", value, spare) >> spare if dtype.is_integer and dtype.is_signed else value & (1 << dtype.bits) - 1
+    )
+
+
+def _widened(bits: Value, dtype: ir.DType) -> Value:
+    if dtype == "bfloat16":
+        return once(bits, lambda bits: _as(FLOAT, bits << 16))
+    info, sign = ml_dtypes.finfo(dtype.as_numpy()), 1 << dtype.bits - 1
+    largest = ir.value_of(constant(dtype.largest, dtype))
+
+    def widen(bits: Value) -> Value:
+        # With the fields moved to where float32 has them, only the exponent's bias is wrong, for subnormals too.
+        size = bits & sign - 1
+        moved = size << 23 - info.nmant
+        finite = _as("int32", ir.make("mul", _as(FLOAT, moved), ir.const(2.0 ** (126 + info.minexp), FLOAT)))
+        return _as(FLOAT, _choose(size > largest, moved | 0x7F800000, finite) | (bits & sign) << 32 - dtype.bits)
+
+    return once(bits, widen)
+
+
+def _narrowed(value: Value, dtype: ir.DType) -> Value:
+    """To nearest even. 16-bit types overflow to infinity, and smaller ones saturate."""
+    info, sign = ml_dtypes.finfo(dtype.as_numpy()), 1 << dtype.bits - 1
+    lost, most = 23 - info.nmant, ir.value_of(constant(np.inf if dtype.bits == 16 else dtype.largest, dtype))
+    # The last bit of this float is worth the least subnormal, so adding to it rounds as is needed.
+    ruler = ir.const(2.0 ** (info.minexp + lost), FLOAT)
+
+    def narrow(bits: Value) -> Value:
+        size = bits & 0x7FFFFFFF
+        normal = (ir.make("min", size, 0x7F800000) + (1 << lost - 1) - 1 + (size >> lost & 1) >> lost) - (
+            126 + info.minexp << info.nmant
+        )
+        subnormal = _as("int32", ir.make("add", _as(FLOAT, size), ruler)) - (127 + info.minexp + lost << 23)
+        code = ir.make("min", _choose(size < 127 + info.minexp << 23, subnormal, normal), most)
+        return _choose(size > 0x7F800000, sign - 1, code | bits >> 32 - dtype.bits & sign)
+
+    return once(_as("int32", value), narrow)
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """A float64 as a float32 whose last bit is set if any was lost, so that rounding it again does no harm."""
+
+    def round_(x: Value) -> Value:
+        near = ir.cast(x, FLOAT)
+        sizes = [_llvm("fabs", "float64", each) for each in (ir.cast(near, "float64"), x)]
+        over, under = ir.make("gt", *sizes), ir.make("lt", *sizes)
+        return _as(FLOAT, _as("int32", near) - _choose(over, 1, 0) | _choose(ir.make("or", over, under), 1, 0))
+
+    return once(value, round_)
+
+
+def _truncated(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
+    """Values out of range saturate, and NaN gives zero."""
+
+    def truncate(x: Value) -> Value:
+        low, high = (ir.const(float(edge), source) for edge in (dtype.smallest, dtype.largest + 1))
+        ends = [_as(dtype, ir.const(edge, f"int{dtype.bits}")) for edge in (dtype.smallest, dtype.largest)]
+        below = _choose(ir.make("lt", x, low), ends[0], ir.const(0, dtype))
+        return _choose(ir.make("ge", x, high), ends[1], _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
+
+    return once(value, truncate)
+
+
+def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
+    if source == dtype:
+        return value
+    if is_small_float(source):
+        return cast(_widened(value, source), FLOAT, dtype)
+    if is_small_float(dtype):
+        is_exact = source == FLOAT or source.bits < 32
+        return _narrowed(ir.cast(value, FLOAT) if is_exact else _rounded_to_odd(ir.cast(value, "float64")), dtype)
+    if dtype == "bool":
+        return ir.make("not", ir.make("eq", value, ir.const(0, held_as(source))))
+    if source.is_float and dtype.is_integer:
+        return wrapped(_truncated(value, source, ir.dtype(held_as(dtype))), dtype)
+    return wrapped(ir.cast(value, held_as(dtype)), dtype)
+
+
+def reinterpreted(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
+    if source.bits >= 32:
+        return _as(dtype, value)
+    bits = ir.cast(value, _INT32)
+    return cast(bits, _INT32, dtype) if dtype == "bool" else wrapped(bits, dtype)
+
+
+def operation(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
+    """An operator or a function, whose operands all have that dtype."""
+    if is_small_float(dtype):
+        result = _of_floats(op, FLOAT, [_widened(each, dtype) for each in operands])
+        return result if ir.dtype_of(result) == "bool" else _narrowed(result, dtype)
+    if dtype == "bool":
+        if op in ("not", "bitnot"):
+            return ir.make("not", operands[0])
+        result = _of_integers(op, _INT32, [ir.cast(each, _INT32) for each in operands])
+        return cast(result, ir.dtype_of(result), dtype)
+    result = (_of_floats if dtype.is_float else _of_integers)(op, ir.dtype(held_as(dtype)), operands)
+    return wrapped(result, dtype) if op == "bitnot" else result
+
+
+def _of_floats(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
+    def again(op: str, *operands: Value) -> Value:
+        return _of_floats(op, dtype, operands)
+
+    a, zero, infinity = operands[0], ir.const(0, dtype), ir.const(np.inf, dtype)
+    if op in _IN_LLVM:
+        return _llvm(_IN_LLVM[op], dtype, *operands)
+    if op in ("add", "sub", "mul", "div", "lt", "le", "gt", "ge", "eq"):
+        return ir.make(op, *operands)
+
+    def floormod(b: Value) -> Value:
+        def mend(rest: Value) -> Value:
+            differ = ir.make("ne", *(ir.cast(again("lt", each, zero), "int32") for each in (rest, b)))
+            return _choose(ir.make("and", again("ne", rest, zero), differ), again("add", rest, b), rest)
+
+        return once(again("fmod", a, b), mend)
+
+    derived: dict[str, Callable[[], Value]] = {
+        "ne": lambda: ir.make("not", again("eq", *operands)),
+        "neg": lambda: again("sub", ir.const(-0.0, dtype), a),
+        "rsqrt": lambda: again("div", ir.const(1, dtype), again("sqrt", a)),
+        "floordiv": lambda: again("floor", again("div", *operands)),
+        "floormod": lambda: once(operands[1], floormod),
+        "mod": lambda: again("fmod", *operands),
+        "isnan": lambda: ir.make("not", again("le", again("abs", a), infinity)),
+        "isinf": lambda: again("eq", again("abs", a), infinity),
+        "isfinite": lambda: again("lt", again("abs", a), infinity),
+    }
+    return derived[op]() if op in derived else tirx.call_pure_extern(str(dtype), op + "f" * (dtype == FLOAT), *operands)
+
+
+def _of_integers(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
+    a, zero = operands[0], ir.const(0, dtype)
+    if op in ("neg", "abs"):
+        return ir.make("sub", zero, a) if op == "neg" else once(a, lambda x: _choose(x < zero, zero - x, x))
+    if op in ("popcount", "clz"):
+        arguments = [a] if op == "popcount" else [a, ir.const(False, "bool")]
+        return ir.cast(_llvm({"popcount": "ctpop", "clz": "ctlz"}[op], dtype, *arguments), "int32")
+    if op in ("div", "mod", "floordiv", "floormod"):
+        return _divided(op, dtype, *operands)
+    return ir.make(op.removesuffix("_nan"), *operands)
+
+
+def _divided(op: str, dtype: ir.DType, a: Value, b: Value) -> Value:
+    """A GPU does not trap on a zero divisor, which an iteration beyond the edge of a tensor may well have loaded."""
+    zero, one, known = ir.const(0, dtype), ir.const(1, dtype), ir.value_of(b) or 0
+    floors, is_quotient = "floor" in op and dtype.is_signed, "div" in op
+    if floors and known > 0 and known & known - 1 == 0:
+        return ir.make("shr", a, known.bit_length() - 1) if is_quotient else ir.make("bitand", a, known - 1)
+
+    def divide(a: Value, b: Value) -> Value:
+        is_minus_one = ir.make("eq", b, -1) if dtype.is_signed else ir.const(False, "bool")
+        safe = _choose(ir.make("or", ir.make("eq", b, zero), is_minus_one), one, b)
+        quotient, rest = _choose(is_minus_one, zero - a, ir.make("div", a, safe)), ir.make("mod", a, safe)
+        if not floors:
+            return quotient if is_quotient else rest
+        rounds = ir.make("and", ir.make("ne", rest, zero), (rest ^ b) < zero)
+        return _choose(rounds, quotient - one, quotient) if is_quotient else _choose(rounds, rest + b, rest)
+
+    return once(a, lambda a: once(b, lambda b: divide(a, b)))

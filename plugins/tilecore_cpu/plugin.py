@@ -1,0 +1,21 @@
+"""The host's processors, through TVM's LLVM back end. It has no strategies: the core's portable ones serve."""
+
+from __future__ import annotations
+
+from tilecore.backend import Backend
+from tilecore.hookspecs import hookimpl
+from tilecore.target import Target
+
+from .backend import CpuBackend
+
+API_VERSION = 1
+
+
+@hookimpl
+def tilecore_targets() -> list[Target]:
+    return [Target("cpu", "llvm", (0, 0), frozenset(), 1 << 24, warp_size=1, vector_bytes=64, prefers_one_thread=True)]
+
+
+@hookimpl
+def tilecore_backends() -> list[Backend]:
+    return [CpuBackend()]

@@ -1,0 +1,132 @@
+"""Turns a block's threads into loops, so that one host thread runs them all.
+
+The code between two barriers becomes a loop over the threads, and whatever a thread keeps across a barrier becomes an
+array. Where a branch or a loop holds a barrier, a shuffle or a jump, a mask says which threads are in it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilecore import ir
+from tilecore.plugin import local, store, when
+
+_RUNNING = 0
+_HALTED_BY = {"continue": 1, "break": 2, "return": 3}
+
+
+def _is_shuffle(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name in ("shuffle", "shuffle_xor")
+
+
+class _Serializer:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._threads, self._thread = kernel.threads, kernel.thread_var
+        self._jumps = any(isinstance(stmt, ir.Jump) for stmt in ir.walk(kernel.body))
+        self._halted = local("halted", "int32")
+        self._kept: dict[ir.Var, ir.Expr] = {}  # the variables that outlive a loop over the threads
+
+    def run(self, body: ir.Body) -> ir.Body:
+        return (*self._each([], [store(self._halted, [], _RUNNING)] * self._jumps), *self._body(body, []))
+
+    def _is_plain(self, stmt: ir.Stmt) -> bool:
+        waits = self._threads > 1
+        return not any(
+            isinstance(each, ir.Jump) or _is_shuffle(each) or (waits and isinstance(each, ir.Barrier))
+            for each in ir.walk([stmt])
+        )
+
+    def _each(self, mask: Sequence[ir.Expr], body: Iterable[ir.Stmt]) -> ir.Body:
+        if not (body := tuple(body)):
+            return ()
+        return (ir.For(self._thread, ir.const(self._threads), ir.substitute_in(when(mask, body), self._kept)),)
+
+    def _is(self, state: int) -> ir.Expr:
+        return ir.make("eq", ir.load(self._halted, []), state)
+
+    def _live(self, mask: Sequence[ir.Expr]) -> list[ir.Expr]:
+        return [*mask, *[self._is(_RUNNING)] * self._jumps]
+
+    def _keep(self, variable: ir.Var, value: ir.Expr | int) -> ir.Stmt:
+        cell = local(ir.name_of(variable), ir.dtype_of(variable))
+        self._kept[variable] = ir.load(cell, [])
+        return store(cell, [], value)
+
+    def _keeping_results(self, stmts: Iterable[ir.Stmt]) -> Iterable[ir.Stmt]:
+        for stmt in stmts:
+            if isinstance(stmt, ir.Let):
+                yield self._keep(stmt.var, stmt.value)
+            elif isinstance(stmt, ir.Call | ir.Atomic) and stmt.result is not None:
+                result = ir.var("result", ir.dtype_of(stmt.result))
+                yield from (replace(stmt, result=result), self._keep(stmt.result, result))
+            elif isinstance(stmt, ir.Declare) and stmt.address is not None:
+                address = ir.var("address", "int64")
+                yield from (self._keep(address, stmt.address), replace(stmt, address=address))
+            else:
+                yield stmt
+
+    def _body(self, body: ir.Body, mask: list[ir.Expr]) -> list[ir.Stmt]:
+        result: list[ir.Stmt] = []
+        for is_plain, run in itertools.groupby(body, self._is_plain):
+            if is_plain:
+                result += self._each(self._live(mask), list(self._keeping_results(run)))
+            else:
+                result += [each for stmt in run for each in self._compound(stmt, mask)]
+        return result
+
+    def _flag(self, name: str, conditions: Sequence[ir.Expr]) -> tuple[ir.Expr, ir.Body]:
+        cell = local(name, "bool")
+        return ir.load(cell, []), self._each([], [store(cell, [], ir.all_of(conditions))])
+
+    def _compound(self, stmt: ir.Stmt, mask: list[ir.Expr]) -> Sequence[ir.Stmt]:
+        live = self._live(mask)
+        if isinstance(stmt, ir.Barrier):
+            return ()
+        if isinstance(stmt, ir.Jump):
+            return self._each(live, [store(self._halted, [], _HALTED_BY[stmt.kind])])
+        if isinstance(stmt, ir.Block):
+            return self._body(stmt.body, mask)
+        if isinstance(stmt, ir.If):
+            taken, decide = self._flag("taken", [*live, stmt.condition])
+            otherwise = [*mask, ir.make("not", taken)]
+            return (*decide, *self._body(stmt.then, [taken]), *self._body(stmt.otherwise, otherwise))
+        if isinstance(stmt, ir.For | ir.While):
+            return self._loop(stmt, live)
+        assert isinstance(stmt, ir.Call) and stmt.result is not None
+        offered, (_, value, lane, *width) = local("offered", ir.dtype_of(stmt.result)), map(ir.as_expr, stmt.args)
+        source = (
+            self._thread // width[0] * width[0] + lane % width[0] if width else ir.make("bitxor", self._thread, lane)
+        )
+        fetched = ir.load(offered, [ir.make("min", source, self._threads - 1), 0])
+        return (*self._each(live, [store(offered, [], value)]), *self._each(live, [self._keep(stmt.result, fetched)]))
+
+    def _loop(self, loop: ir.For | ir.While, live: list[ir.Expr]) -> ir.Body:
+        """It goes on while any thread does."""
+        entered, start = self._flag("entered", live)
+        advance: list[ir.Stmt] = []
+        if isinstance(loop, ir.For):
+            first = self._keep(loop.var, 0)
+            assert isinstance(first, ir.Store)
+            start, advance = (*start, *self._each([], [first])), [store(first.buffer, [], loop.var + 1)]
+        condition = loop.var < loop.extent if isinstance(loop, ir.For) else loop.condition
+        inside, decide = self._flag("inside", [entered, *self._live([]), condition])
+        anyone = ir.Buffer("anyone", (), ir.dtype("bool"), "block")
+        # A thread that has left stays out, even if what its condition reads changes.
+        leaves = self._each(self._live([ir.make("not", inside)]), [store(ir.buffer_of(entered), [], 0)])
+        poll = (store(anyone, [], 0), *decide, *leaves, *self._each([inside], [store(anyone, [], 1)]))
+
+        def resume(kind: str) -> ir.Body:
+            return when([self._is(_HALTED_BY[kind])], [store(self._halted, [], _RUNNING)]) if self._jumps else ()
+
+        body = (*self._body(loop.body, [inside]), *self._each([inside], (*resume("continue"), *advance)), *poll)
+        return (*start, *poll, ir.While(ir.load(anyone, []), body), *self._each([entered], resume("break")))
+
+
+def serialized(kernel: ir.Kernel) -> ir.Body:
+    """The body with no barrier, shuffle or jump. Each thread has its own copy of a "local"; a "block" has one.
+
+    A load of a local with two indices is of another thread's copy, which the first names.
+    """
+    return _Serializer(kernel).run(kernel.body)

@@ -1,0 +1,63 @@
+"""The conformance suite passes a right plugin that it has never heard of, and fails a wrong one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = (Path(__file__).parents[1] / "examples/plugin/tilecore_dp4a.py").read_text()
+
+WRONG_LANES = """
+from dataclasses import replace
+
+from tilecore.hookspecs import hookimpl
+from tilecore.plugin import Digit, Layout
+from tilecore_cuda_common.targets import cuda_target
+from tilecore_cuda_sm80.mma import MMA
+
+API_VERSION = 1
+REQUIRES = ("cuda_sm80",)
+# Lanes run down the rows first, where the hardware's run across the columns.
+SUMS = Layout((16, 8), [Digit(8, 0, 1), Digit(4, 1, 2)], [Digit(2, 1, 1), Digit(2, 0, 8)])
+
+
+@hookimpl
+def tilecore_targets():
+    return [replace(cuda_target("sm_80"), name="mine")]
+
+
+@hookimpl
+def tilecore_product_strategies(target):
+    def table(*arguments):
+        return [replace(row, c=SUMS, cycles=1) for row in MMA.instructions(*arguments)]
+
+    return [replace(MMA, name="mine", instructions=table)]
+"""
+
+
+def run_with_plugin(folder, source, *command):
+    (folder / "mine.py").write_text(source)
+    (info := folder / "mine-1.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[tilecore]\nmine = mine\n")
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, "TILECORE_PLUGINS": "mine", "TILECORE_TARGET": ""}
+    return subprocess.run([sys.executable, *command], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_a_wrong_lane_map_fails(tmp_path):
+    cases = "test_dtypes and bfloat16 and gemm"
+    done = run_with_plugin(tmp_path, WRONG_LANES, "-m", "tilecore", "conformance", "-q", "-k", cases)
+    assert done.returncode == 1
+    assert "elements are wrong" in done.stdout
+    assert "2 FAILED" in done.stdout
+
+
+def test_the_example_is_chosen_and_right(tmp_path):
+    script = """if True:
+        import tilecore
+        from tilecore_conformance.test_gemm import check
+        print(check(tilecore.compile, "cpu", 128, 32, 64, ("int8", "int8"), "int32").explain())
+    """
+    done = run_with_plugin(tmp_path, EXAMPLE, "-c", script)
+    assert "128x32x64 by dot4" in done.stdout, done.stderr
