@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from .errors import Location
 from .ir import Buffer, Expr, Program
@@ -13,7 +14,7 @@ from .ir import Buffer, Expr, Program
 class Note:
     """A decision that `kernel.explain()` reports."""
 
-    topic: str  # "product", "copy", "conversion", "schedule" or "memory"
+    topic: str  # "product", "copy", "conversion", "schedule", "memory" or "banks"
     text: str
     location: Location | None = None
 
@@ -33,3 +34,4 @@ class Lowered:
     written: frozenset[Buffer]
     notes: tuple[Note, ...]
     history: tuple[tuple[str, Program], ...]  # the program after each pass, by the pass's name
+    layouts: Mapping[Buffer, Any] = field(default_factory=dict)  # of the fragments

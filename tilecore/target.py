@@ -19,6 +19,7 @@ class Target:
     max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     warp_size: int = 32  # threads that can shuffle among themselves; 1 if there are no shuffles
     vector_bytes: int = 16  # the widest access to memory
+    vector_atomics: frozenset[str] = frozenset()  # the dtypes that it can add to global memory a vector at a time
     prefers_one_thread: bool = False  # a kernel whose results cannot tell is lowered for one thread, not for its own
 
 

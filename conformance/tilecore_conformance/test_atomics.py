@@ -66,6 +66,21 @@ def test_tiles(build, device):
     assert_exact(out, expected)
 
 
+@pytest.mark.parametrize(("dtype", "columns"), [("float32", 44), ("float32", 42), ("float16", 40), ("bfloat16", 42)])
+def test_whole_rows_at_a_ragged_edge(build, device, dtype, columns):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 32, 64), dtype), out: T.Tensor((30, columns), dtype)):
+        with T.Kernel(3, threads=64) as block:
+            values = T.alloc_fragment((32, 64), dtype)
+            T.copy(x[block, :, :], values)
+            T.atomic_add(out[0, 0], values)
+
+    x = small(3, 32, 64, dtype=T.dtype(dtype).as_torch())
+    out = guarded(torch.ones(30, columns, dtype=x.dtype), device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.sum(0)[:30, :columns] + 1)
+
+
 def test_previous_values_are_tickets(build, device):
     @T.prim_func
     def kernel(counter: T.Tensor(1, "int32"), queue: T.Tensor(60, "int32")):

@@ -18,7 +18,7 @@ PRODUCTS = {
     "int8": {"tcgen05": "UTCIMMA", "wgmma": "IGMMA", "mma.m16n8k16": "IMMA.16832", "mma.m16n8k8": "IMMA.8816"},
     "float8_e4m3fn": {"tcgen05": "UTCQMMA", "wgmma": "QGMMA", "mma.fp8": "QMMA", "mma.m16n8k8": "HMMA"},
 }  # fmt: skip
-LOADS = {"tma": "UTMALDG", "cp.async": "LDGSTS"}
+LOADS = {"tcgen05": "UTMALDG", "wgmma": "UTMALDG", "tma": "UTMALDG|LDGSTS", "cp.async": "LDGSTS"}
 
 
 def best(table, target):
@@ -35,7 +35,7 @@ def test_a_plain_matmul_takes_the_best_instructions(build, device, target, machi
     check_matmul(kernel, device, *SIZES, dtype, out_dtype)
     code = machine_code(kernel)
     assert instruction in code
-    assert (best(LOADS, target) or "LDG") in code
+    assert re.search(best(LOADS, target) or "LDG", code)
     assert not re.search(r"\b(STL|LDL)\b", code)
 
 

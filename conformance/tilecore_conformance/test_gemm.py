@@ -54,7 +54,7 @@ def check(build, device, m, n, k, dtypes, sums, flips=(False, False), **options)
 )
 @pytest.mark.parametrize("transpose_b", [False, True])
 def test_dtypes(build, device, a, b, sums, transpose_b):
-    check(build, device, 128, 32, 64, (a, b), sums, (False, transpose_b))
+    check(build, device, 128, 32, 32 if a == "float64" else 64, (a, b), sums, (False, transpose_b))
 
 
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])

@@ -121,6 +121,7 @@ def test_casts_and_promotion(build, device):
         (lambda v: T.float4_e2m1fn(v)): torch.tensor([0, -1.5, 2, 4, 6, -6, 6, 1, -4]),
         (lambda v: T.dtypes.int32(v)): x.int(),
         (lambda v: T.tfloat32(v)): x,
+        (lambda v: T.double(v) * T.short(3) + T.long(v)): x.double() * 3 + x.long(),
         (lambda v: T.float16(v) * 0.1): x.half().float() * torch.tensor(0.1),
         (lambda v: T.float16(v) * 3): x.half() * 3,
         (lambda v: T.bfloat16(v) + T.float16(1)): x.bfloat16().half() + 1,

@@ -98,6 +98,10 @@ def test_grid_barrier(build, device):
 
 
 def test_dp4a(build, device):
+    @T.macro
+    def halves(own: T.LocalBuffer((8,), "int8"), total):
+        T.dp4a(own[0], own[4], total[0])
+
     @T.prim_func
     def kernel(x: T.Tensor((32, 8), "int8"), out: T.Tensor((2, 32), "int32")):
         with T.Kernel(1, threads=32):
@@ -108,7 +112,7 @@ def test_dp4a(build, device):
             for k in T.vectorized(8):
                 own[k] = x[t, k]
             total[0] = 5
-            T.dp4a(own[0], own[4], total[0])
+            halves(own, total)
             T.dp4a(tile[t, 4], own[4], total[0])
             out[0, t] = out[1, t] = total[0]
             T.dp4a(x[t, 0], x[t, 0], out[1, t])

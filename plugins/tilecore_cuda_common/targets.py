@@ -54,4 +54,5 @@ def cuda_target(name: str) -> Target:
     name = name.removesuffix("a")
     version = divmod(int(name.removeprefix("sm_")), 10)
     aliases = (architecture(version),) if architecture(version) != name else ()
-    return Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases)
+    added = frozenset(("float32", "float16", "bfloat16") if version >= (9, 0) else ())
+    return Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases, vector_atomics=added)

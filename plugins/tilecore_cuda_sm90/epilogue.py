@@ -7,6 +7,7 @@ whole staged tile would take goes to the pipeline.
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,13 +47,25 @@ class WarpStore:
 
     def lower(self, context: Context) -> ir.Block:
         layout, held = context.layouts[self.copy.src.buffer], context.registers(self.copy.src.buffer)
-        each, depth = _ROWS * self.columns // 32, self.staging.static_shape[0] // _ROWS // self.warps
+        depth = self.staging.static_shape[0] // _ROWS // self.warps
         warp, lane = ir.var("warp"), context.thread % 32
+        # The slot digits that tell pieces apart.
+        spans = _ROWS, self.columns
+        outer = [
+            Digit(d.size * d.stride // max(d.stride, spans[d.axis]), d.axis, max(d.stride, spans[d.axis]))
+            for d in layout.slot
+            if d.axis is not None and d.size * d.stride > spans[d.axis]
+        ]
 
         def piece(number: Any) -> ir.Body:
-            top = (warp * depth + number % depth) * _ROWS
-            corner = layout.coordinates(warp * 32, digits_of(layout.slot, number * each))
-            coordinates = [ir.cast(index, "int32") for index in reversed(self.copy.dst.at(corner))]
+            top, values = (warp * depth + number % depth) * _ROWS, digits_of(outer, number)
+            offset = [sum(n * d.stride for d, n in zip(outer, values, strict=True) if d.axis == a) for a in (0, 1)]
+            corner = map(operator.add, layout.coordinates(warp * 32, [0] * len(layout.slot)), offset)
+
+            def pair_in_registers(pair: Any) -> ir.Ref:
+                return ref(held, [layout.slot_of([offset[0] + pair % 2 * 8, offset[1] + pair // 2 * 8])], "r")
+
+            coordinates = [ir.cast(index, "int32") for index in reversed(self.copy.dst.at(list(corner)))]
             start = call(
                 "tma_store",
                 ref(self.staging, [top, 0], ""),
@@ -66,19 +79,25 @@ class WarpStore:
                 place = ref(self.staging, [top + lane % 16, group * 16 + lane // 16 * 8], "")
                 return [
                     ir.Declare(packed),
-                    ir.Move(ref(packed, [0], "w"), ref(held, [number * each + group * 8], "r"), 8),
+                    *repeat(
+                        "p", 4, lambda p: [ir.Move(ref(packed, [p * 2], "w"), pair_in_registers(group * 4 + p), 2)]
+                    ),
                     call("stmatrix", place, ref(packed, [0], "r"), constants=[4, False]),
                 ]
 
             def pairs(pair: Any) -> list[ir.Stmt]:
                 place = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
-                return [ir.Move(place, ref(held, [number * each + pair * 2], "r"), 2)]
+                return [ir.Move(place, pair_in_registers(pair), 2)]
 
             by_matrices = self.staging.dtype.bits == 16 and self.columns % 16 == 0
             return (
                 *by_one_lane([call("tma_store_wait", constants=[depth - 1, True])]),
                 call("sync_warp"),
-                *(repeat("group", each // 8, matrices) if by_matrices else repeat("pair", each // 2, pairs)),
+                *(
+                    repeat("group", self.columns // 16, matrices)
+                    if by_matrices
+                    else repeat("pair", self.columns // 4, pairs)
+                ),
                 ASYNC_PROXY_FENCE,
                 call("sync_warp"),
                 *by_one_lane([start, call("tma_store_commit")]),
@@ -87,7 +106,7 @@ class WarpStore:
         body = (
             call("warp_index", result=warp),
             ir.Assume(ir.make("and", warp >= 0, warp < self.warps)),
-            *repeat("piece", layout.slots // each, piece),
+            *repeat("piece", math.prod(digit.size for digit in outer), piece),
         )
         takes_part = [context.thread < layout.threads] if layout.threads < context.threads else []
         tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
@@ -98,13 +117,12 @@ FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", c
 
 
 def _columns_in_a_warp(layout: Layout) -> int:
-    """How many neighbouring columns of 16 rows each warp holds in consecutive slots, as tensor cores leave them."""
+    """How many neighbouring columns of 16 rows each warp holds, with its lanes as tensor cores leave them."""
     if len(layout.shape) != 2 or layout.replicas > 1 or layout.is_padded(0) or layout.is_padded(1):
         return 0
-    lanes, slots = layout.thread[:2], layout.slot[:3]
-    if lanes != (Digit(4, 1, 2), Digit(8, 0, 1)) or slots[:2] != (Digit(2, 1, 1), Digit(2, 0, 8)):
-        return 0
-    return 8 * slots[2].size if len(slots) > 2 and (slots[2].axis, slots[2].stride) == (1, 8) else 8
+    sizes = {(digit.axis, digit.stride): digit.size for digit in layout.slot}
+    has_lanes = layout.thread[:2] == (Digit(4, 1, 2), Digit(8, 0, 1)) and layout.slot[:1] == (Digit(2, 1, 1),)
+    return 8 * sizes.get((1, 8), 1) if has_lanes and sizes.get((0, 8), 1) % 2 == 0 else 0
 
 
 def _plan(copy: ir.Copy, context: Context) -> WarpStore | None:

@@ -147,5 +147,25 @@ def test_tilelangs_import_paths(monkeypatch):
         importlib.import_module("tilecore.carver.template")
 
 
+def test_the_names_of_tvm():
+    from tilecore import tvm
+
+    buffer = tvm.tirx.decl_buffer((4, 6), "float16", name="tile")
+    view = T.view(buffer, (4, 3), "int32")
+    assert (str(view.dtype), [int(n) for n in view.shape], view.data.same_as(buffer.data)) == ("int32", [4, 3], True)
+    assert (tvm.DataType("float4_e2m1fn").bits, isinstance(tvm.tirx.PrimExpr, type)) == (4, True)
+
+
+def test_the_log_level(monkeypatch):
+    monkeypatch.setattr(logger := logging.getLogger("tilecore"), "level", 0)
+    tilecore.set_log_level("error")
+    assert logger.level == logging.ERROR
+    logger.setLevel(0)
+
+
+def test_the_traced_function_of_a_factory():
+    assert tilecore.jit(lambda n: scale(n)).get_tir(24).parameters[0].shape == (24,)
+
+
 def test_the_installed_plugins_all_load():
     assert registry().problems == {}

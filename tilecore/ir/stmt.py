@@ -74,6 +74,7 @@ class Move(Stmt):
     dst: Ref
     src: Ref
     count: int
+    adds: bool = False  # each element is added to global memory atomically; only for `Target.vector_atomics`
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,7 @@ def lower(
         written=frozenset(root for root in ir.roots_written(bodies) if root.scope == "global"),
         notes=tuple(note for context in contexts for note in context.notes),
         history=tuple(zip(PASSES, steps, strict=True)),
+        layouts={fragment: layout for context in contexts for fragment, layout in context.layouts.items()},
     )
 
 

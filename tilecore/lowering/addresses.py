@@ -140,6 +140,8 @@ class _Addresser:
 
         def element(lane: Any) -> list[ir.Stmt]:
             dst, src = ([*end.indices[:-1], end.indices[-1] + lane] for end in (move.dst, move.src))
+            if move.adds:
+                return [ir.Atomic("add", move.dst.buffer, tuple(dst), ir.load(move.src.buffer, src))]
             value = self._safe_value(move.src.buffer) if all_or_none else ir.load(move.src.buffer, src)
             return [replace(store(move.dst.buffer, dst, value), location=move.location)]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from .. import ir
 from ..strategy import Decline
 from .addresses import compute_addresses
+from .banks import note_bank_conflicts
 from .barriers import place_barriers
 from .context import Context
 from .conversions import infer_layouts
@@ -75,4 +76,5 @@ PASSES: dict[str, Pass] = {
     "place_barriers": place_barriers,
     "vectorize": vectorize,
     "compute_addresses": compute_addresses,
+    "note_bank_conflicts": note_bank_conflicts,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .. import ir
@@ -56,10 +57,29 @@ class _Vectorizer:
 
             return self._again(repeat("run", lanes // width, run, "serial"))
         self.facts.bind_range(stmt.var, lanes)
-        return self._with_invariants_outside(stmt, lanes) or self._with_moves(stmt, lanes)
+        outside = partial(self._lane_outside, lane=stmt.var, lanes=lanes)
+        loop = replace(stmt, body=ir.map_exprs(stmt.body, outside))
+        hoisted = self._with_invariants_outside(loop, lanes)
+        return hoisted or self._with_added_vectors(loop, lanes) or self._with_moves(loop, lanes)
 
     def _again(self, body: Iterable[ir.Stmt]) -> ir.Body:
         return rewrite_knowing(body, self.facts, self.change)
+
+    def _lane_outside(self, expr: ir.Expr, lane: ir.Var, lanes: int) -> ir.Expr:
+        """For 8 lanes, (8a + lane) % 384 is 8a % 384 + lane, and the lane has no say in the quotient."""
+        if lane not in ir.free_vars(expr):
+            return expr
+        op, children = ir.op_of(expr), [self._lane_outside(child, lane, lanes) for child in ir.operands(expr)]
+        if (
+            op in ("floordiv", "floormod")
+            and (ir.value_of(children[1]) or 1) % lanes == 0
+            and ir.is_index_arithmetic(expr)
+        ):
+            start = ir.substitute(children[0], {lane: 0})
+            is_run = self.facts.proves(ir.make("eq", children[0] - start - lane, 0))
+            if is_run and ir.value_of(children[1]) > 0 and self.facts.is_multiple(start, lanes):
+                return start // children[1] if op == "floordiv" else start % children[1] + lane
+        return ir.with_operands(expr, children)
 
     def _is_invariant(self, expr: ir.Expr, loop: ir.For) -> bool:
         changing = {loop.var} | {variable for stmt in ir.walk(loop.body) for variable in ir.defined_by(stmt)}
@@ -127,6 +147,25 @@ class _Vectorizer:
             return widths[0]
         return next((n for n in widths[:-1] if aligned_run(buffer, tuple(starts), n, self.facts, self.context)), 1)
 
+    def _with_added_vectors(self, loop: ir.For, lanes: int) -> ir.Body | None:
+        """A closing atomic addition gathers its terms in registers, and adds several at once."""
+        add = loop.body[-1] if loop.body else None
+        if not isinstance(add, ir.Atomic) or (add.op, add.order, add.buffer.scope) != ("add", "relaxed", "global"):
+            return None
+        if add.result is not None or add.buffer.dtype not in self.context.target.vector_atomics:
+            return None
+        is_alone = sum(access.buffer.root is add.buffer.root for access in ir.accesses(loop.body)) == 1
+        if not is_alone or (width := self._width(add.buffer, add.indices, loop, lanes)) == 1:
+            return None
+        terms = local(f"{add.buffer.name}_terms", add.buffer.dtype, lanes)
+
+        def add_piece(piece: Any) -> list[ir.Stmt]:
+            place = ref(add.buffer, [ir.substitute(index, {loop.var: piece * width}) for index in add.indices], "rw")
+            return [ir.Move(place, ref(terms, [piece * width], "r"), width, adds=True, location=add.location)]
+
+        gather = replace(loop, body=(*loop.body[:-1], ir.Store(terms, (loop.var,), add.value, location=add.location)))
+        return (ir.Declare(terms), *self._with_moves(gather, lanes), *repeat("piece", lanes // width, add_piece))
+
     def _with_moves(self, loop: ir.For, lanes: int) -> ir.Body:
         def key(buffer: ir.Buffer, indices: Iterable[ir.Expr]) -> Hashable:
             return buffer, *map(ir.key_of, indices)
@@ -149,7 +188,10 @@ class _Vectorizer:
             narrows = len(own) == len(accesses) == 1 and _is_narrowing(own[0].value)
             if (buffer.scope == "local" and not narrows) or (width := self._width(buffer, indices, loop, lanes)) == 1:
                 continue
-            held[name] = lane_values = local(f"{buffer.name}_lanes", "float32" if narrows else buffer.dtype, lanes)
+            dtype = (
+                "float32" if narrows else (not writes and _widened_to(ir.load(buffer, indices), loop)) or buffer.dtype
+            )
+            held[name] = lane_values = local(f"{buffer.name}_lanes", dtype, lanes)
 
             def moves(
                 inward: bool,
@@ -172,6 +214,14 @@ class _Vectorizer:
             values = held.get(key(buffer, indices))
             return (values, [loop.var]) if values else None
 
+        def converted(expr: ir.Expr) -> ir.Expr:
+            children = ir.operands(expr)
+            if ir.op_of(expr) == "cast" and ir.op_of(children[0]) == "load":
+                place = new_place(ir.buffer_of(children[0]), ir.operands(children[0]))
+                if place and place[0].dtype == ir.dtype_of(expr):
+                    return ir.load(*place)
+            return ir.with_operands(expr, [converted(child) for child in children])
+
         def unconverted(stmt: ir.Stmt) -> ir.Stmt:
             if (
                 isinstance(stmt, ir.Store)
@@ -181,8 +231,19 @@ class _Vectorizer:
                 return replace(stmt, buffer=place[0], indices=(loop.var,), value=ir.operands(stmt.value)[0])
             return stmt
 
-        body = redirect(map(unconverted, loop.body), new_place) if held else loop.body
+        body = redirect(map(unconverted, ir.map_exprs(loop.body, converted)), new_place) if held else loop.body
         return (*before, descend_knowing(replace(loop, body=body, kind="unroll"), self.facts, self.change), *after)
+
+
+def _widened_to(load: ir.Expr, loop: ir.For) -> ir.DType | None:
+    """The wider float to which every use of a narrow load casts it. The move can do that two elements at a time."""
+    if ir.dtype_of(load).bits > 16:
+        return None
+    nodes = [node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr)]
+    casts = [ir.dtype_of(node) for node in nodes if ir.op_of(node) == "cast" and ir.same(ir.operands(node)[0], load)]
+    uses = sum(ir.op_of(node) == "load" and ir.same(node, load) for node in nodes)
+    is_one_cast = len(casts) == uses and len(set(casts)) == 1
+    return casts[0] if is_one_cast and casts[0].is_float and ir.dtype_of(load).bits < casts[0].bits <= 32 else None
 
 
 def _is_narrowing(value: ir.Expr) -> bool:

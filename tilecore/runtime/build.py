@@ -66,7 +66,7 @@ def _outline_of(lowered: Lowered) -> Lowered:
         replace(kernel, body=(), layouts={}, safe_values={}, offsets={}, padded={})
         for kernel in lowered.program.kernels
     ]
-    return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=())
+    return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=(), layouts={})
 
 
 class _Lowering:

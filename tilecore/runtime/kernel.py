@@ -21,6 +21,7 @@ from .options import parse_options
 from .plugins import TargetLike, registry
 
 if TYPE_CHECKING:
+    from ..layout.picture import Picture
     from ..profiler import Profiler, TensorSupplyType
 
 log = logging.getLogger("tilecore")
@@ -170,6 +171,17 @@ class JITKernel:
     def get_sass(self) -> str:
         """The machine code. It takes nvdisasm or cuobjdump on PATH, or the program that TILECORE_NVDISASM names."""
         return self._ordinary.module.listing("sass")
+
+    def draw_layout(self, fragment: str) -> Picture:
+        """Which thread holds each element of the fragment of that name, as SVG that a notebook shows."""
+        from ..layout.picture import draw
+
+        layouts = {buffer.name: layout for buffer, layout in reversed([*self._ordinary.lowered().layouts.items()])}
+        if fragment not in layouts:
+            raise ArgumentError(
+                f"no fragment in registers is named {fragment!r}; they are: {', '.join(sorted(layouts))}"
+            )
+        return draw(fragment, layouts[fragment], self.target.warp_size)
 
     def get_ir(self, after: str | None = None) -> str:
         """The program as text after the pass of that name, or after the last. "trace" gives it before any."""

@@ -7,7 +7,7 @@ from tilecore import ir
 from ..device_function import DeviceFunction
 from .library import Library
 from .maths import operation
-from .memory import SHARED_ADDRESS
+from .memory import READ_WORDS, SHARED_ADDRESS
 from .types import bits_type, from_bits, short_name, to_bits, value_type
 
 _HOST_ORDERS = {"relaxed": "kRelaxed", "acquire": "kAcquire", "release": "kRelease", "acq_rel": "kAcquireRelease"}
@@ -97,3 +97,30 @@ def atomic(library: Library, stmt: ir.Atomic) -> DeviceFunction:
     name = "_".join(filter(None, [*words, short_name(dtype)]))
     signature = f"{kind if returns else 'void'} {name}(Address array, long long i{f', {kind} value' * (op != 'load')})"
     return DeviceFunction.define(signature, "\n".join(lines) + ending, host + ending)
+
+
+def add_vector(library: Library, dtype: ir.DType, count: int) -> DeviceFunction:
+    """(global, local) adds 4 to 16 bytes of elements, each atomically."""
+    words = count * dtype.bytes // 4
+    instruction = _FLOAT_ADDS[dtype] + "x2" * (dtype.bits == 16)
+    head, _, kind = instruction.rpartition(".")
+    places = ", ".join(f"%{1 + word}" for word in range(words))
+    form = f"{head}.v{words}.{kind} [%0], {{{places}}}" if words > 1 else f"{instruction} [%0], %1"
+    inputs = ", ".join(f'"r"(words[{word}])' for word in range(words))
+    return DeviceFunction.define(
+        f"void atomic_add_{count}_{short_name(dtype)}(Address to, Address from)",
+        f"""
+        unsigned words[{words}];
+        read_words<{4 * words}>(words, from);
+        asm volatile("red.relaxed.gpu.global.{form};" :: "l"(__cvta_generic_to_global(to)), {inputs} : "memory");
+        """,
+        f"""
+        emu::check(to, {4 * words}, {4 * words});
+        for (int at = 0; at < {4 * words}; at += {dtype.bytes}) {{
+          emu::Bits term = 0;
+          emu::read(&term, from + at, {dtype.bytes});
+          emu::atomic(to + at, 0, {dtype.bits}, emu::kRelaxed, {_combiner(library, "add", dtype)}, term);
+        }}
+        """,
+        [READ_WORDS],
+    )

@@ -184,3 +184,30 @@ def widen_pair(library: Library, source: ir.DType) -> DeviceFunction | None:
         f'unsigned halves;\nasm("{text}" : "=r"(halves) : "r"(pair));\nreturn halves;',
         f"return {low} | {high} << 16;",
     )
+
+
+def integer_pair(library: Library, source: ir.DType, dtype: ir.DType) -> DeviceFunction | None:
+    """The low bits of an unsigned, as two 4- or 8-bit integers -> the bits of both as a 16-bit float.
+
+    The last bit of float16's 1024 is worth 1, so with x in its fraction it is 1024 + x. Subtracting leaves x.
+    """
+    fraction = {"float16": 10, "bfloat16": 7 * library.has("bf16.math")}.get(dtype, 0)
+    if not source.is_integer or source.bits > fraction:
+        return None
+    both, kind, sign = 0x10001, emulator_type(dtype), source.is_signed << source.bits - 1
+    one, ruler = (0x3C00, 0x6400) if dtype == HALF else (0x3F80, 0x4300)
+    low, high = (f"emu::encode({kind}, emu::decode({kind}, sum >> {n}) - {(1 << fraction) + sign})" for n in (0, 16))
+    mask, rulers = (1 << source.bits) - 1, (ruler | sign) * both
+    spread = f"""
+        unsigned sum = (pair & {mask:#x} | pair << {16 - source.bits} & {mask << 16:#x}) ^ {rulers:#x};"""
+    return _define(
+        f"unsigned {source}_pair_to_{short_name(dtype)}(unsigned pair)",
+        f"""{spread}
+        asm("fma.rn.{_PAIRED[dtype][1]} %0, %0, %1, %2;"
+          : "+r"(sum) : "r"({one * both:#x}), "r"({(0x8000 | ruler | sign) * both:#x}));
+        return sum;
+        """,
+        f"""{spread}
+        return {low} | {high} << 16;
+        """,
+    )

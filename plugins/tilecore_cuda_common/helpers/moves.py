@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from tilecore import ir
 
 from ..device_function import DeviceFunction
-from .casts import FLOAT, HALF, cast, float_for, narrow_pair, widen_pair
+from .casts import FLOAT, HALF, cast, float_for, integer_pair, narrow_pair, widen_pair
 from .library import BITS, UNARY, Code, Library, bound, infix
 from .memory import LOAD_VECTOR, READ_WORDS, STORE_VECTOR, WRITE_WORDS
 from .types import SMALL_FLOATS, from_bits, short_name, to_bits
@@ -92,6 +92,8 @@ def _convert(library: Library, dst: Side, src: Side, count: int) -> Iterator[str
     packs = count > 1 and dst.dtype in SMALL_FLOATS and dst.pitch == dst.dtype.bits and dst.dtype != src.dtype
     if (dst.dtype, dst.pitch) == (src.dtype, src.pitch):
         fields, width = [f"{array}[{i}]" for i in range(count * dst.pitch // 32)], 32
+    elif packs and src.pitch == src.dtype.bits and (pair := integer_pair(library, src.dtype, dst.dtype)):
+        fields, width = [library.call(pair, _bits_at(array, i * src.pitch)) for i in range(0, count, 2)], 32
     elif packs and (pair := narrow_pair(library, dst.dtype)):
         floats = [float_for(library, value, src.dtype, dst.dtype) for value in values]
         fields, width = [library.call(pair, *floats[i : i + 2]) for i in range(0, count, 2)], 2 * dst.pitch

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from tilecore import ir
 
 from ..helpers import instructions, memory, random
-from ..helpers.atomics import atomic
+from ..helpers.atomics import add_vector, atomic
 from ..helpers.casts import cast
 from ..helpers.library import SUM, Library, bound, infix
 from ..helpers.moves import Side, move
@@ -175,7 +175,12 @@ class KernelPrinter(Expressions):
             raise self.mistake(f"a Move of {stmt.count} elements, which is no power of two")
         else:
             self.written.add(stmt.dst.buffer.root)
-            function = move(self.library, dst, src, stmt.count)
+            self._communicates |= stmt.adds
+            function = (
+                add_vector(self.library, dst.dtype, stmt.count)
+                if stmt.adds
+                else move(self.library, dst, src, stmt.count)
+            )
             self._emit(f"{self.effect(function, self.address(stmt.dst), self.address(stmt.src))};")
 
     def _print_atomic(self, stmt: ir.Atomic) -> None:
