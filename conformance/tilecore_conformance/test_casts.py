@@ -1,0 +1,63 @@
+"""Every value of each type of 16 bits or fewer, cast to every type, against ml_dtypes: bit for bit, but for NaNs."""
+
+import numpy as np
+import pytest
+import torch
+
+import tilecore.language as T
+from tilecore import ir
+
+from .harness import assert_margins, guarded, poisoned
+
+NARROW = "int4 uint4 int8 uint8 int16 uint16 float4_e2m1fn float8_e4m3fn float8_e5m2 float16 bfloat16".split()
+DTYPES = [*NARROW, "int32", "int64", "float32", "float64"]
+
+
+def expected(values, source, dtype):
+    """With the places where the language says what the result is."""
+    with np.errstate(all="ignore"):
+        exact = values.astype(np.float32)
+        if dtype.is_integer:
+            whole = np.nan_to_num(np.trunc(exact).astype(np.float64))
+            defined = (not source.is_float) | np.isfinite(exact) & (whole >= dtype.smallest) & (whole < dtype.largest)
+            return np.where(defined, whole, 0).astype(np.int64).astype(dtype.as_numpy()), defined
+        saturated = np.clip(exact, dtype.smallest, dtype.largest) if dtype.bits <= 8 and dtype != source else exact
+        return saturated.astype(dtype.as_numpy()), ~np.isnan(exact) | (dtype.bits > 4)
+
+
+def packed(bits, dtype):
+    return bits[::2] | bits[1::2] << 4 if dtype.bits == 4 else bits.view(np.uint8)
+
+
+def unpacked(tensor, dtype):
+    data = tensor.cpu().numpy()
+    return (np.stack([data & 15, data >> 4], 1).ravel() if dtype.bits == 4 else data).view(dtype.as_numpy())
+
+
+@pytest.mark.parametrize("source", NARROW)
+def test_every_value(build, device, source):
+    source = ir.dtype(source)
+    count = max(1 << source.bits, 4096)
+    bits = (np.arange(count) % (1 << source.bits)).astype(f"u{source.bytes}")
+    widths = [count * ir.dtype(each).bits // 8 for each in DTYPES]
+    starts, total = np.cumsum([0, *widths]).tolist(), sum(widths)
+
+    @T.prim_func
+    def kernel(x: T.Tensor((count * source.bits // 8,), "uint8"), out: T.Tensor((total,), "uint8")):
+        with T.Kernel(count // 4096, threads=128) as block:
+            values = T.view(x, (count,), source)
+            for dtype, start in zip(DTYPES, starts, strict=False):
+                width = ir.dtype(dtype).bits
+                results = T.view(out, (total * 8 // width,), dtype)
+                for i in T.Parallel(4096):
+                    results[start * 8 // width + block * 4096 + i] = T.cast(values[block * 4096 + i], dtype)
+
+    out = poisoned(total, "uint8", device)
+    build(kernel)(guarded(torch.from_numpy(packed(bits, source)), device), out)
+    assert_margins(out)
+    for dtype, part in zip(map(ir.dtype, DTYPES), out.split(widths), strict=True):
+        want, defined = expected(bits.view(source.as_numpy()), source, dtype)
+        with np.errstate(invalid="ignore"):
+            got, want = (each[defined].astype(np.float64) for each in (unpacked(part, dtype), want))
+        np.testing.assert_array_equal(got, want, err_msg=f"to {dtype}")
+        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]), err_msg=f"to {dtype}")
