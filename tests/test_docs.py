@@ -15,7 +15,7 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_code_blocks(page, tmp_path):
     (tmp_path / "page.py").write_text(code_of(page))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
@@ -23,6 +23,6 @@ def test_code_blocks(page, tmp_path):
 
 
 def test_links():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)# ]+)[)#]", page.read_text())]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
     assert {page.name for page in PAGES[1:]} <= {Path(link).name for page, link in links if page is PAGES[0]}
