@@ -103,6 +103,23 @@ def test_conditional_copies_in_nested_loops_with_run_time_trips(build, device, s
         assert_exact(out, (x[rows[:n][rows[:n] >= 0].long()].sum(0) * x[6:]).mT)
 
 
+def test_an_inner_loop_whose_trips_follow_the_outer_one(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((128, 96), "float16"), out: T.Tensor((128, 128))):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((128, 32), "float16"), T.alloc_fragment((128, 128), "float32")
+            T.clear(acc)
+            for outer in T.serial(7):
+                for step in T.Pipelined(outer % 4, num_stages=2):
+                    T.copy(a[0, step * 32], tile)
+                    T.gemm(tile, tile, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    a, out = whole((128, 96), "float16"), poisoned((128, 128), "float32", device)
+    build(kernel)(guarded(a, device), out)
+    assert_exact(out, sum(a[:, : n % 4 * 32].double() @ a[:, : n % 4 * 32].double().T for n in range(7)))
+
+
 def test_a_loop_that_loads_what_it_has_stored(build, device):
     @T.prim_func
     def kernel(chain: T.Tensor((5, 128), "int32")):

@@ -65,6 +65,21 @@ def test_another_width_of_a_pipelined_tile(build, device, scope, dtype, columns)
     assert_exact(out, x.view(out.dtype).flip(1))
 
 
+def test_a_period_that_does_not_divide_the_threads(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((3,), "float64"), out: T.Tensor((64,), "float64")):
+        with T.Kernel(1, threads=64):
+            short, long = T.alloc_fragment((3,), "float64"), T.alloc_fragment((64,), "float64")
+            T.copy(x, short)
+            for i in T.Parallel(64):
+                long[i] = short[i % 3]
+            T.copy(long, out)
+
+    x, out = torch.tensor([5.0, 7, 11]).double(), poisoned(64, "float64", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.repeat(22)[:64])
+
+
 def test_a_view_of_a_tensor(build, device):
     @T.prim_func
     def kernel(x: T.Tensor((8, 12)), out: T.Tensor((4, 48), "int16")):

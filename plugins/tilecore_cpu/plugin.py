@@ -13,7 +13,19 @@ API_VERSION = 1
 
 @hookimpl
 def tilecore_targets() -> list[Target]:
-    return [Target("cpu", "llvm", (0, 0), frozenset(), 1 << 24, warp_size=1, vector_bytes=64, prefers_one_thread=True)]
+    return [
+        Target(
+            "cpu",
+            "llvm",
+            (0, 0),
+            frozenset(),
+            1 << 24,
+            local_bytes=1 << 25,
+            warp_size=1,
+            vector_bytes=64,
+            prefers_one_thread=True,
+        )
+    ]
 
 
 @hookimpl

@@ -20,6 +20,10 @@ clock = itertools.count(1)
 
 FrameKind = Literal["program", "kernel", "branch", "loop", "parallel"]
 
+_MOST_OPERATIONS = 40_000  # each constant and each value computed is one
+_STATEMENT_OPERATIONS = 4
+_MOST_LOOPS = 12  # around one statement
+
 
 class NoProgramError(ProgramError):
     """A statement of the language was used while no function was being traced."""
@@ -120,6 +124,7 @@ class Trace:
         self.workspaces: list[ir.Buffer] = []
         self.sources: list[str] = []
         self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
+        self._operations = 0
         self._facts = ir.Facts()
         self._ranges: list[tuple[ir.Var, ir.Expr | int]] = []
 
@@ -141,7 +146,16 @@ class Trace:
         self.frame = frame.parent
         return frame.body()
 
+    def count(self, operations: int) -> None:
+        self._operations += operations
+        if self._operations > _MOST_OPERATIONS:
+            advice = "loop over `range(n)`, which runs on the device, not over a list, which is expanded"
+            raise mistake(f"the program has grown past {_MOST_OPERATIONS:,} operations; {advice}")
+
     def add(self, stmt: ir.Stmt) -> None:
+        self.count(_STATEMENT_OPERATIONS)
+        if sum(frame.kind == "loop" for frame in self.frame.outward()) > _MOST_LOOPS:
+            raise mistake(f"this statement is inside more than {_MOST_LOOPS} loops; merge some of them")
         self.frame.statements.append(stmt)
         self.epoch += 1
 

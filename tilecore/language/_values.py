@@ -69,6 +69,8 @@ class Value:
         self._frame = None if trace is None else trace.frame
         self._position = 0 if trace is None else len(trace.frame.statements)
         self._epoch = 0 if trace is None else trace.epoch
+        if trace is not None:
+            trace.count(1)
 
     def now(self) -> Value:
         """The value at this point of the program. Only a variable's differs from place to place."""

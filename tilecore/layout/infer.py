@@ -174,8 +174,9 @@ class Inference:
             if use.fragment in self.fragments or use.fragment in self._results:
                 continue
             found = push_forward(layout, use.function, use.fragment.static_shape)
-            if found and use.is_served(layout, found) and not self._is_wasteful(found, layout):
-                self.fragments[use.fragment] = found
+            if found and found.threads <= self._threads and use.is_served(layout, found):
+                if not self._is_wasteful(found, layout):
+                    self.fragments[use.fragment] = found
 
     def _is_wasteful(self, fragment: Layout, loop: Layout) -> bool:
         """A loop over a small part of a fragment must not leave the rest of it to a few threads."""

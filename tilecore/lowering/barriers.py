@@ -11,6 +11,8 @@ from .. import ir
 from .context import Context
 from .footprints import Clashes, Footprint, footprints, own_footprints
 
+_MOST_OPEN = 64  # accesses that each new one is compared with; past that, a barrier is cheaper than the proof
+
 
 @dataclass(frozen=True)
 class _Open:
@@ -47,13 +49,18 @@ class _Placer:
             for access in ir.accesses([stmt])
             if access.buffer.root in stmt.orders
         }
+        self._written = ir.roots_written(kernel.body)
+        self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}  # or nested ones take exponential time
         self._footprints: dict[ir.Stmt, list[Footprint]] = {}
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
 
     def _of(self, stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr]) -> list[Footprint]:
         if stmt not in self._footprints:
-            self._footprints[stmt] = list(footprints([stmt], loops)) if _is_unit(stmt) else own_footprints(stmt, loops)
+            found = footprints([stmt], loops) if _is_unit(stmt) else own_footprints(stmt, loops)
+            self._footprints[stmt] = [
+                each for each in found if each.root.scope != "global" or each.root in self._written
+            ]
         return self._footprints[stmt]
 
     def _share_bytes(self, first: ir.Buffer, second: ir.Buffer) -> bool:
@@ -108,10 +115,14 @@ class _Placer:
                 state |= self._left_open(issue, self._of(issue, {}))
                 continue
             own = self._of(stmt, loops)
+            is_issue = isinstance(stmt, ir.Block) and stmt.token is not None  # a schedule may allow none before one
             is_loop = isinstance(stmt, ir.For | ir.While) and not _is_unit(stmt)
             if is_loop and (state.accesses or state.unfenced):
                 # Better once before the loop than in each of its passes.
                 state = self._synchronise(ir.walk([stmt]), list(footprints([stmt], loops)), state, out)
+            if len(state.accesses) > _MOST_OPEN and own and not is_issue and self._context.options.automatic_barriers:
+                out.append(ir.Barrier(location=stmt.location))
+                state = _Open(unfenced=state.unfenced)
             state = self._synchronise([stmt], own, state, out)
             state |= self._left_open(stmt, own)
             if isinstance(stmt, ir.Barrier) and stmt.threads is None:
@@ -122,7 +133,9 @@ class _Placer:
                 (then, first), (otherwise, second) = (self.place(each, loops, state) for each in ir.bodies_of(stmt))
                 stmt, state = replace(stmt, then=then, otherwise=otherwise), first | second
             elif is_loop:
-                stmt, state = self._place_in_loop(stmt, loops, state)
+                if (stmt, state) not in self._loops:
+                    self._loops[stmt, state] = self._place_in_loop(stmt, loops, state)
+                stmt, state = self._loops[stmt, state]
             elif isinstance(stmt, ir.Role):
                 stmt = _with_own_barrier(replace(stmt, body=self.place(stmt.body, loops, state)[0]))
             out.append(stmt)

@@ -6,6 +6,8 @@ from .. import ir
 from ..errors import ProgramError, warn
 from .context import Context
 
+_MOST_ELEMENTS = 1 << 22  # of a fragment, whose layout is checked by enumeration
+
 
 def refuse_mistakes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     target = context.target
@@ -16,6 +18,12 @@ def refuse_mistakes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if (ir.value_of(extent) or 0) > limit:
             message = f"the grid has {ir.value_of(extent)} blocks along {axis}; {target.name} allows {limit}"
             raise ProgramError(message, kernel.location)
+    for array in ir.buffers_in(kernel.body):
+        holders = {"fragment": kernel.threads, "local": 1}.get(array.scope)
+        most = min(_MOST_ELEMENTS, (holders or 1) * target.local_bytes // array.dtype.bytes)
+        if holders and array.size > most:
+            message = f"{array.name} has {array.size:,} elements, and with {kernel.threads} threads may have {most:,}"
+            raise ProgramError(f"{message}; work on it a tile at a time", array.location or kernel.location)
     for stmt in ir.walk(kernel.body):
         if isinstance(stmt, ir.Parallel):
             _refuse_racing_updates(stmt)

@@ -109,11 +109,18 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     def releasing_if(condition: ir.Expr, flights: list[_Flight]) -> list[_Flight]:
         return [replace(each, releases=each.releases and when([condition], each.releases)) for each in flights]
 
+    own = {variable for stmt in ir.walk([loop]) for variable in ir.defined_by(stmt)}
+
+    def one_pass(flights: list[_Flight]) -> list[ir.Stmt]:
+        """A release under a condition on this pass's variables cannot be left to the next."""
+        body = _place(loop.body, flights, True)
+        _land(flights, [each for each in flights if each.is_old or own & ir.vars_used(each.releases)], body)
+        return body
+
     at_end: list[_Flight] = []
-    _place(loop.body, at_end, True)
+    one_pass(at_end)
     flights = [replace(each, is_old=True) for each in releasing_if(loop.var > 0, at_end)]
-    body = _place(loop.body, flights, True)
-    _land(flights, [each for each in flights if each.is_old], body)
+    body = one_pass(flights)
     # Waiting for the last pass's operations may have completed some of this pass's own; then nothing is carried.
     if [(f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in flights] != [
         (f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in at_end

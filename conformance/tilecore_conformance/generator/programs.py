@@ -320,9 +320,10 @@ class Writer:
     @contextmanager
     def loop(self):
         step, stages = self.name("step"), self.pick([2, 3, 1, 4, 0])
-        trips = self.pick(["3", "n", "5", "1", "2", "bx + 1"])
+        trips = self.pick(["3", "n", "5", "1", "2", "bx + 1", f"{[*self.counters][-1]} % 3"])
         with self.nested(f"for {step} in T.Pipelined({trips}, num_stages={stages}):", f"for {step} in range({trips}):"):
-            self.counters[step] = eval(trips, {"n": MOST_TRIPS, "bx": self.grid[1] - 1})
+            last = {name: min(count, 3) - 1 for name, count in self.counters.items()}
+            self.counters[step] = max(1, eval(trips.replace("% 3", ""), {"n": MOST_TRIPS} | last))
             yield step
         self.kinds |= {"pipeline"} if stages else set()
 
