@@ -11,7 +11,7 @@ each row of d_q, and add it atomically in float32.
 
 import math
 
-import torch.nn.functional as F
+import torch
 from attention import FAST_MATH, attention
 from common import DEVICE, check, compact, halves, pick
 
@@ -116,10 +116,13 @@ def main(device=DEVICE, causal=True):
     backward = attention_backward(**sizes, causal=causal, **compact(tile_q=32, tile_k=64, threads=128))
     gradients = backward(q, k, v, out, lse, d_out)
 
-    inputs = [each.float().requires_grad_() for each in (q, k, v)]
-    F.scaled_dot_product_attention(*inputs, is_causal=causal).backward(d_out.float())
-    for name, got, leaf in zip("qkv", gradients, inputs, strict=True):
-        check(f"the gradient of {name}", got, leaf.grad)
+    # The formulas above. Autograd would take delta from an unrounded `out`, and so differ where a row sees few keys.
+    q, k, v, out, d_out = (each.float() for each in (q, k, v, out, d_out))
+    scores = q @ k.mT / math.sqrt(sizes["dim"])
+    p = (scores + torch.full_like(scores[0, 0], -math.inf).triu(1) if causal else scores).softmax(-1)
+    d_scores = p * (d_out @ v.mT - (out * d_out).sum(-1, keepdim=True)) / math.sqrt(sizes["dim"])
+    for name, got, want in zip("qkv", gradients, (d_scores @ k, d_scores.mT @ q, p.mT @ d_out), strict=True):
+        check(f"the gradient of {name}", got, want)
 
 
 if __name__ == "__main__":

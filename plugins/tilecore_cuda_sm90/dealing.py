@@ -29,22 +29,31 @@ def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
     return {axis for axis, variable in enumerate(kernel.block_vars) if variable in used}
 
 
-def _pairing(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> tuple[int | None, dict[Stream, Transfer]]:
-    """The axis along which two blocks have most loads in common, and those loads, cut in halves."""
+Pairing = dict[int, dict[Stream, Transfer]]  # by the grid's axis: the loads that two neighbours share, cut in halves
+
+
+def _pairing(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> Pairing:
+    """Blocks pair along the axis on which they have most in common; along both, if their loads are dear.
+
+    Clusters of four leave some processors idle, so they pay only where a tile's rows straddle cache lines, which
+    doubles the copy engine's requests.
+    """
     streams = [stream for ring in rings if ring.by_warp for stream in ring.streams if stream.loop]
     steering = _axes_behind([stmt for ring in rings for stmt in ring.streams[0].around], kernel)
-    halves = plan_streams(kernel, streams, context, 2)
-    best: tuple[int | None, dict[Stream, Transfer]] = (None, {})
-    for axis in (1, 0):
-        if axis not in steering and (ir.value_of(kernel.grid[axis]) or 1) % 2 == 0:
-            common = {
-                s: t
-                for s, t in halves.items()
-                if isinstance(t, Transfer) and axis not in _axes_behind([s.copy], kernel)
-            }
-            if sum(each.bytes for each in common.values()) > sum(each.bytes for each in best[1].values()):
-                best = axis, common
-    return best
+    halves = {s: t for s, t in plan_streams(kernel, streams, context, 2).items() if isinstance(t, Transfer)}
+    common = {
+        axis: {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)}
+        for axis in (1, 0)
+        if axis not in steering and (ir.value_of(kernel.grid[axis]) or 1) % 2 == 0
+    }
+    pairing: Pairing = {}
+    for axis in sorted(common, key=lambda axis: -sum(half.bytes for half in common[axis].values())):
+        own = {stream: half for stream, half in common[axis].items() if all(stream not in s for s in pairing.values())}
+        if own and (
+            not pairing or (all(half.straddles_lines for half in halves.values()) and context.options.allows("quads"))
+        ):
+            pairing[axis] = own
+    return pairing
 
 
 def _is_hungry(rings: Sequence[Ring]) -> bool:
@@ -65,9 +74,7 @@ def _best_panel(kernel: ir.Kernel, rings: Sequence[Ring]) -> tuple[int, Literal[
     return (1 << max(round(math.log2(_WAVE * bits[0] / bits[1]) / 2), 0), "row") if all(bits) else None
 
 
-def choose_walk(
-    kernel: ir.Kernel, rings: Sequence[Ring], context: Context
-) -> tuple[TileWalk | None, dict[Stream, Transfer]]:
+def choose_walk(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> tuple[TileWalk | None, Pairing]:
     if not any(map(reads_descriptors, ir.walk(kernel.body))):
         return None, {}
     control = [stmt for ring in rings for stmt in ring.streams[0].around]
@@ -83,12 +90,13 @@ def choose_walk(
         context.note("schedule", f"persistent declined: {why.reason}", kernel.location)
         return None, {}
     pairs = context.options.allows("clusters") and "wgmma" in context.target.features and _is_hungry(rings)
-    axis, common = _pairing(kernel, rings, context) if pairs else (None, {})
-    shared = f", in clusters of two that share {', '.join(s.copy.dst.buffer.name for s in common)}" if common else ""
+    pairing = _pairing(kernel, rings, context) if pairs else {}
+    names = " and ".join(stream.copy.dst.buffer.name for common in pairing.values() for stream in common)
+    shared = f", in clusters of {1 << len(pairing)} that share {names}" if pairing else ""
     context.note("schedule", f"blocks are persistent{shared}", kernel.location)
     if not uneven and context.options.allows("panels"):
         kernel = replace(kernel, panel=_best_panel(kernel, rings) or kernel.panel)
-    return TileWalk.of(kernel, axis, uneven[0] if uneven else None), common
+    return TileWalk.of(kernel, tuple(pairing), uneven[0] if uneven else None), pairing
 
 
 def _bound(kernel: ir.Kernel) -> set[ir.Var]:

@@ -6,38 +6,39 @@ import math
 from dataclasses import dataclass, replace
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, name_coordinates, panel_coordinates
+from tilecore.plugin import Context, Decline, call, name_coordinates, panel_coordinates
 
 
 @dataclass(frozen=True, eq=False)
 class TileWalk:
     """Deals the user's grid out to the blocks that the device holds at once.
 
-    With `paired_axis`, blocks come in clusters of two, which take neighbouring tiles along that axis.
+    The blocks of a cluster take neighbouring tiles: bit i of a block's rank picks one of two along `paired_axes[i]`.
     """
 
     kernel: ir.Kernel
-    paired_axis: int | None
+    paired_axes: tuple[int, ...]
     uneven_axis: int | None  # along which a tile's work grows or shrinks
     block: ir.Var
     resident: ir.Var
 
     @classmethod
-    def of(cls, kernel: ir.Kernel, paired_axis: int | None, uneven_axis: int | None) -> TileWalk:
-        return cls(kernel, paired_axis, uneven_axis, ir.var("block"), ir.var("resident_blocks"))
+    def of(cls, kernel: ir.Kernel, paired_axes: tuple[int, ...], uneven_axis: int | None) -> TileWalk:
+        return cls(kernel, paired_axes, uneven_axis, ir.var("block"), ir.var("resident_blocks"))
 
     @property
     def cluster(self) -> int:
-        return 1 if self.paired_axis is None else 2
+        return 1 << len(self.paired_axes)
 
-    @property
-    def rank(self) -> ir.Expr:
-        """Of this block in its cluster."""
-        return self.block % self.cluster
+    def pair(self, axis: int) -> tuple[ir.Expr, ir.Expr]:
+        """Which of the two along an axis this block is, and the mask of both within the cluster."""
+        distance, rank = 1 << self.paired_axes.index(axis), self.block % self.cluster
+        which = rank // distance % 2
+        return which, ir.make("shl", 1 | 1 << distance, rank - which * distance)
 
     def _units(self) -> list[ir.Expr]:
         """The grid of what one cluster takes at a time: a pair of tiles, or a long tile and a short one."""
-        halved = (self.paired_axis, self.uneven_axis)
+        halved = (*self.paired_axes, self.uneven_axis)
         return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
 
     def _workers(self) -> ir.Expr:
@@ -48,16 +49,17 @@ class TileWalk:
 
     def around(self, body: ir.Body) -> ir.Body:
         kernel, units, turn = self.kernel, self._units(), ir.var("turn")
-        workers, worker = ir.var("workers"), self.block // self.cluster
+        blocks, worker = ir.var("blocks"), self.block // self.cluster
+        workers = blocks // self.cluster
         tiles_a_unit = 1 if self.uneven_axis is None else 2
         number = ir.var("unit")
         panel = kernel.panel
-        if panel and self.paired_axis == (1 if panel[1] == "row" else 0):
+        if panel and int(panel[1] == "row") in self.paired_axes:
             panel = (max(panel[0] // 2, 1), panel[1])
         plane = units[0] * units[1]
         coordinates = [*panel_coordinates(number % plane, units, panel), number // plane]
-        if (axis := self.paired_axis) is not None:
-            coordinates[axis] = coordinates[axis] * 2 + self.rank
+        for paired in self.paired_axes:
+            coordinates[paired] = coordinates[paired] * 2 + self.pair(paired)[0]
         if (axis := self.uneven_axis) is not None:
             coordinates[axis] = ir.make(
                 "select", ir.make("eq", turn % 2, 0), kernel.grid[axis] - 1 - coordinates[axis], coordinates[axis]
@@ -68,7 +70,8 @@ class TileWalk:
         )
         turns = (math.prod(units) - worker + workers - 1) // workers * tiles_a_unit
         return (
-            ir.Let(workers, self._workers()),
+            call("launched_blocks", result=blocks),
+            ir.Assume(blocks >= self.cluster),
             ir.For(turn, turns, (*bindings, *body), "rolled"),
         )
 

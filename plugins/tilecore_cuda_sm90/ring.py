@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from tilecore import ir
 from tilecore.plugin import Context, Stream, call, in_version, local, ref, store, versioned_tile, when
@@ -105,42 +104,28 @@ class Ring:
                 (stmt,) = in_version([stmt], stream.copy.dst.buffer.root, tile, self._value("slot"))
         return stmt
 
-    def fill(self, transfers: Sequence[Transfer], shared_out: Sequence[bool], rank: ir.Expr) -> ir.Block:
-        """The producer's step. Of a tile that is `shared_out`, each block loads its part for the whole cluster."""
+    def fill(self, transfers: Mapping[Stream, Transfer], pairs: Mapping[Stream, tuple[ir.Expr, ir.Expr]]) -> ir.Block:
+        """The producer's step. Of a tile in `pairs`, it loads the half so numbered, for the blocks in the mask."""
         slot = self._value("filled")
         full = ref(self._full, [slot], "")
         body = [
             *self._advance("filled", "round"),
             call("mbarrier_wait", ref(self._empty, [slot], ""), self._value("round")),
-            call("mbarrier_expect", full, sum(transfer.bytes for transfer in transfers)),
+            call("mbarrier_expect", full, sum(transfers[stream].bytes for stream in self.streams)),
         ]
-        for stream, ring, transfer, is_shared in zip(self.streams, self.tiles, transfers, shared_out, strict=True):
+
+        def loads(stream: Stream, transfer: Transfer) -> ir.Body:
             tile, eviction = stream.copy.dst.buffer, stream.copy.hints.get("eviction_policy")
-            extra = [(1 << self.blocks) - 1] if is_shared else []
+            half, *mask = pairs.get(stream, (None,))
 
-            def issue(
-                at: Any,
-                coordinates: Any,
-                tile: Any = tile,
-                transfer: Any = transfer,
-                extra: Any = extra,
-                eviction: Any = eviction,
-            ) -> ir.Stmt:
-                name = "tma_load_multicast" if extra else "tma_load"
-                return call(
-                    name,
-                    ref(tile, at, "w"),
-                    transfer.map,
-                    full,
-                    *extra,
-                    *coordinates,
-                    constants=[len(coordinates), eviction],
-                )
+            def issue(at: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
+                arguments = ref(tile, at, "w"), transfer.map, full, *mask, *coordinates
+                return call("tma_load" + "_multicast" * bool(mask), *arguments, constants=[len(coordinates), eviction])
 
-            own = transfer.bands // self.blocks
-            body += in_version(
-                transfer.each_box(issue, (rank * own, own) if is_shared else None), tile.root, ring, slot
-            )
+            return transfer.each_box(issue, (half * (transfer.bands // 2), transfer.bands // 2) if mask else None)
+
+        for stream, ring in zip(self.streams, self.tiles, strict=True):
+            body += in_version(loads(stream, transfers[stream]), stream.copy.dst.buffer.root, ring, slot)
         return ir.Block(f"load {self.name}", tuple(body), location=self.streams[0].copy.location)
 
 

@@ -67,8 +67,9 @@ def _rolled(body: ir.Body) -> ir.Body:
 
 def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: Context) -> ir.Kernel:
     rings = rings_for(list(transfers), context)
-    walk, common = choose_walk(kernel, rings, context)
-    transfers |= common
+    walk, pairing = choose_walk(kernel, rings, context)
+    transfers |= {stream: half for common in pairing.values() for stream, half in common.items()}
+    pairs = {stream: walk.pair(axis) for axis, common in pairing.items() for stream in common} if walk else {}
     stores = plan_warp_stores(kernel, context) if walk and context.options.allows("warp_stores") else {}
     instead = {copy: (store.lower(context),) if store else () for copy, store in stores.items()}
     maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
@@ -85,18 +86,14 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     if walk and plan.is_alone and context.options.allows("deepen"):
         rings = deepened(rings, context.target.shared_bytes - bytes_of(tiles, context), context)
     for ring in rings:
-        ring.blocks = 2 if common.keys() & ring.streams else 1
+        ring.blocks = 1 << len(pairing) if pairs.keys() & ring.streams else 1
         context.note(
             "schedule", f"a producer warp loads {ring.name} by TMA, {ring.versions} deep", ring.streams[0].copy.location
         )
 
     # The producer loads in the order in which the consumers wait, so neither can wait for the other for ever.
     def loads_before(stmt: ir.Stmt) -> list[ir.Stmt]:
-        rank = walk.rank if walk else ir.const(0)
-        due = [ring for ring in rings if ring.first_reader is stmt]
-        return [
-            ring.fill([transfers[s] for s in ring.streams], [s in common for s in ring.streams], rank) for ring in due
-        ]
+        return [ring.fill(transfers, pairs) for ring in rings if ring.first_reader is stmt]
 
     producer, consumer = replay(kernel.body, loads_before), _consumer(kernel.body, rings, instead)
     producer = _rolled(producer)
@@ -107,7 +104,7 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     prefetches = [call("tma_prefetch_map", transfer.map) for transfer in maps]
     barriers = [*(stmt for ring in rings for stmt in ring.initialise_barriers()), call("mbarrier_init_fence")]
     starts = [stmt for ring in rings for stmt in ring.start_producer()]
-    everyone = [call("cluster_sync")] if common else [ir.Barrier()]
+    everyone = [call("cluster_sync")] if pairs else [ir.Barrier()]
     body = (
         ir.Role("set up the barriers", 0, 32, by_one_lane(barriers)),
         ir.Role("fetch the tensor maps", users, 32, by_one_lane(prefetches)),
@@ -124,7 +121,7 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
             users,
             (*plan.grow, *(s for ring in rings for s in ring.start_consumer()), *consumer, *[FINISH] * bool(stores)),
         ),
-        *(everyone if common else ()),  # a block must outlive its peer's signals to it
+        *(everyone if pairs else ()),  # a block must outlive its peer's signals to it
     )
     kernel = replace(kernel, body=body, threads=users + plan.producer_threads, min_blocks=plan.blocks)
     return walk.launched(kernel) if walk else kernel

@@ -100,6 +100,11 @@ def cluster_rank() -> DeviceFunction:
     return _define("int cluster_rank()", device, "return emu::cluster_rank();")
 
 
+def launched_blocks() -> DeviceFunction:
+    """() -> the grid's size along x"""
+    return _define("int launched_blocks()", "return gridDim.x;")
+
+
 def cluster_sync() -> DeviceFunction:
     """() a barrier for all threads of the cluster that have not exited. It publishes only what was fenced before."""
     device = 'asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");'
