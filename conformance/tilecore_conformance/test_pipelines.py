@@ -16,6 +16,7 @@ smoke = pytest.mark.smoke
     [
         pytest.param((256, 384, 136), {"tile": (128, 128, 32)}, marks=smoke, id="pairs"),
         pytest.param((500, 250, 136), {"tile": (128, 128, 64)}, id="fours"),
+        pytest.param((0, 128, 64), {}, id="empty"),
         pytest.param((300, 520, 72), {"tile": (128, 256, 32), "stages": 2}, id="ragged"),
         pytest.param((130, 70, 100), {"tile": (64, 64, 32), "threads": 128, "stages": 4}, id="unaligned"),
         pytest.param((130, 71, 33), {"tile": (64, 64, 32), "threads": 128}, id="odd"),

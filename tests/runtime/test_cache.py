@@ -1,6 +1,8 @@
 import json
 import multiprocessing
 import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -118,6 +120,19 @@ def test_eight_processes_fill_one_entry(entries):
         for process in processes:
             getattr(process, step)()
     assert ([process.exitcode for process in processes], os.listdir(entries)) == ([0] * 8, ["shared.entry"])
+
+
+def test_a_process_killed_while_writing_leaves_no_entry(entries):
+    script = """if True:
+        import os, signal
+        from tilecore.runtime import cache
+        os.replace = lambda *names: os.kill(os.getpid(), signal.SIGKILL)
+        cache.store("a" * 64, {"part": b"whole"})
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -9
+    assert cache.load("a" * 64) is None
+    cache.store("a" * 64, {"part": b"whole"})
+    assert cache.load("a" * 64) == {"part": b"whole"}
 
 
 def test_the_entries_used_longest_ago_go_first(entries, monkeypatch):

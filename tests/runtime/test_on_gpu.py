@@ -150,3 +150,22 @@ def test_a_tensor_map_a_cluster_and_much_shared_memory(cluster):
         resident, grid, size = tensors[2].tolist()
         processors = torch.cuda.get_device_properties(0).multi_processor_count
         assert resident == grid and size == cluster and processors * 0.8 < resident <= processors
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_tensor_past_two_billion_elements(is_dynamic):
+    rows, columns = (1 << 19) + 8, 4096
+    size = T.dynamic("rows") if is_dynamic else rows
+
+    @T.prim_func
+    def kernel(x: T.Tensor((size, columns), "int8"), out: T.Tensor((size, columns), "int8")):
+        with T.Kernel(T.ceildiv(size, 4), threads=128) as block:
+            tile = T.alloc_shared((4, columns), "int8")
+            T.copy(x[block * 4, 0], tile)
+            for i, j in T.Parallel(4, columns):
+                out[block * 4 + i, j] = tile[i, j] + 1
+
+    x = torch.randint(0, 100, (rows, columns), dtype=torch.int8, device="cuda")
+    out = torch.full_like(x, -1)
+    tilecore.compile(kernel)(x, out)
+    assert torch.equal(out, x + 1)

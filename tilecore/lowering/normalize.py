@@ -17,6 +17,12 @@ from .context import Context
 from .reduce import combine
 
 
+def drop_unlaunched_body(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Later passes may then divide by the grid's constant extents."""
+    is_empty = any((size := ir.value_of(extent)) is not None and size <= 0 for extent in kernel.grid)
+    return replace(kernel, body=(), panel=None) if is_empty else kernel
+
+
 def name_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Evaluate, once and beforehand, what tile operations and the control flow around them read from memory."""
 

@@ -13,7 +13,7 @@ from .context import Context
 from .conversions import infer_layouts
 from .divergence import seal_divergent_code
 from .memory import plan_shared_memory
-from .normalize import name_loaded_operands, stage_tile_operations
+from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
 from .products import choose_products
 from .refusals import refuse_mistakes
 from .tile_order import order_tiles
@@ -56,6 +56,7 @@ def _storage(step: str) -> Pass:
 
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
+    "drop_unlaunched_body": drop_unlaunched_body,
     "name_loaded_operands": name_loaded_operands,
     "place_fragments": place_fragments,
     "lay_out_memory": lay_out_memory,
