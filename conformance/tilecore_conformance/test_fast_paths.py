@@ -61,6 +61,26 @@ def test_a_technique_is_used_unless_it_is_turned_off(build, device, target, feat
         assert bool(re.search(sign, "\n".join(chosen))) != bool(disabled)
 
 
+@pytest.mark.parametrize(
+    ("feature", "technique"),
+    [
+        *(
+            ("wgmma", name)
+            for name in ("warp_stores", "deepen", "overlap", "turns", "setmaxnreg", "uniform_descriptors")
+        ),
+        ("mma.m8n8k4", "skip_masks"),
+        ("cp.async", "schedules"),
+    ],
+)
+def test_attention_is_right_without_a_technique(build, device, target, feature, technique):
+    if feature not in target.features:
+        pytest.skip(f"{target.name} lacks {feature}")
+    program = attention(1, 256, 64, True, tk=128)
+    kernel = build(program, pass_configs={"tilecore.disable": [technique]})
+    check_attention(kernel, device, 1, 256, 64, True)
+    assert kernel.get_kernel_source() != build(program).get_kernel_source()
+
+
 @pytest.mark.needs("mma.m16n8k8")
 def test_attention_keeps_its_scores_in_registers(build, device):
     kernel = build(attention(1, 256, 64, True))
