@@ -56,6 +56,22 @@ def test_float_functions(build, device, dtype, tolerance):
     assert_close(out, torch.stack([f(x.double()) for f in FLOAT_FUNCTIONS.values()]), rtol=tolerance, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [T.float16, T.bfloat16, T.float8_e4m3fn, T.float8_e5m2])
+def test_every_value_of_a_narrow_float(build, device, dtype):
+    """Each result is torch's float32 one rounded to the dtype, or its neighbour, and a zero has the right sign."""
+    kind, limits = dtype.as_torch(), torch.finfo(dtype.as_torch())
+    x = torch.arange(1 << dtype.bits).to(torch.int16 if dtype.bits == 16 else torch.uint8).view(kind)
+    functions = {ours: theirs for ours, theirs in FLOAT_FUNCTIONS.items() if ours.__name__ != "<lambda>"}
+    out = tabulate(build, device, list(functions), x, dtype).cpu().double()
+    for found, (ours, theirs) in zip(out, functions.items(), strict=True):
+        true = theirs(x.float())
+        expected = (true.clamp(limits.min, limits.max) if dtype.bits == 8 else true).to(kind).double()
+        spacing = {"rtol": limits.eps, "atol": limits.eps * limits.smallest_normal}
+        torch.testing.assert_close(found, expected, **spacing, equal_nan=True, msg=f"T.{ours.__name__}: {{}}".format)
+        zeros = (found == 0) & (true == 0)
+        assert torch.equal(found[zeros].signbit(), true[zeros].signbit()), ours.__name__
+
+
 def test_special_values(build, device):
     x = torch.tensor([0.0, -1.0, math.inf, -math.inf, math.nan, 3e38])
     finite = torch.finfo(torch.float32)
