@@ -58,13 +58,13 @@ def test_float_functions(build, device, dtype, tolerance):
 
 @pytest.mark.parametrize("dtype", [T.float16, T.bfloat16, T.float8_e4m3fn, T.float8_e5m2])
 def test_every_value_of_a_narrow_float(build, device, dtype):
-    """Each result is torch's float32 one rounded to the dtype, or its neighbour, and a zero has the right sign."""
+    """Each result is the true one rounded to the dtype, or its neighbour, and a zero has the right sign."""
     kind, limits = dtype.as_torch(), torch.finfo(dtype.as_torch())
     x = torch.arange(1 << dtype.bits).to(torch.int16 if dtype.bits == 16 else torch.uint8).view(kind)
     functions = {ours: theirs for ours, theirs in FLOAT_FUNCTIONS.items() if ours.__name__ != "<lambda>"}
     out = tabulate(build, device, list(functions), x, dtype).cpu().double()
     for found, (ours, theirs) in zip(out, functions.items(), strict=True):
-        true = theirs(x.float())
+        true = theirs(x.float() if ours is T.sigmoid else x.double())  # as in torch, its exp(-x) overflows float32
         expected = (true.clamp(limits.min, limits.max) if dtype.bits == 8 else true).to(kind).double()
         spacing = {"rtol": limits.eps, "atol": limits.eps * limits.smallest_normal}
         torch.testing.assert_close(found, expected, **spacing, equal_nan=True, msg=f"T.{ours.__name__}: {{}}".format)
