@@ -116,7 +116,7 @@ class Ring:
 
         def loads(stream: Stream, transfer: Transfer) -> ir.Body:
             tile, eviction = stream.copy.dst.buffer, stream.copy.hints.get("eviction_policy")
-            half, *mask = pairs.get(stream, (None,))
+            half, *mask = pairs.get(stream, (0,))
 
             def issue(at: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
                 arguments = ref(tile, at, "w"), transfer.map, full, *mask, *coordinates
