@@ -70,13 +70,13 @@ def test_a_tma_load_pads_with_zeros_and_swizzles(shape, box, origin, width, evic
     )
 
 
-def storing(instruction="tma_store", dtype="float32"):
+def storing():
     """Stores the tile of the numbers 0 to 127 twice, refilling it in between."""
-    B, tile = array("global", "B", dtype, 20 * 24), array("shared", "tile", dtype, 8 * 16)
+    B, tile = array("global", "B", "float32", 20 * 24), array("shared", "tile", "float32", 8 * 16)
     described = tensor_map(B, (20, 24), (8, 16), mode="rw")
 
     def once(row, read_only):
-        store = call(instruction, ref(tile, 0, "r"), described, 16, row, constants=[2])
+        store = call("tma_store", ref(tile, 0, "r"), described, 16, row, constants=[2])
         wait = call("tma_store_wait", constants=(0, read_only))
         return [put(tile, tid, tid + row), call("fence_proxy_async"), barrier(),
                 when(first_thread, store, call("tma_store_commit"), wait), barrier()]  # fmt: skip
@@ -84,15 +84,11 @@ def storing(instruction="tma_store", dtype="float32"):
     return B, [*once(0, True), *once(16, False)]
 
 
-@pytest.mark.parametrize(
-    ("instruction", "dtype"),
-    [("tma_store", "float32"), *(("tma_reduce_add", t) for t in ("float32", "bfloat16", "int32"))],
-)
-def test_a_tma_store_stops_at_the_tensors_edge(instruction, dtype):
-    B, body = storing(instruction, dtype)
+def test_a_tma_store_stops_at_the_tensors_edge():
+    B, body = storing()
     built = hopper(body, threads=128)
     built.assemble()
-    expected, tile = np.full((20, 24), 7.0), np.arange(128).reshape(8, 16) + 7 * (instruction == "tma_reduce_add")
+    expected, tile = np.full((20, 24), 7.0), np.arange(128).reshape(8, 16)
     expected[:8, 16:], expected[16:, 16:] = tile[:, :8], tile[:4, :8] + 16
     np.testing.assert_array_equal(built.run({B: np.full(B.size, 7)})[B].astype(float), expected.reshape(-1))
 
@@ -294,7 +290,7 @@ def pipelined(m=256, n=128, k=256, registers=232):
     )
     first_warp = ir.Role("loads", 256, 32, (call("elect_one", result=chosen), when(chosen, loop(k // 64, produce))))
     producer = call("set_max_registers", constants=(40, False)), first_warp
-    body = [initialise(bars, 1, 1, 4, 4), call("cluster_rank", result=rank), call("cluster_sync")]
+    body = [initialise(bars, 1, 1, 4, 4), ir.Let(rank, bx % 2), call("cluster_sync")]
     body += [ir.Role("consumer", 0, 256, consumer), ir.Role("producer", 256, 128, producer), call("cluster_sync")]
     x, y = random.integers(-1, 2, (m, k)), random.integers(-1, 2, (n, k))
     return body, {A: x, B: y}, C, (x @ y.T).reshape(-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -18,6 +18,13 @@ class Decline:
     """Why a strategy cannot take an operation. `kernel.explain()` shows it to the user."""
 
     reason: str
+
+
+def reasons_in(answers: Mapping[str, object]) -> str:
+    """The tail of a note: why each strategy that declined did so."""
+    return "".join(
+        f"; {name} declined: {why.reason}" for name, why in sorted(answers.items()) if isinstance(why, Decline)
+    )
 
 
 @dataclass(frozen=True)

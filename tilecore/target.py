@@ -16,6 +16,8 @@ class Target:
     shared_bytes: int  # the most that one block can have
     aliases: tuple[str, ...] = ()
     max_threads: int = 1024
+    block_registers: int = 65536  # of 32 bits, for all of its threads
+    thread_registers: int = 255  # the most that one of them can have
     local_bytes: int = 1 << 18  # the most that one array may take of a thread's own memory
     max_grid: tuple[int, int, int] = (2**31 - 1, 65535, 65535)
     warp_size: int = 32  # threads that can shuffle among themselves; 1 if there are no shuffles

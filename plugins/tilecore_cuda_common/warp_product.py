@@ -153,7 +153,7 @@ class _Tiling:
         zero = repeat("slot", sums.size, lambda slot: [store(sums, [slot], 0)])
         clear = () if ir.value_of(gemm.clear) == 0 else when([gemm.clear], zero)
         used = self.down * self.across * WARP
-        products = when([context.thread < used] if used < context.threads else [], repeat("k", steps, one_step))
+        products = when(context.among_first(used), repeat("k", steps, one_step))
         return (ir.Block(gemm.label, (*clear, *products), location=gemm.location),)
 
 

@@ -51,7 +51,7 @@ class Rows:
 
         moves = repeat("band", bands, lambda band: repeat("piece", words // width, lambda n: piece(band, n)))
         used = self.down * self.across * LANES
-        body = (FENCE_AFTER, *when([thread < used] if used < context.threads else [], moves), FENCE_BEFORE)
+        body = (FENCE_AFTER, *when(context.among_first(used), moves), FENCE_BEFORE)
         return ir.Block(f"move {fragment.name} {'to' if inward else 'from'} tensor memory", body)
 
 

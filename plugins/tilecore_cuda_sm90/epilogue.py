@@ -108,7 +108,7 @@ class WarpStore:
             ir.Assume(ir.make("and", warp >= 0, warp < self.warps)),
             *repeat("piece", math.prod(digit.size for digit in outer), piece),
         )
-        takes_part = [context.thread < layout.threads] if layout.threads < context.threads else []
+        takes_part = context.among_first(layout.threads)
         tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
         return ir.Block(self.copy.label, when(takes_part, body), orders=(tensor,), location=self.copy.location)
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, call, name_coordinates, panel_coordinates
+from tilecore.plugin import Context, Decline, Thrift, call, name_coordinates, panel_coordinates
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +90,8 @@ class TileWalk:
 def why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
     if not context.options.allows("persistent"):
         return Decline("it is turned off")
+    if context.thrift >= Thrift.SHORT_LIVES:
+        return Decline("shared memory is short")
     statements = list(ir.walk(kernel.body))
     if any(isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements):
         return Decline("blocks may be waiting for each other")

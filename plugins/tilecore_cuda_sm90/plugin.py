@@ -11,11 +11,11 @@ from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
-from .registers import UniformDescriptors
-from .roles import Turns
 from .specialize import WarpSpecialization
 from .stmatrix import Stmatrix
 from .tma import TmaStore
+from .turns import Turns
+from .uniform import UniformDescriptors
 from .wgmma import Wgmma
 
 API_VERSION = 1

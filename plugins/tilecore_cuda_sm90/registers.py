@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 from tilecore import ir
 from tilecore.plugin import Context, call
 
-from .wgmma import REGISTER_FILE, WARPGROUP
+from .wgmma import WARPGROUP
 
 _SHARED_BYTES_A_PROCESSOR = 228 * 1024
 
@@ -27,10 +26,11 @@ class RegisterPlan:
         held = {region.buffer for gemm in products for region in (gemm.a, gemm.c) if region.buffer.scope == "fragment"}
         needed = 40 + sum(context.layouts[each].slots * each.dtype.bits for each in held) // 32
         threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
+        most = context.target.thread_registers
         for blocks in range(2 if 2 * (shared_bytes + 2048) <= _SHARED_BYTES_A_PROCESSOR else 1, 0, -1):
-            even_share = min(REGISTER_FILE // (blocks * threads) // 8 * 8, 255)
+            even_share = min(context.target.block_registers // (blocks * threads) // 8 * 8, most)
             if (
-                even_share >= min(needed + 32, 255)
+                even_share >= min(needed + 32, most)
                 or kernel.threads % WARPGROUP
                 or not context.options.allows("setmaxnreg")
             ):
@@ -52,29 +52,3 @@ class RegisterPlan:
         return (
             (call("set_max_registers", constants=[self.consumer_registers, True]),) if self.producer_registers else ()
         )
-
-
-class UniformDescriptors:
-    """Takes the warpgroup's number from a shuffle, which tells the assembler that descriptors are the same in a warp.
-
-    They then stay in uniform registers, instead of being moved there before every instruction.
-    """
-
-    name = "uniform_descriptors"
-    stage: Literal["blocks"] = "blocks"
-    rank = 90
-
-    def apply(self, kernel: ir.Kernel, context: Context) -> ir.Kernel | None:
-        warpgroup, thread = ir.var("warpgroup"), kernel.thread_var
-
-        def change(stmt: ir.Stmt) -> ir.Body | None:
-            is_product = isinstance(stmt, ir.Call) and stmt.name == "wgmma"
-            return ir.substitute_in([stmt], {thread: warpgroup * WARPGROUP}) if is_product else None
-
-        if context.threads < 2 * WARPGROUP or warpgroup not in ir.vars_used(body := ir.rewrite(kernel.body, change)):
-            return None
-        start = (
-            call("shuffle", ir.const(0xFFFFFFFF, "uint32"), thread // WARPGROUP, 0, 32, result=warpgroup),
-            ir.Assume(ir.make("and", warpgroup >= 0, warpgroup < -(-kernel.threads // WARPGROUP))),
-        )
-        return replace(kernel, body=(*start, *body))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, Stream, call, find_streams, replay
+from tilecore.plugin import Context, Decline, Stream, Thrift, call, find_streams, replay
 
 from .dealing import choose_walk
 from .epilogue import FINISH, plan_warp_stores
@@ -70,7 +70,8 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     walk, pairing = choose_walk(kernel, rings, context)
     transfers |= {stream: half for common in pairing.values() for stream, half in common.items()}
     pairs = {stream: walk.pair(axis) for axis, common in pairing.items() for stream in common} if walk else {}
-    stores = plan_warp_stores(kernel, context) if walk and context.options.allows("warp_stores") else {}
+    adds_extras = walk and context.thrift < Thrift.NO_EXTRAS
+    stores = plan_warp_stores(kernel, context) if adds_extras and context.options.allows("warp_stores") else {}
     instead = {copy: (store.lower(context),) if store else () for copy, store in stores.items()}
     maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
     for transfer in maps:
@@ -82,8 +83,8 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
 
     tiles = {each.root for each in ir.buffers_in(_consumer(kernel.body, rings, instead)) if each.scope == "shared"}
     plan = RegisterPlan.of(kernel, bytes_of(tiles, context), context)
-    context.spare_registers = plan.consumer_registers - 56
-    if walk and plan.is_alone and context.options.allows("deepen"):
+    context.thread_registers = plan.consumer_registers
+    if adds_extras and plan.is_alone and context.options.allows("deepen"):
         rings = deepened(rings, context.target.shared_bytes - bytes_of(tiles, context), context)
     for ring in rings:
         ring.blocks = 1 << len(pairing) if pairs.keys() & ring.streams else 1

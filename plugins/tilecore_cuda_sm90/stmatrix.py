@@ -57,7 +57,7 @@ class Stmatrix:
                 call("stmatrix", ref(tile, copy.dst.at(position), "w"), ref(packed, [0], "r"), constants=[4, False]),
             ]
 
-        takes_part = [thread < layout.threads] if layout.threads < context.threads else []
+        takes_part = context.among_first(layout.threads)
         block = ir.Block(
             copy.label, when(takes_part, repeat("group", layout.slots // 8, four_matrices)), location=copy.location
         )

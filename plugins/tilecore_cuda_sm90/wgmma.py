@@ -13,7 +13,6 @@ from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand
 
 WARPGROUP = 128
 ROWS = 64
-REGISTER_FILE = 65536
 ASYNC_PROXY_FENCE = call("fence_proxy_async")
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -89,7 +88,8 @@ class Wgmma:
             return Decline(f"it takes whole warps, 4 or more, and M, N and K in multiples of 64, 8 and {depth}")
 
         # Sums can spill, but not those of one instruction. A producer's warpgroup may take its share of the registers.
-        registers = REGISTER_FILE // min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, 1024) // 8 * 8
+        threads = min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, context.target.max_threads)
+        registers = context.target.block_registers // threads // 8 * 8
         offers = []
         for tiling in _tilings(m, n, context.threads // WARPGROUP, a.is_integer):
             if gemm.a.buffer.scope == "fragment" and not gemm.transpose_a and tiling.across == 1:
@@ -165,7 +165,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         call("wgmma_commit"),
     )
     used = tiling.down * tiling.across * WARPGROUP
-    takes_part = [context.thread < used] if used < context.threads else []
+    takes_part = context.among_first(used)
 
     def wait(pending: int) -> ir.Body:
         return when(takes_part, (call("wgmma_wait", constants=[pending]), pins[0]))

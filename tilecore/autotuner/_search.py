@@ -22,8 +22,8 @@ from ..errors import TuningError
 from ..profiler import EmulatedTime, TensorSupplyType, do_bench, get_tensor_supply
 from ..profiler._profiler import compare, copies_of, results_of
 from ..runtime import cache
-from ..runtime.arguments import KernelParam
 from ..runtime.kernel import JITKernel
+from ..runtime.tensors import KernelParam
 
 Config = Mapping[str, Any]
 log = logging.getLogger("tilecore")

@@ -9,7 +9,7 @@ from typing import Literal
 
 from ..errors import Location
 from .dtypes import DType
-from .expr import Expr, Var, as_expr, const
+from .expr import Expr, Var, as_expr, const, free_vars
 
 Mode = Literal["", "r", "w", "rw"]
 
@@ -48,6 +48,15 @@ class Buffer:
     @property
     def element_strides(self) -> tuple[int | Expr, ...]:
         return self.strides if self.strides is not None else row_major_strides(self.shape)
+
+    @property
+    def declared_sizes(self) -> tuple[int | Expr, ...]:
+        """The shape, and then the strides if it has its own."""
+        return (*self.shape, *(self.strides or ()))
+
+    @property
+    def dynamic_sizes(self) -> set[Var]:
+        return {variable for size in self.declared_sizes for variable in free_vars(size)}
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.scope} {self.dtype}[{', '.join(map(str, self.shape))}]"

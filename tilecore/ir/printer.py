@@ -193,6 +193,6 @@ class _Printer:
         yield from (f"    workspace {self.declaration(buffer)}" for buffer in program.workspaces)
         kernels = [line for kernel in program.kernels for line in self.kernel(kernel)]
         variables = [thing for thing in self.names if is_expr(thing) and dtype_of(thing) != "int32"]
-        sizes = {size for buffer in self.buffers for size in (*buffer.shape, *(buffer.strides or ())) if is_expr(size)}
+        sizes = {size for buffer in self.buffers for size in buffer.declared_sizes if is_expr(size)}
         yield from (f"    size {self.typed(variable)}" for variable in variables if variable in sizes)
         yield from kernels

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InternalError, Location, located
 from .buffers import Buffer, Ref, Region
-from .expr import Expr, Var, buffer_of, dtype_of, free_vars, is_expr, loads_in, name_of, op_of, operands
+from .expr import Expr, Var, buffer_of, dtype_of, is_expr, loads_in, name_of, op_of, operands
 from .printer import format_expr
 from .stmt import (
     Assume,
@@ -40,9 +40,8 @@ def verify(program: Program, *, flat: bool | None = None) -> None:
     An access has one index for each dimension, or with `flat`, as in thread IR, a single offset. None allows both.
     """
     buffers = [item for item in (*program.parameters, *program.workspaces) if isinstance(item, Buffer)]
-    sizes = (size for buffer in buffers for size in (*buffer.shape, *(buffer.strides or ())))
     scalars = [item for item in program.parameters if not isinstance(item, Buffer)]
-    known = {*scalars, *(variable for size in sizes for variable in free_vars(size))}
+    known = {*scalars, *(size for buffer in buffers for size in buffer.dynamic_sizes)}
     for kernel in program.kernels:
         _Verifier(set(known), set(buffers), flat).kernel(kernel)
 

@@ -149,7 +149,7 @@ def _check_sizes(program: ir.Program, inputs: list[Any]) -> None:
     """Every dynamic size must be one that a call can supply."""
 
     def sizes(buffer: ir.Buffer) -> list[Any]:
-        return [size for size in (*buffer.shape, *(buffer.strides or ())) if not isinstance(size, int)]
+        return [size for size in buffer.declared_sizes if not isinstance(size, int)]
 
     known = {item for item in inputs if not isinstance(item, ir.Buffer)}
     tensors = [item for item in inputs if isinstance(item, ir.Buffer)]

@@ -9,7 +9,7 @@ from typing import Any
 from .. import ir
 from ..lowered import Lowered
 from ..target import Options, Target
-from .context import Context
+from .context import Context, Thrift
 from .memory import SharedMemoryExceeded
 from .passes import PASSES
 from .refusals import warn_of_unwritten_tiles
@@ -60,7 +60,7 @@ def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
             for name, step in PASSES.items():
                 history[name] = kernel = step(kernel, context)
         except SharedMemoryExceeded:
-            if context.may_evict:
+            if context.thrift is Thrift.EVICT:
                 raise
         else:
             break
@@ -70,9 +70,9 @@ def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
 def _ever_thriftier(context: Context) -> Iterator[Context]:
     """Shared memory that we add for speed must never be why a program is refused."""
 
-    def attempt(why: str, *disabled: str, source: ir.Kernel = context.source, may_evict: bool = False) -> Context:
+    def attempt(why: str, thrift: Thrift, *disabled: str, source: ir.Kernel = context.source) -> Context:
         options = replace(context.options, disabled=context.options.disabled | set(disabled))
-        fresh = Context(context.program, source, context.target, options, context.hooks, context.ordinary, may_evict)
+        fresh = Context(context.program, source, context.target, options, context.hooks, context.ordinary, thrift)
         fresh.note("memory", f"to fit shared memory, {why}", source.location)
         return fresh
 
@@ -81,10 +81,10 @@ def _ever_thriftier(context: Context) -> Iterator[Context]:
         return tuple(replace(s, stages=min(s.stages, most)) if isinstance(s, ir.For) else s for s in inner)
 
     yield context
-    yield attempt("loops have no more stages than they ask for", "deepen", "warp_stores")
+    yield attempt("loops have no more stages than they ask for", Thrift.NO_EXTRAS)
     stages = max((stmt.stages for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.For)), default=0)
     for most in range(min(stages, 8), 0, -1):
         source = replace(context.source, body=capped(context.source.body, most))
-        yield attempt(f"blocks are not persistent, and loops have at most {most} stages", "persistent", source=source)
-    yield attempt("nothing is pipelined", "schedules")
-    yield attempt("only portable strategies are used", "schedules", "tensor_cores", "copy_strategies", may_evict=True)
+        yield attempt(f"loops have at most {most} stages", Thrift.SHORT_LIVES, source=source)
+    yield attempt("nothing is pipelined", Thrift.SHORT_LIVES, "schedules")
+    yield attempt("only portable strategies are used", Thrift.EVICT, "schedules", "tensor_cores", "copy_strategies")

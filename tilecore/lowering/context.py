@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from .. import ir
@@ -16,6 +17,16 @@ from ..target import Options, Target
 
 # Below this many elements a tensor's offsets stay in 32 bits, even where a tile hangs over its end.
 MOST_ELEMENTS_FOR_32_BITS = 1 << 30
+_REGISTERS_FOR_ADDRESSES = 56  # and for counters
+
+
+class Thrift(IntEnum):
+    """How sparing to be with shared memory. A kernel that does not fit is lowered again at the next level."""
+
+    NONE = 0
+    NO_EXTRAS = 1  # no stages or staging tiles that the program did not ask for
+    SHORT_LIVES = 2  # nor tiles that live longer than they do in the program, as under a persistent grid
+    EVICT = 3  # the compiler's own tiles may go to global memory
 
 
 @dataclass(eq=False)
@@ -26,7 +37,7 @@ class Context:
     options: Options
     hooks: Any
     ordinary: bool  # whether we may take an ordinary call for granted; see `Lowered`
-    may_evict: bool = False  # whether tiles of our own may go to global memory
+    thrift: Thrift = Thrift.NONE
 
     layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)  # of fragments
     shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
@@ -45,13 +56,13 @@ class Context:
     def __post_init__(self) -> None:
         tensors = [each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer)]
         self._tensors = set(tensors)
-        self._sizes = {v for t in tensors for each in (*t.shape, *(t.strides or ())) for v in ir.free_vars(each)}
+        self._sizes = {size for tensor in tensors for size in tensor.dynamic_sizes}
         used = {buffer.root for buffer in ir.buffers_in(self.source.body)}
         self._premises = [each for tensor in tensors if tensor in used for each in self._ordinary_sizes(tensor)]
         self.requires += self._premises
         self.known = self.facts()  # while a strategy is asked or lowers, what holds at its operation
-        # How many registers a thread can keep values in, beside those for addresses and counters.
-        self.spare_registers = min(255, 65536 // self.threads) - 56
+        # How many registers a thread has. A schedule that moves them among threads updates this.
+        self.thread_registers = min(self.target.thread_registers, self.target.block_registers // self.threads)
 
     def _ordinary_sizes(self, tensor: ir.Buffer) -> list[ir.Expr]:
         """That dynamic rows are whole vectors apart."""
@@ -68,6 +79,19 @@ class Context:
     @property
     def thread(self) -> ir.Var:
         return self.source.thread_var
+
+    @property
+    def spare_registers(self) -> int:
+        """Those that a thread can keep tiles in."""
+        return self.thread_registers - _REGISTERS_FOR_ADDRESSES
+
+    def among_first(self, count: int) -> list[ir.Expr]:
+        """The conditions for `when` that pick the first so many of the user's threads."""
+        return [self.thread < count] if count < self.threads else []
+
+    def supplied(self, hook: str) -> list[Any]:
+        """All that the plugins return from a hook for this target."""
+        return [each for group in getattr(self.hooks, hook)(target=self.target) for each in group]
 
     def facts(self, kernel: ir.Kernel | None = None) -> ir.Facts:
         """What holds throughout a kernel, by default the traced one."""

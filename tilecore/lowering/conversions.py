@@ -11,7 +11,7 @@ from ..layout.fragment import Layout
 from ..layout.infer import Inference
 from ..layout.sites import SerialLoops, Use, replication_is_safe, rewrite_units, uses_in
 from .context import Context
-from .views import Place, redirect
+from .redirect import Place, redirect
 
 
 def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:

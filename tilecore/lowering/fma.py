@@ -111,5 +111,5 @@ def _lower(gemm: ir.Gemm, context: Context) -> ir.Body:
     steps = repeat("step", depth // step, one_step, "unroll" if layout.slots * depth <= 1024 else "rolled")
     zero = over_digits(layout.slot, lambda values: [store(sums, [place_value(layout.slot, values)], 0)])
     clear = () if ir.value_of(gemm.clear) == 0 else when([gemm.clear], zero)
-    takes_part = [context.thread < layout.threads] if layout.threads < context.threads else []
+    takes_part = context.among_first(layout.threads)
     return (ir.Block(gemm.label, (*clear, *when(takes_part, steps)), location=gemm.location),)

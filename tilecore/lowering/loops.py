@@ -20,7 +20,7 @@ from ..layout.sites import SerialLoops, Use, inside
 from .build import MOST_UNROLLED_SLOTS, over_digits, repeat, when
 from .context import Context
 from .masks import without_masks
-from .views import Place, redirect
+from .redirect import Place, redirect
 
 _MOST_UNROLLED_CHUNKS = 32
 _MOST_UNROLLED_NODES = 16_000  # in one loop; the assembler's time grows faster than the code does
@@ -53,7 +53,7 @@ def lower_plain(stmt: ir.Stmt, serial: SerialLoops, context: Context) -> ir.Body
 
 def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: Context) -> ir.Body:
     thread, body = context.thread, loop.body
-    takes_part = [thread < layout.threads] if layout.threads < context.threads else []
+    takes_part = context.among_first(layout.threads)
     fragments = [buffer for buffer in ir.buffers_in(body) if buffer.scope == "fragment"]
     if ir.roots_written(body).isdisjoint(fragments):
         takes_part += layout.is_first_replica(thread)

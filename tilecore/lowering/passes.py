@@ -12,14 +12,15 @@ from .barriers import place_barriers
 from .context import Context
 from .conversions import infer_layouts
 from .divergence import seal_divergent_code
+from .fragments import place_fragments, resolve_fragment_views
 from .memory import plan_shared_memory
+from .memory_layouts import lay_out_memory
 from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
 from .products import choose_products
 from .refusals import refuse_mistakes
 from .tile_order import order_tiles
 from .tiles import lower_tile_operations
 from .vectorize import vectorize
-from .views import lay_out_memory, place_fragments, resolve_fragment_views
 from .waits import place_waits
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
@@ -27,8 +28,7 @@ Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
 def _schedules(stage: str) -> Pass:
     def apply_schedules(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        supplied = [each for group in context.hooks.tilecore_schedules(target=context.target) for each in group]
-        for schedule in sorted(supplied, key=lambda each: (each.rank, each.name)):
+        for schedule in sorted(context.supplied("tilecore_schedules"), key=lambda each: (each.rank, each.name)):
             if (
                 schedule.stage == stage
                 and context.options.allows(schedule.name)
@@ -46,8 +46,7 @@ def _schedules(stage: str) -> Pass:
 
 def _storage(step: str) -> Pass:
     def apply_storage_spaces(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        supplied = [each for group in context.hooks.tilecore_storage_spaces(target=context.target) for each in group]
-        for space in sorted(supplied, key=lambda each: each.scope):
+        for space in sorted(context.supplied("tilecore_storage_spaces"), key=lambda each: each.scope):
             kernel = getattr(space, step)(kernel, context)
         return kernel
 

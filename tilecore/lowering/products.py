@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..layout.sites import position_vars
-from ..strategy import Decline, Operand, ProductOffer, ProductStrategy
+from ..strategy import Operand, ProductOffer, ProductStrategy, reasons_in
 from .build import rewrite_knowing, tile_copy
 from .context import Context
 from .fma import FmaProduct
@@ -16,10 +16,11 @@ from .normalize import new_fragment
 
 
 def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    supplied = context.hooks.tilecore_product_strategies(target=context.target)
     strategies: list[ProductStrategy] = [FmaProduct()]
     if context.options.allows("tensor_cores"):
-        strategies += [each for group in supplied for each in group if context.options.allows(each.name)]
+        strategies += [
+            each for each in context.supplied("tilecore_product_strategies") if context.options.allows(each.name)
+        ]
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         return _choose(stmt, strategies, context) if isinstance(stmt, ir.Gemm) else None
@@ -32,17 +33,15 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
     asked = [each for each in strategies if not gemm.scales or getattr(each, "applies_scales", False)]
     answers = {strategy.name: strategy.offer(gemm, context) for strategy in asked}
     offers = {name: answer for name, answer in answers.items() if isinstance(answer, ProductOffer)}
-    declined = [
-        f"; {other} declined: {why.reason}" for other, why in sorted(answers.items()) if isinstance(why, Decline)
-    ]
+    declined = reasons_in(answers)
     if not offers:
-        context.note("product", f"the operands are scaled into bfloat16 tiles first{''.join(declined)}", gemm.location)
+        context.note("product", f"the operands are scaled into bfloat16 tiles first{declined}", gemm.location)
         *scaling, plain = _scaled_first(gemm, context)
         return [*scaling, *_choose(plain, strategies, context)]
     name = min(offers, key=lambda name: (offers[name].cycles + _staging_cycles(gemm, offers[name], context), name))
     offer = offers[name]
     remark = f" ({offer.remark})" if offer.remark else ""
-    context.note("product", f"{'x'.join(map(str, gemm.mnk))} by {name}{remark}{''.join(declined)}", gemm.location)
+    context.note("product", f"{'x'.join(map(str, gemm.mnk))} by {name}{remark}{declined}", gemm.location)
 
     before: list[ir.Stmt] = []
     c, _ = _staged(gemm, gemm.c, False, offer.c, [] if ir.value_of(gemm.clear) else before, context)

@@ -148,7 +148,7 @@ class _Reduction:
 
 def lower_reduction(reduction: ir.Reduce, context: Context) -> ir.Body:
     plan = _Reduction(reduction, context)
-    takes_part = [context.thread < plan.layout.threads] if plan.layout.threads < context.threads else []
+    takes_part = context.among_first(plan.layout.threads)
     label = f"reduce_{reduction.op} of {reduction.src.buffer.name}"
     steps = [(*plan.within_threads(), *plan.by_shuffles()), *plan.through_memory()]
     labels = [label, f"{label}: share the parts", f"{label}: join the parts"]

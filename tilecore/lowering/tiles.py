@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..layout.sites import SerialLoops, is_plain, loop_of, units
-from ..strategy import CopyOffer, CopyStrategy, Decline
+from ..strategy import CopyOffer, CopyStrategy, reasons_in
 from .build import rewrite_knowing
 from .context import Context
 from .loops import lower_loop, lower_plain, unroll_register_loops
@@ -16,9 +16,9 @@ from .reduce import lower_reduction
 
 
 def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    supplied = context.hooks.tilecore_copy_strategies(target=context.target)
+    supplied = context.supplied("tilecore_copy_strategies")
     allows = context.options.allows
-    strategies = [each for group in supplied for each in group if allows(each.name) and allows("copy_strategies")]
+    strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
     loops_around = dict(units(kernel.body, {}))
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
@@ -49,11 +49,8 @@ def _lower_copy(copy: ir.Copy, strategies: list[CopyStrategy], serial: SerialLoo
     offers = {name: answer for name, answer in answers.items() if isinstance(answer, CopyOffer)}
     offers["plain"] = CopyOffer(plain_copy_cycles(copy), plainly)
     name = min(offers, key=lambda name: (offers[name].cycles, name))
-    declined = [
-        f"; {other} declined: {why.reason}" for other, why in sorted(answers.items()) if isinstance(why, Decline)
-    ]
     context.note(
-        "copy", f"{copy.src.buffer.name} to {copy.dst.buffer.name} by {name}{''.join(declined)}", copy.location
+        "copy", f"{copy.src.buffer.name} to {copy.dst.buffer.name} by {name}{reasons_in(answers)}", copy.location
     )
     return offers[name].lower()
 

@@ -12,7 +12,7 @@ from ..layout.choose import vector_widths
 from ..layout.shared import CHUNK_BYTES
 from .build import descend_knowing, local, ref, repeat, rewrite_knowing
 from .context import Context
-from .views import Place, redirect
+from .redirect import Place, redirect
 
 _MOST_LANES = 32
 

@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 
 from ..errors import ArgumentError
-from ..runtime.arguments import KernelParam
+from ..runtime.tensors import KernelParam
 
 
 class TensorSupplyType(Enum):

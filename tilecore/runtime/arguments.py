@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,82 +16,13 @@ from .. import ir
 from ..errors import ArgumentError, ProgramError
 from ..lowered import Lowered
 from ..target import Target
+from .tensors import Values, allocate, name_of, overlap, packing, tensor_shape, tensor_strides, variables_of
 
-Values = dict[ir.Buffer | ir.Var, Any]
 Completer = Callable[[Sequence[Any]], list[Any] | None]
-
-
-def name_of(parameter: ir.Buffer | ir.Var) -> str:
-    return parameter.name if isinstance(parameter, ir.Buffer) else ir.name_of(parameter)
 
 
 def _is_variable(size: ir.Expr | int) -> bool:
     return ir.is_expr(size) and ir.op_of(size) == "var"
-
-
-def _packing(buffer: ir.Buffer) -> int:
-    """How many of the buffer's elements one element of its tensor holds."""
-    return 2 if buffer.dtype.bits == 4 else 1
-
-
-def tensor_shape(buffer: ir.Buffer, values: Values) -> tuple[int, ...]:
-    """The shape that the buffer's tensor has, given the dynamic sizes."""
-    shape = [ir.evaluate(extent, values) for extent in buffer.shape]
-    shape = [extent if isinstance(extent, torch.SymInt) else int(extent) for extent in shape]
-    return (*shape[:-1], *(-(-last // _packing(buffer)) for last in shape[-1:]))
-
-
-def tensor_strides(buffer: ir.Buffer, values: Values) -> tuple[float, ...]:
-    """The strides that the buffer's tensor has. A row of an odd number of 4-bit elements gives a fraction."""
-    strides = [int(ir.evaluate(stride, values)) for stride in buffer.element_strides]
-    if _packing(buffer) == 1:
-        return tuple(strides)
-    return (*(stride / 2 if stride % 2 else stride // 2 for stride in strides[:-1]), *strides[-1:])
-
-
-def allocate(buffer: ir.Buffer, values: Values, device: torch.device) -> torch.Tensor:
-    """An uninitialised tensor for the buffer."""
-    shape = tensor_shape(buffer, values)
-    if buffer.strides is None:
-        return torch.empty(shape, dtype=buffer.dtype.as_torch(), device=device)
-    strides = [int(stride) for stride in tensor_strides(buffer, values)]
-    return torch.empty_strided(shape, strides, dtype=buffer.dtype.as_torch(), device=device)
-
-
-@dataclass(frozen=True)
-class KernelParam:
-    """A parameter, as `kernel.params` shows it and a supplier of inputs is given it."""
-
-    parameter: ir.Buffer | ir.Var
-    device: torch.device
-    sizes: Mapping[str, int] = field(default_factory=dict)  # the dynamic sizes to use, by name
-
-    @property
-    def name(self) -> str:
-        return name_of(self.parameter)
-
-    @property
-    def dtype(self) -> ir.DType:
-        return ir.dtype_of(self.parameter) if self.is_scalar() else self.parameter.dtype
-
-    @property
-    def shape(self) -> list[int | ir.Expr]:
-        return [] if self.is_scalar() else list(self.parameter.shape)
-
-    def is_scalar(self) -> bool:
-        return not isinstance(self.parameter, ir.Buffer)
-
-    def torch_dtype(self) -> torch.dtype:
-        return self.dtype.as_torch()
-
-    def empty(self) -> torch.Tensor:
-        """An uninitialised tensor that fits."""
-        values = {size: self.sizes.get(ir.name_of(size)) for size in _variables_of(self.parameter)}
-        if unknown := sorted(ir.name_of(size) for size, value in values.items() if value is None):
-            raise ArgumentError(
-                f"cannot generate {self.name} without a value for {unknown[0]}; give the inputs yourself"
-            )
-        return allocate(self.parameter, values, self.device)
 
 
 class Signature:
@@ -107,9 +36,10 @@ class Signature:
         self.allocated = sorted((*self.outputs, *range(len(program.parameters), len(self.everything))))
 
         known = {parameter for parameter in self.inputs if not isinstance(parameter, ir.Buffer)}
-        known |= {size for buffer in self.inputs for size in _sizes_of(buffer) if _is_variable(size)}
+        tensors = [parameter for parameter in self.inputs if isinstance(parameter, ir.Buffer)]
+        known |= {size for tensor in tensors for size in tensor.declared_sizes if _is_variable(size)}
         for buffer in self.everything:
-            if unknown := _variables_of(buffer) - known:
+            if unknown := variables_of(buffer) - known:
                 raise ProgramError(
                     f"{buffer.name} has the dynamic size {min(map(ir.name_of, unknown))}, which a call cannot tell: "
                     "it must stand alone as a dimension or a stride of some input",
@@ -149,7 +79,7 @@ class Signature:
         needed: set[ir.Var] = set()
         for at in self.allocated:
             buffer = self.everything[at]
-            variables = _variables_of(buffer)
+            variables = variables_of(buffer)
             needed |= variables
             if variables or buffer.strides is not None:
                 makers.append((at, partial(allocate, buffer, device=device), True))
@@ -164,7 +94,7 @@ class Signature:
             for axis, size in enumerate(parameter.shape):
                 if _is_variable(size):
                     places.setdefault(
-                        size, (position, axis, _packing(parameter) if axis == len(parameter.shape) - 1 else 1)
+                        size, (position, axis, packing(parameter) if axis == len(parameter.shape) - 1 else 1)
                     )
         sources = [(size, *place) for size, place in places.items() if size in needed]
 
@@ -241,7 +171,7 @@ class Signature:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
             raise self.error(f"{name} must be an ordinary dense tensor, not a sparse, nested or lazily negated one")
         expected = buffer.dtype.as_torch()
-        if tensor.dtype != expected and not (_packing(buffer) == 2 and tensor.dtype in (torch.int8, torch.uint8)):
+        if tensor.dtype != expected and not (packing(buffer) == 2 and tensor.dtype in (torch.int8, torch.uint8)):
             raise self.error(f"{name} must have the dtype {expected}, not {tensor.dtype}")
         if tensor.ndim != len(buffer.shape):
             raise self.error(
@@ -286,7 +216,7 @@ class Signature:
         readings = []
         for buffer, tensor in _tensors(values):
             for axis, (extent, stride) in enumerate(zip(buffer.shape, buffer.element_strides, strict=True)):
-                along, across = (_packing(buffer), 1) if axis == tensor.ndim - 1 else (1, _packing(buffer))
+                along, across = (packing(buffer), 1) if axis == tensor.ndim - 1 else (1, packing(buffer))
                 readings.append((0, extent, tensor.shape[axis] * along, buffer.name))
                 if buffer.strides is not None:  # where there is no second element, torch's stride is arbitrary
                     arbitrary = tensor.shape[axis] == 1 or tensor.numel() == 0
@@ -304,10 +234,10 @@ class Signature:
     def _check_absent(self, values: Values, lowered: Lowered) -> None:
         """A size that only absent tensors have may stay unknown, unless something depends on it."""
         absent = {buffer for buffer in self.inputs if values[buffer] is None}
-        unknown = {size: buffer for buffer in absent for size in _variables_of(buffer) if size not in values}
+        unknown = {size: buffer for buffer in absent for size in variables_of(buffer) if size not in values}
         if not unknown:
             return
-        needed = {size for buffer in self.everything if buffer not in absent for size in _variables_of(buffer)}
+        needed = {size for buffer in self.everything if buffer not in absent for size in variables_of(buffer)}
         needed |= {size for condition in lowered.requires for size in ir.free_vars(condition)}
         for kernel in lowered.program.kernels:
             needed |= {*kernel.parameters, *(size for extent in kernel.grid for size in ir.free_vars(extent))}
@@ -320,13 +250,13 @@ class Signature:
         self, buffer: ir.Buffer, tensor: torch.Tensor, values: Values, origins: dict[ir.Var, str]
     ) -> None:
         def mismatch(what: str, expected: object, found: object, hint: str = "") -> ArgumentError:
-            variables = _variables_of(buffer)
+            variables = variables_of(buffer)
             remarks = sorted(
                 f"{ir.name_of(size)} = {values[size]} from {origins.get(size, 'the call')}"
                 for size in variables
                 if origins.get(size) != buffer.name
             )
-            remarks += ["two elements to a byte"] * (_packing(buffer) == 2)
+            remarks += ["two elements to a byte"] * (packing(buffer) == 2)
             aside = f" ({', '.join(remarks)})" if remarks else ""
             return self.error(f"{buffer.name} must have the {what} {expected}{aside}, not {found}{hint}")
 
@@ -337,14 +267,14 @@ class Signature:
         if tensor.numel() and any(extent > 1 and stride != found for extent, stride, found in axes):
             hint = f"; pass {buffer.name}.contiguous()" if buffer.strides is None and not tensor.is_contiguous() else ""
             raise mismatch("strides", strides, tensor.stride(), hint)
-        if tensor.numel() and _packing(buffer) == 2 and strides[-1:] not in ((), (1,)):
+        if tensor.numel() and packing(buffer) == 2 and strides[-1:] not in ((), (1,)):
             raise self.error(f"{buffer.name} packs two elements to a byte, so its last stride must be 1")
 
     def _check_overlap(self, values: Values, lowered: Lowered) -> None:
         used = [(buffer, tensor) for buffer, tensor in _tensors(values) if buffer in lowered.touched and tensor.numel()]
         for pair in itertools.combinations(used, 2):
             (first, one), (second, other) = pair if pair[0][0] in lowered.written else pair[::-1]
-            if first in lowered.written and _overlap(one, other):
+            if first in lowered.written and overlap(one, other):
                 raise self.error(
                     f"{first.name} is written, and overlaps {second.name} in memory; "
                     "pass tensors that are apart, or the very same tensor for both"
@@ -376,14 +306,6 @@ def unmet_assumption(lowered: Lowered, values: Values) -> str | None:
     return None
 
 
-def _sizes_of(parameter: ir.Buffer | ir.Var) -> tuple[ir.Expr | int, ...]:
-    return (*parameter.shape, *(parameter.strides or ())) if isinstance(parameter, ir.Buffer) else ()
-
-
-def _variables_of(parameter: ir.Buffer | ir.Var) -> set[ir.Var]:
-    return {variable for size in _sizes_of(parameter) for variable in ir.free_vars(size)}
-
-
 def _tensors(values: Values) -> Iterator[tuple[ir.Buffer, torch.Tensor]]:
     return ((buffer, value) for buffer, value in values.items() if isinstance(value, torch.Tensor))
 
@@ -391,27 +313,3 @@ def _tensors(values: Values) -> Iterator[tuple[ir.Buffer, torch.Tensor]]:
 def _numbers(values: Values) -> str:
     named = [f"{ir.name_of(key)} = {value}" for key, value in values.items() if not isinstance(key, ir.Buffer)]
     return ", ".join(named) or "these shapes"
-
-
-def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether two tensors share a byte without being the same elements in the same places.
-
-    The left and right halves of a matrix interleave, and share none. NumPy decides that from addresses alone.
-    """
-    layouts = [
-        {
-            "version": 3,
-            "data": (tensor.data_ptr(), True),
-            "typestr": f"|V{tensor.itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(
-                stride * tensor.itemsize * (extent > 1)
-                for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            ),
-        }
-        for tensor in (one, other)
-    ]
-    if layouts[0] == layouts[1]:
-        return False
-    first, second = (np.asarray(SimpleNamespace(__array_interface__=layout)) for layout in layouts)
-    return bool(np.may_share_memory(first, second, max_work=100_000))  # type: ignore[arg-type]

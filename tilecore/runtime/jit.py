@@ -6,20 +6,19 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
 from typing import Any, overload
 
 from .. import ir
-from ..errors import ArgumentError, ProgramError, TilecoreError
+from ..errors import ArgumentError, ProgramError
 from ..language._eager import OMITTED, Specialization, signature_annotations, specialize
 from ..language._functions import Function
 from ..language._parameters import Reading
 from ..language._rewrite import Outline
 from ..language._trace import NoProgramError
-from .kernel import JITKernel, log
+from .kernel import JITKernel, compile_in_threads
 from .plugins import TargetLike, registry
 
 __all__ = ["JITFunction", "jit"]
@@ -214,18 +213,13 @@ class JITFunction:
         ignore_error: bool = False,
     ) -> list[JITKernel | None]:
         """`compile` for each dict or tuple of arguments, in threads. With `ignore_error`, a failure gives None."""
-
-        def attempt(config: Mapping[str, Any] | Sequence[Any]) -> JITKernel | None:
-            try:
-                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
-            except TilecoreError as failure:
-                if not ignore_error:
-                    raise
-                log.warning("%s did not compile for %s: %s", self._function.name, config, failure)
-                return None
-
-        with ThreadPoolExecutor(num_workers) as pool:
-            return list(pool.map(attempt, configs))
+        jobs = [
+            functools.partial(self.compile, **each)
+            if isinstance(each, Mapping)
+            else functools.partial(self.compile, *each)
+            for each in configs
+        ]
+        return compile_in_threads(jobs, num_workers, ignore_error)
 
     def is_eager(self, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would run the kernel, rather than return it."""

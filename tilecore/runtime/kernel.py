@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +15,12 @@ from .. import ir
 from ..backend import Launcher
 from ..errors import ArgumentError, TilecoreError
 from . import custom_op
-from .arguments import Completer, KernelParam, Signature, unmet_assumption
+from .arguments import Completer, Signature, unmet_assumption
 from .build import Build
 from .explain import explain
 from .options import parse_options
 from .plugins import TargetLike, registry
+from .tensors import KernelParam
 
 if TYPE_CHECKING:
     from ..layout.picture import Picture
@@ -249,15 +251,20 @@ def par_compile(
     funcs: Iterable[ir.Program], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **kwargs: Any
 ) -> list[JITKernel | None]:
     """`compile` for each program, in threads. With `ignore_error`, one that fails is logged and gives None."""
+    return compile_in_threads([partial(compile, func, *args, **kwargs) for func in funcs], num_workers, ignore_error)
 
-    def attempt(func: ir.Program) -> JITKernel | None:
+
+def compile_in_threads(
+    jobs: Sequence[Callable[[], JITKernel]], num_workers: int | None, ignore_error: bool
+) -> list[JITKernel | None]:
+    def attempt(number: int) -> JITKernel | None:
         try:
-            return compile(func, *args, **kwargs)
+            return jobs[number]()
         except TilecoreError as failure:
             if not ignore_error:
                 raise
-            log.warning("a program did not compile: %s", failure)
+            log.warning("program %d of %d did not compile: %s", number + 1, len(jobs), failure)
             return None
 
     with ThreadPoolExecutor(num_workers) as pool:
-        return list(pool.map(attempt, funcs))
+        return list(pool.map(attempt, range(len(jobs))))

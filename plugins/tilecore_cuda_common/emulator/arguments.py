@@ -11,7 +11,6 @@ from tilecore import ir
 from tilecore.backend import Bindings
 from tilecore.errors import EmulationError
 
-from ..helpers.types import EMULATOR_TYPES
 from ..tensor_map import TensorMap
 
 _READ_ONLY, _GLOBAL = 0, 1
@@ -31,7 +30,7 @@ class _TensorMap(ctypes.Structure):
         ("tensor", Array),
         *((name, ctypes.c_long * 5) for name in ("extents", "byte_strides")),
         ("box", ctypes.c_int * 5),
-        *((name, ctypes.c_int) for name in ("rank", "element_bytes", "swizzle_bytes", "type")),
+        *((name, ctypes.c_int) for name in ("rank", "element_bytes", "swizzle_bytes")),
     )
 
 
@@ -71,5 +70,4 @@ def tensor_map(described: TensorMap, tensor: Array, bindings: Bindings) -> _Tens
                 f"the tensor map of {described.tensor.name} needs {rule} "
                 f"(extents {extents}, strides {strides} in bytes, box {list(box)})"
             )
-    kind = list(EMULATOR_TYPES).index(described.element) if described.element in EMULATOR_TYPES else -1
-    return _TensorMap(tensor, tuple(extents), (size, *strides), tuple(box), len(box), size, swizzle, kind)
+    return _TensorMap(tensor, tuple(extents), (size, *strides), tuple(box), len(box), size, swizzle)

@@ -125,8 +125,8 @@ class Loaded:
         """The parameters, workspaces and dynamic sizes."""
         program = self._outline.program
         names = [*program.parameters, *program.workspaces]
-        sizes = [size for name in names if isinstance(name, ir.Buffer) for size in (*name.shape, *(name.strides or ()))]
-        return list(dict.fromkeys([*names, *(variable for size in sizes for variable in ir.free_vars(size))]))
+        sizes = (size for name in names if isinstance(name, ir.Buffer) for size in name.dynamic_sizes)
+        return list(dict.fromkeys([*names, *sizes]))
 
     @cached_property
     def _launch_unchecked(self) -> Callable[..., bool]:

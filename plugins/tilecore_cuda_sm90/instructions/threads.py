@@ -94,12 +94,6 @@ def named_barrier_sync() -> DeviceFunction:
     return _named_barrier("sync")
 
 
-def cluster_rank() -> DeviceFunction:
-    """() -> this block's number in its cluster"""
-    device = 'int rank;\nasm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));\nreturn rank;'
-    return _define("int cluster_rank()", device, "return emu::cluster_rank();")
-
-
 def launched_blocks() -> DeviceFunction:
     """() -> the grid's size along x"""
     return _define("int launched_blocks()", "return gridDim.x;")

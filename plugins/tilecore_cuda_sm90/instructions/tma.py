@@ -65,22 +65,8 @@ static inline void multicast(Address tile, const TensorMap& map, Address barrier
     if (blocks >> block & 1) load(emu::in_block(tile, block), map, emu::in_block(barrier, block), rank, origin);
 }
 
-static inline void add(const TensorMap& map, char* sums, const char* terms, int bytes) {
-  const emu::Type type = (emu::Type)map.type;
-  const bool is_float = type >= emu::kFloat16 && type <= emu::kFloat32;
-  if (!is_float && type != emu::kInt32 && type != emu::kUInt32 && type != emu::kUInt64)
-    emu::fail("TMA cannot add elements of this tensor map's type");
-  for (int at = 0; at < bytes; at += map.element_bytes) {
-    emu::Bits sum = 0, term = 0;
-    __builtin_memcpy(&sum, sums + at, map.element_bytes);
-    __builtin_memcpy(&term, terms + at, map.element_bytes);
-    sum = is_float ? emu::encode(type, emu::decode(type, sum) + emu::decode(type, term)) : sum + term;
-    __builtin_memcpy(sums + at, &sum, map.element_bytes);
-  }
-}
-
 // Its reads may be waited for apart from its writes, so each is an operation.
-static inline void store(Address tile, const TensorMap& map, bool adds, int rank, const int* origin) {
+static inline void store(Address tile, const TensorMap& map, int rank, const int* origin) {
   const emu::Operation reads = emu::start("a TMA store", emu::kAsyncProxy), writes = emu::start("a TMA store");
   for (int axis = 0; axis < rank; ++axis)
     if (origin[axis] < 0) emu::fail("a TMA store starts at the negative coordinate %d", origin[axis]);
@@ -88,8 +74,7 @@ static inline void store(Address tile, const TensorMap& map, bool adds, int rank
     char piece[16];
     emu::read(piece, shared, 16, 16, reads);
     if (bytes % 16) emu::fail("a TMA store meets the end of a row within 16 bytes, all of which the hardware writes");
-    if (bytes && adds) add(map, (char*)emu::update(global, bytes, 16, writes), piece, bytes);
-    else if (bytes) emu::write(global, piece, bytes, 16, writes);
+    if (bytes) emu::write(global, piece, bytes, 16, writes);
   });
   emu::enqueue("TMA reads", reads);
   emu::enqueue("TMA writes", writes);
@@ -145,13 +130,7 @@ def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction
 def tma_store(rank: int) -> DeviceFunction:
     """(tile, map, coordinates...)"""
     ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group BOX, [%0]"
-    return _copy(f"tma_store_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map, false")
-
-
-def tma_reduce_add(rank: int) -> DeviceFunction:
-    """(tile, map, coordinates...) a store that adds atomically"""
-    ptx = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group BOX, [%0]"
-    return _copy(f"tma_reduce_add_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map, true")
+    return _copy(f"tma_store_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map")
 
 
 def tma_store_commit() -> DeviceFunction:
@@ -189,7 +168,6 @@ INSTRUCTIONS = (
     tma_load,
     tma_load_multicast,
     tma_store,
-    tma_reduce_add,
     tma_store_commit,
     tma_store_wait,
     tma_prefetch_map,

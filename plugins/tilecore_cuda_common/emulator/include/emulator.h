@@ -58,7 +58,6 @@ struct TensorMap {
   long extents[5], byte_strides[5];
   int box[5];
   int rank, element_bytes, swizzle_bytes;
-  int type;  // a Type, or -1 if it is none of those
 };
 
 }  // namespace arguments
