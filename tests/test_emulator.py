@@ -1,5 +1,6 @@
 """What the emulator reports, and the orderly programs that it must let pass."""
 
+import gc
 import math
 import os
 import re
@@ -328,7 +329,22 @@ def test_objects_are_cached_by_their_text(tmp_path, monkeypatch):
     monkeypatch.setenv("TILECORE_CACHE_DIR", str(tmp_path))
     for value in (11, 12, 11):
         assert Built([put(out, tid, value)]).run()[out][0] == value
-    assert [path.suffix for path in (tmp_path / "emulator").iterdir()] == [".so", ".so"]
+    entries = list((tmp_path / "entries").iterdir())
+    assert len(entries) == 2
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:5000])
+    assert Built([put(out, tid, 11)]).run()[out][0] == 11
+
+
+def test_a_kernels_code_is_unloaded_with_it():
+    def loaded():
+        gc.collect()
+        return set(re.findall(r"tilecore\w+\.so", Path("/proc/self/maps").read_text()))
+
+    Built([put(out, tid, tid)]).run()
+    before = loaded()
+    assert Built([put(out, tid, 13)]).run()[out][0] == 13
+    assert before and loaded() == before
 
 
 def test_the_portable_context_switch():

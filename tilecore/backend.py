@@ -14,9 +14,10 @@ import torch
 from .errors import TargetError
 from .ir import Buffer, Var
 from .lowered import Lowered
+from .runtime.cache import cached
 from .target import Options, Target
 
-__all__ = ["Backend", "Bindings", "IntrinsicLookup", "Launcher", "Module"]
+__all__ = ["Backend", "Bindings", "IntrinsicLookup", "Launcher", "Module", "cached"]
 
 # A checked call: a tensor (or None, if untouched) for each tensor parameter and workspace, and a Python number for
 # each scalar parameter and dynamic size.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.errors import ProgramError
 
 from .harness import assert_exact, assert_untouched, guarded, poisoned
 
@@ -92,6 +93,45 @@ def test_parallel_loops_visit_each_point_once(build, device, threads):
     i, j = torch.meshgrid(torch.arange(7), torch.arange(13), indexing="ij")
     expected = [i >= 0, i >= 0, (j < i) + 5 * (j == 12), (j >= 2) & (j < 11), (i < 5) & (j < 7), j]
     assert_exact(out, torch.stack([plane.int() for plane in expected]))
+
+
+@pytest.mark.parametrize("n", [0, 20, 70])
+def test_a_run_time_extent_over_a_fragment_loses_no_iteration(build, device, n):
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), out: T.Tensor((4, 80), "int32"), n: T.int32):
+        with T.Kernel(1, threads=32):
+            values = T.alloc_fragment(64, "int32")
+            T.copy(x, values)
+            for i in T.Parallel(T.min(n, 80)):
+                out[0, i] = values[i] if i < 64 else -2
+            for i in T.Parallel(n):
+                if i >= 8:
+                    out[1, i] = values[i - 8]
+            for i in T.Parallel(n):
+                if i % 2 == 0 and i < 64:
+                    out[2, i] = values[i]
+            for i in T.Parallel(n // 2):
+                out[3, i] = values[i + 3]
+
+    x, out = torch.arange(100, 164, dtype=torch.int32), guarded(torch.full((4, 80), -1, dtype=torch.int32), device)
+    build(kernel)(guarded(x, device), out, n)
+    i = torch.arange(80)
+    written = [i < n, (i >= 8) & (i < n), (i % 2 == 0) & (i < min(n, 64)), i < n // 2]
+    values = [torch.where(i < 64, i + 100, -2), i + 92, i + 100, i + 103]
+    assert_exact(out, torch.where(torch.stack(written), torch.stack(values), -1))
+
+
+def test_a_run_time_extent_that_may_pass_its_fragment_needs_a_bound(build):
+    @T.prim_func
+    def kernel(out: T.Tensor(80, "int32"), n: T.int32):
+        with T.Kernel(1, threads=32):
+            values = T.alloc_fragment(64, "int32")
+            T.clear(values)
+            for i in T.Parallel(n):
+                out[i] = values[i] if i < 64 else -2
+
+    with pytest.raises(ProgramError, match="needs a constant bound"):
+        build(kernel)
 
 
 @pytest.mark.parametrize("domain", [(5, 11), (2, 3, 8)])

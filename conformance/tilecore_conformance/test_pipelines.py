@@ -138,3 +138,28 @@ def test_a_loop_that_loads_what_it_has_stored(build, device):
     for step in range(4):
         expected[step + 1] = expected[step].flip(0) + torch.arange(128)
     assert_exact(chain, expected)
+
+
+ADD_ROW = """
+__device__ void add_row(const int* row, int* sums) {
+  for (int i = threadIdx.x; i < 512; i += blockDim.x) sums[i] += row[i];
+  __syncthreads();
+}
+"""
+
+
+@pytest.mark.needs("extern")
+def test_the_users_own_code_sees_the_block_that_the_program_asked_for(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((6, 512), "int32"), out: T.Tensor(512, "int32")):
+        with T.Kernel(1, threads=128, prelude=ADD_ROW):
+            row, sums = T.alloc_shared(512, "int32"), T.alloc_shared(512, "int32")
+            T.clear(sums)
+            for step in T.Pipelined(6, num_stages=2):
+                T.copy(x[step, :], row)
+                T.call_extern("void", "add_row", T.access_ptr(row, "r"), T.access_ptr(sums, "rw"))
+            T.copy(sums, out)
+
+    x, out = torch.arange(6 * 512, dtype=torch.int32).view(6, 512), poisoned(512, "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.sum(0))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -201,18 +200,21 @@ class CudaBackend(Backend):
         return f"{nvrtc.nvrtc_for(version)} {architecture(version)}"
 
     def diagnose(self) -> Sequence[tuple[bool, str]]:
+        from .emulator.build import compiler as host_compiler
+
         libraries = {each.version: each for each in reversed([*nvrtc.installed()])}
         found = [(True, f"{each}: {each.path}") for each in libraries.values()]
         gpu = _capability()
-        compiler = next(
-            filter(None, map(shutil.which, os.environ.get("CXX", "").split()[:1] or ("c++", "g++", "clang++"))), None
-        )
+        try:
+            compiler = True, f"C++ compiler: {host_compiler()}"
+        except TargetError as failure:
+            compiler = False, str(failure)
         return [
             *(found or [(False, "no NVRTC, so nothing compiles: pip install nvidia-cuda-nvrtc-cu12")]),
             (True, f"GPU: {torch.cuda.get_device_name()}, {architecture(gpu)}")
             if gpu
             else (False, f"no GPU that torch {torch.__version__} can use: kernels run in the emulator only"),
-            (True, f"C++ compiler: {compiler}") if compiler else (False, "no C++ compiler, which the emulator needs"),
+            compiler,
             (True, f"disassembler: {tool}")
             if (tool := nvrtc.disassembler())
             else (False, "no nvdisasm or cuobjdump, which get_sass() needs"),

@@ -23,8 +23,17 @@ from tilecore.target import Options
 from .targets import Version, architecture
 
 _INVALID_OPTION = 5
-_FOR_NVCC_ONLY = re.compile(r"-O\d|--?expt-.*|--?extended-lambda|(-Xcompiler|--compiler-options)=.*")
-_TAKES_A_WORD = ("-Xcompiler", "--compiler-options", "-Xptxas", "--ptxas-options", "-maxrregcount", "--maxrregcount")
+_DROPPED_WITH_A_WORD = (
+    "-Xcompiler",
+    "--compiler-options",
+    "-arch",
+    "--gpu-architecture",
+    "-gencode",
+    "--generate-code",
+)
+_TAKES_A_WORD = (*_DROPPED_WITH_A_WORD, "-Xptxas", "--ptxas-options", "-maxrregcount", "--maxrregcount")
+# Flags that only nvcc knows, and those of the architecture, which the target decides.
+_DROPPED = re.compile(rf"-O\d|--?expt-.*|--?extended-lambda|({'|'.join(_DROPPED_WITH_A_WORD)})=.*")
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ class Nvrtc:
         if "#include" in text:
             flags += [f"--include-path={folder}" for folder in _header_folders(Path(self.path))]
         library, program = self._library, ctypes.c_void_p()
-        library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None)
+        if status := library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None):
+            raise TargetError(f"{self} cannot start a program: status {status}")
 
         def result(kind: str) -> bytes:
             size = ctypes.c_size_t()
@@ -90,7 +100,11 @@ class Nvrtc:
                 raise ArgumentError(f"compile_flags: {log.strip()}")
             if status:
                 raise Rejected(log.strip() or f"{self} failed with status {status}")
-            return Binary(result("CUBIN"), result("PTX").rstrip(b"\0").decode(errors="replace"), log)
+            if not (cubin := result("CUBIN")):
+                raise ArgumentError(
+                    f"compile_flags: {' '.join(options.compile_flags)} leaves no machine code to launch"
+                )
+            return Binary(cubin, result("PTX").rstrip(b"\0").decode(errors="replace"), log)
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -104,7 +118,7 @@ def _flags(options: Options) -> Iterator[str]:
         yield "--use_fast_math"
     if options.register_usage_level is not None:
         yield f"--ptxas-options=--register-usage-level={options.register_usage_level}"
-    yield from (flag for flag in flags if not _FOR_NVCC_ONLY.fullmatch(flag) and not flag.endswith("-use_fast_math"))
+    yield from (flag for flag in flags if not _DROPPED.fullmatch(flag) and not flag.endswith("-use_fast_math"))
 
 
 def _in_pip_packages(pattern: str) -> list[Path]:

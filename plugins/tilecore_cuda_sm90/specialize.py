@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -15,6 +16,12 @@ from .registers import RegisterPlan
 from .ring import Ring, bytes_of, deepened, rings_for
 from .roles import CONSUMERS, by_one_lane
 from .tma import Transfer, plan_streams
+
+# Of headers, only those of number types and the C library are known to do neither.
+_MAY_SEE_THE_BLOCK = re.compile(
+    r"__syncthreads|__barrier_sync|blockDim|%ntid|\bbar(rier)?\.(cta|sync|red|arrive)"
+    r"|#\s*include\s*(?!<(cuda_(fp|bf)\d+\.h|c?(std(int|io)|math|assert|float)(\.h)?)>)\S"
+)
 
 
 class WarpSpecialization:
@@ -34,6 +41,8 @@ class WarpSpecialization:
             or any(isinstance(s, ir.Barrier) and s.threads for s in ir.walk(kernel.body))
         ):
             return Decline("the program has its own grid, cluster or named barriers")
+        if any(map(_MAY_SEE_THE_BLOCK.search, context.program.sources)):
+            return Decline("the program's own CUDA may rely on the block's size or its barrier")
         plans = plan_streams(kernel, streams, context, 1)
         refused = [(stream, why) for stream, why in plans.items() if isinstance(why, Decline)]
         for stream, why in refused:

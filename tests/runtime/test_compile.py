@@ -59,6 +59,7 @@ def test_options():
         ({"pass_configs": {"tilecore.tf32": "no"}}, "True or False"),
         ({"pass_configs": {"tl.ptxas_register_usage_level": 11}}, "0 to 10"),
         ({"compile_flags": ["--no-such-flag"]}, "no-such-flag"),
+        ({"compile_flags": ["-dlto"]}, "no machine code"),
     ],
 )
 def test_wrong_options_are_refused(keywords, message):
@@ -68,7 +69,11 @@ def test_wrong_options_are_refused(keywords, message):
 
 def test_what_a_kernel_shows():
     configs = {"tl.enable_aggressive_shared_memory_merge": True, "tl.ptxas_register_usage_level": 3}
-    kernel = tilecore.compile(scale(), pass_configs=configs, compile_flags="-O3 -Xcompiler -fPIC -Xptxas -O2")
+    kernel = tilecore.compile(
+        scale(),
+        pass_configs=configs,
+        compile_flags="-O3 -Xcompiler -fPIC -Xptxas -O2 -arch sm_80 -gencode=arch=compute_75,code=sm_75",
+    )
     assert "__global__" in kernel.get_kernel_source()
     assert ".entry scaled" in kernel.get_ptx()
     assert kernel.get_ir(after="trace") != kernel.get_ir()

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .. import ir
-from ..errors import ProgramError
 from ..layout.sites import is_plain, is_tile_operation, position_vars
-from .build import rewrite_knowing, tile_copy, when
+from .build import rewrite_knowing, tile_copy
 from .context import Context
+from .extents import with_static_extents
 from .reduce import combine
 
 
@@ -59,7 +59,7 @@ def stage_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if isinstance(stmt, ir.Reduce):
             return _staged_reduction(stmt)
         if isinstance(stmt, ir.Parallel):
-            return _with_static_extents(stmt, facts)
+            return with_static_extents(stmt, facts)
         return None
 
     return replace(kernel, body=rewrite_knowing(kernel.body, facts, change))
@@ -90,27 +90,3 @@ def _staged_reduction(reduction: ir.Reduce) -> list[ir.Stmt]:
     keep = ir.Store(dst.buffer, dst.at(position), value, location=reduction.location)
     after = ir.Parallel(position, dst.shape, (keep,), label=f"update {dst.buffer.name}", location=reduction.location)
     return [*before, replace(reduction, src=src, dst=result, clear=True), after]
-
-
-def _with_static_extents(loop: ir.Parallel, facts: ir.Facts) -> list[ir.Stmt]:
-    """A loop that indexes fragments needs a layout, so it runs to a constant bound and skips what is beyond."""
-    extents = [extent if ir.value_of(extent) is None else ir.value_of(extent) for extent in loop.extents]
-    if any(isinstance(extent, int) and extent <= 0 for extent in extents):
-        return []
-    accesses = [access for access in ir.accesses(loop.body) if access.buffer.scope == "fragment"]
-    tests = []
-    for axis, (variable, extent) in enumerate(zip(loop.vars, extents, strict=True)):
-        if accesses and not isinstance(extent, int):
-            sizes = [
-                int(size)
-                for access in accesses
-                for index, size in zip(access.indices or (), access.buffer.shape, strict=True)
-                if variable in ir.free_vars(index) and variable not in ir.free_vars(facts.simplify(index - variable))
-            ]
-            extents[axis] = max(1, min(facts.bounds(extent)[1], max(sizes, default=1 << 31)))
-            if extents[axis] > 1 << 20:
-                names = ", ".join(dict.fromkeys(access.buffer.name for access in accesses))
-                message = f"this T.Parallel indexes the fragment {names}, so the extent of {ir.name_of(variable)}"
-                raise ProgramError(f"{message} needs a constant bound; write T.min(extent, bound)", loop.location)
-            tests.append(variable < extent)
-    return [replace(loop, extents=tuple(extents), body=when(tests, loop.body))]

@@ -1,4 +1,4 @@
-"""Compiled kernels and tuning results, kept on disk.
+"""Compiled kernels, tuning results and the output of back ends' tools, kept on disk.
 
 An entry is one file: a SHA-256 of its key and the rest, a line of JSON with the name and size of each part, and the
 parts. It is written under another name and then renamed, so a reader sees all of it or nothing.
@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -106,21 +106,35 @@ def load(key: str) -> dict[str, bytes] | None:
 def store(key: str, parts: Mapping[str, bytes]) -> None:
     """A disk that is full or read-only draws one warning."""
     body = b"".join((json.dumps({name: len(part) for name, part in parts.items()}).encode(), b"\n", *parts.values()))
+    checksum = hashlib.sha256(key.encode() + body).digest()
     try:
         folder = private_folder("entries")
         handle, partial = tempfile.mkstemp(".partial", dir=folder)
         try:
             with open(handle, "wb") as file:
-                file.write(hashlib.sha256(key.encode() + body).digest() + body)
+                file.write(checksum + body)
             os.replace(partial, folder / f"{key}.entry")
         finally:
             Path(partial).unlink(missing_ok=True)
-        _trim(folder)
+        # Listing a full folder takes longer than a compile, so it is done about once for each 256th that is added.
+        if checksum[0] + checksum[1] * 256 < 65536 * 256 * len(body) / MOST_BYTES:
+            _trim(folder)
     except OSError as failure:
         if cache_directory() not in _warned_about:
             _warned_about.add(cache_directory())
             message = f"nothing is being cached on disk: {failure}; TILECORE_CACHE_DIR can name another folder"
             warnings.warn(message, TilecoreWarning, stacklevel=1)
+
+
+def cached(facts: Any, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, kept on disk under `facts`: all that decides it, as values that JSON can hold.
+
+    It is for the output of a back end's tools. `disable_cache` is about kernels, and does not turn this off.
+    """
+    key = key_of("tool", facts)
+    if (parts := load(key)) is None:
+        store(key, parts := {"output": make()})
+    return parts["output"]
 
 
 def _trim(folder: Path) -> None:
