@@ -94,3 +94,19 @@ def test_a_tensor_that_starts_off_a_vector(build, device):
     build(kernel)(guarded(x, device)[1:].view(16, 64), out[1:].view(16, 64))
     assert_exact(out[1:], x[1:])
     assert_untouched(out[:1])
+
+
+@pytest.mark.parametrize("scope", ["shared", "local.fragment", "local"])
+@pytest.mark.parametrize("n", [0, 70])
+def test_overlapping_slices_of_run_time_length(build, device, scope, n):
+    @T.prim_func
+    def kernel(x: T.Tensor(96, "int32"), out: T.Tensor(96, "int32"), n: T.int32):
+        with T.Kernel(1, threads=1 if scope == "local" else 32):
+            tile = T.alloc_buffer(96, "int32", scope)
+            T.copy(x, tile)
+            T.copy(tile[0:n], tile[1 : n + 1])
+            T.copy(tile, out)
+
+    x, out = torch.arange(96, dtype=torch.int32), poisoned(96, "int32", device)
+    build(kernel)(guarded(x, device), out, n)
+    assert_exact(out, torch.cat([x[:1], x[:n], x[n + 1 :]]))

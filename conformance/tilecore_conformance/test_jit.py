@@ -78,3 +78,17 @@ def test_eager_call_with_strides_packed_elements_and_an_optional_tensor(target, 
     assert_exact(unpack(packed), expected)
     assert_exact(unpack(packed, gains), expected * gains)
     assert_exact(unpack(packed, gains.int()), expected * gains)
+
+
+def test_equal_arguments_that_trace_differently_get_their_own_kernels(device):
+    @tilecore.jit
+    def signed(x, sign, more):
+        x: T.Tensor(4, "float32")
+        out = T.empty(4, "float32")
+        with T.Kernel(1, threads=4):
+            for i in T.Parallel(4):
+                out[i] = T.copysign(x[i], sign) + T.copysign(2 * x[i], more[0])
+        return out
+
+    for sign, more, expected in (0.0, (0.0,), 3), (-0.0, (0.0,), 1), (0.0, (-0.0,), -1), (0.0, [0.0], 3):
+        assert_exact(signed(torch.ones(4, device=device), sign, more), [expected] * 4)

@@ -163,3 +163,21 @@ def test_the_users_own_code_sees_the_block_that_the_program_asked_for(build, dev
     x, out = torch.arange(6 * 512, dtype=torch.int32).view(6, 512), poisoned(512, "int32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, x.sum(0))
+
+
+def test_each_pass_loads_from_another_raw_address(build, device):
+    @T.prim_func
+    def kernel(table: T.Tensor(4, T.ptr), out: T.Tensor(256, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            T.clear(acc)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(T.make_tensor(table[step], 256, "int32"), tile)
+                for i in T.Parallel(256):
+                    acc[i] += tile[255 - i] * (step + 1)
+            T.copy(acc, out)
+
+    x = torch.arange(1024, dtype=torch.int32).view(4, 256)
+    rows, out = [guarded(row, device) for row in x], poisoned(256, "int32", device)
+    build(kernel)(torch.tensor([row.data_ptr() for row in rows], device=device), out)
+    assert_exact(out, (x.flip(1) * torch.arange(1, 5)[:, None]).sum(0))

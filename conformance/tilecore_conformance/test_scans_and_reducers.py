@@ -129,3 +129,21 @@ def test_reductions_by_each_thread(build, device):
     expected += [a | b | c | d | e | f, odd, torch.maximum(x.cumsum(1).amax(1), odd)]
     expected += [(a > 0) | (b > 0), ((c > 0) & (d > 0)).flip(0), b + c + d + e]
     assert_exact(out, torch.stack([column.long() for column in expected], 1))
+
+
+@pytest.mark.parametrize("scope", ["shared", "local.fragment", "local"])
+def test_a_result_that_overlaps_its_input(build, device, scope):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 8), "int32"), out: T.Tensor((8, 8), "int32")):
+        with T.Kernel(1, threads=1 if scope == "local" else 32):
+            tile = T.alloc_buffer((9, 8), "int32", scope)
+            T.copy(x, tile[0:8, :])
+            T.cumsum(tile[0:8, :], tile[1:9, :], dim=1)
+            T.reduce_sum(tile[1:9, :], tile[5, :], dim=1)
+            T.copy(tile[1:9, :], out)
+
+    x, out = torch.arange(64, dtype=torch.int32).view(8, 8), poisoned((8, 8), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    expected = x.cumsum(1)
+    expected[4] = expected.sum(1)
+    assert_exact(out, expected)

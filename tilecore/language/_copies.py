@@ -86,6 +86,28 @@ def positions(label: str, *boxes: Slice) -> Iterator[tuple[list[Value], Callable
             yield position, inside
 
 
+def may_overlap(one: Slice, other: Slice) -> bool:
+    return one.array.buffer.root is other.array.buffer.root
+
+
+def _stand_in(source: Slice, like: Slice) -> Slice | None:
+    """New storage for `source`, with the shape of `like`. None if nothing bounds that at compile time."""
+    bounds = [_static_bound((source, like), position) for position in range(len(like.shape))]
+    if None in bounds:
+        return None
+    is_private = in_kernel().parallel is not None or source.space == "local"
+    storage = allocate([bound or 1 for bound in bounds], source.kind, "local" if is_private else "fragment", "staged")
+    return replace(storage.whole(), lengths=like.shape)
+
+
+def apart_from(target: Slice, source: Slice) -> Slice:
+    """A static `source`, or a copy of it if a write to `target` could change it."""
+    if not may_overlap(source, target) or (staged := _stand_in(source, source)) is None:
+        return source
+    copy(source, staged)
+    return staged
+
+
 def _is_empty(box: Slice) -> bool:
     return any(isinstance(length, int) and length == 0 for length in box.shape)
 
@@ -104,7 +126,8 @@ def copy(
     """Copy between any two scopes, converting to the destination's dtype.
 
     Each side is a buffer, a slice, or an element that is the corner of a box as large as the other side. Outside a
-    global tensor, reads give 0 and writes are dropped. Nothing outside a slice is touched. The keywords are hints.
+    global tensor, reads give 0 and writes are dropped. Nothing outside a slice is touched. The sides may overlap,
+    unless they are slices of a tensor whose lengths are both run-time. The keywords are hints.
     """
     trace = in_kernel("T.copy")
     if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
@@ -120,8 +143,7 @@ def copy(
         given |= {"prefer_instruction": prefer_instruction}
         hints = {key: value for key, value in {**given, **(annotations or {})}.items() if value and key in given}
         trace.add(ir.Copy(source.region("T.copy"), target.region("T.copy"), hints, location=here()))
-    elif is_static and source.array.buffer.root is target.array.buffer.root:
-        staged = allocate(source.shape, source.kind, "local", "staged")  # the sides may overlap
+    elif may_overlap(source, target) and (staged := _stand_in(source, target)) is not None:
         copy(source, staged)
         copy(staged, target)
     else:
@@ -153,10 +175,7 @@ def transpose(src: Tile, dst: Tile) -> None:
     if len(shape) < 2 or target.region("T.transpose").shape != (*shape[:-2], shape[-1], shape[-2]):
         raise mistake(f"T.transpose cannot turn {source} into {target}", ShapeError)
     is_private = "local" in (source.space, target.space) or in_kernel().parallel is not None
-    if source.array.buffer.root is target.array.buffer.root:
-        staged = allocate(shape, source.kind, "local" if is_private else "fragment", "staged").whole()
-        copy(source, staged)
-        source = staged
+    source = apart_from(target, source)
     with each(shape, f"transpose {source.name}", per_thread=is_private) as (*outer, row, column):
         target.at([*outer, column, row]).store(source.at([*outer, row, column]).load())
 

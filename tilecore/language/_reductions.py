@@ -10,7 +10,7 @@ from .. import ir
 from ..errors import ShapeError
 from ._arrays import Slice, Tile, as_slice, shape_text
 from ._build import allocate, counting, each, variable, when
-from ._copies import copy
+from ._copies import apart_from, copy
 from ._trace import here, in_kernel, launch, mistake
 from ._values import BOOL, Value, apply, as_value, binary, condition, constant, convert, static_int
 
@@ -63,6 +63,7 @@ def _reduce(op: ir.ReduceOp, src: Any, out: Any, dim: Any, clear: bool, propagat
     source, target = source.squeezed(keep=dimension), target.squeezed()
     axis = source.axes.index(dimension)
     if trace.parallel is not None or source.space == "local":
+        source = apart_from(target, source)
         with each(target.shape, operation, per_thread=True) as position:
             total = variable("total", target.kind, identity(op, target.kind) if clear else target.at(position).load())
             with counting(source.shape[axis], "k") as k:
@@ -183,8 +184,9 @@ def _scan(op: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
         return total.load()
 
     if trace.parallel is not None or "local" in (source.space, target.space):
+        read = source if source is target else apart_from(target, source)
         with each(lines, label, per_thread=True) as line:
-            scan_run(0, length, line, source, target)
+            scan_run(0, length, line, read, target)
         return
     # An odd run keeps the threads on different banks.
     run = min(length, max(math.isqrt(length), -(-length * math.prod(lines) // launch().threads)) | 1)

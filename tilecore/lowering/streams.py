@@ -29,7 +29,9 @@ class Stream:
 
 def find_streams(kernel: ir.Kernel) -> list[Stream]:
     """The streams whose place and source can be worked out ahead of time, by `replay`."""
-    written = ir.roots_written(kernel.body)
+    # A tensor at a raw address exists only from its Declare on, so it is no more to be read early than a written one.
+    declared = {stmt.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare)}
+    written = ir.roots_written(kernel.body) | declared
     if not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
         return []
     foreseeable = _foreseeable_vars(kernel, written)
@@ -99,7 +101,6 @@ def _foreseeable_vars(kernel: ir.Kernel, written: set[ir.Buffer]) -> set[ir.Var]
     """Variables that are the same in all threads, and depend on nothing that the kernel computes."""
     statements = list(ir.walk(kernel.body))
     known = ir.vars_used(kernel.body) - {v for stmt in statements for v in ir.defined_by(stmt)} - {kernel.thread_var}
-    written = written | {stmt.buffer for stmt in statements if isinstance(stmt, ir.Declare)}
     for stmt in statements:
         if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and _can_foresee(stmt.value, known, written)):
             known.add(stmt.var)

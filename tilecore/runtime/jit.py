@@ -79,7 +79,7 @@ class JITFunction:
             self._outline = Outline()
         self._is_eager = self._outline.launches or bool(self._outline.declared)
         self._run_time = self._outline.declared.union(signature_annotations(self._function))
-        self._is_static = tuple(name not in self._run_time for name in self._names)
+        self._static_names = tuple(None if name in self._run_time else name for name in self._names)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -95,8 +95,11 @@ class JITFunction:
         if not self._is_eager:
             kernel = self.compile(*args, **kwargs)
             return self(*args, **kwargs) if self._is_eager else kernel
-        static = [value if fixed else value is None for value, fixed in zip(values, self._is_static, strict=False)]
-        key: Hashable = (os.environ.get("TILECORE_TARGET"), *static, *map(type, static))
+        static = [
+            value is None if name is None else value if type(value) is int else _frozen(name, value)
+            for name, value in zip(self._static_names, values, strict=False)
+        ]
+        key: Hashable = (os.environ.get("TILECORE_TARGET"), *static)
         try:
             calls = self._calls[key]
             kernel, inputs = calls.kernels[tuple([reading.of(values[at]) for at, reading in calls.readings])]
@@ -106,15 +109,7 @@ class JITFunction:
 
     def _first_call(self, key: Hashable, values: Sequence[Any]) -> tuple[JITKernel, tuple[int, ...]]:
         arguments = dict(zip(self._names, values, strict=True))
-        try:
-            calls = self._calls.setdefault(key, _Calls())
-        except TypeError:  # a list or a dict is among them
-            key = self._key(arguments)
-            calls = self._calls.setdefault(key, _Calls())
-        try:
-            return calls.kernels[tuple(reading.of(values[at]) for at, reading in calls.readings)]
-        except (LookupError, TypeError, AttributeError):
-            pass
+        calls = self._calls.setdefault(key, _Calls())
         traced = self._specialize(arguments, {})
         found = self._eager_kernel(traced, arguments), tuple(map(self._names.index, traced.inputs))
         readings = tuple((self._names.index(reading.parameter), reading) for reading in traced.readings)
