@@ -196,3 +196,18 @@ def test_launches_run_in_order_and_share_workspaces(build, device):
     x, out = torch.arange(75, dtype=torch.int32) ** 2, poisoned(75, "int32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, (x.flip(0) * 2 + torch.arange(75)).flip(0) * 3 + torch.arange(75))
+
+
+def test_an_index_that_passes_through_a_float_is_not_taken_for_aligned(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), out: T.Tensor((2, 16, 4), "int32")):
+        with T.Kernel(16, threads=1) as block:
+            start = T.cast(T.cast(block * 4, "float32") * 0.25, "int32")
+            for i in T.Parallel(4):
+                out[0, block, i] = x[start + i]
+                out[1, block, i] = start % 4
+
+    out = poisoned((2, 16, 4), "int32", device)
+    build(kernel)(guarded(torch.arange(64, dtype=torch.int32), device), out)
+    block = torch.arange(16)[:, None]
+    assert_exact(out, torch.stack([block + torch.arange(4), block.expand(16, 4) % 4]))

@@ -24,6 +24,7 @@ from .expr import (
     operands,
     subexpressions,
     value_of,
+    var,
     with_operands,
 )
 
@@ -95,7 +96,7 @@ class Facts:
         """What is worth knowing about a variable that names this value: its range and its alignment."""
         if dtype_of(value) not in ("int32", "int64"):
             return const(True, "bool")
-        (low, high), found, kind = self.bounds(value), self._analyzer.modular_set(value), dtype_of(value)
+        (low, high), found, kind = self.bounds(value), self._residue(value), dtype_of(value)
         known = [make("ge", variable, low)] * (low > kind.smallest) + [make("le", variable, high)] * (
             high < kind.largest
         )
@@ -146,10 +147,21 @@ class Facts:
         found = self._analyzer.const_int_bound(expr)
         return int(found.min_value), int(found.max_value)
 
+    def _residue(self, expr: Expr) -> Any:
+        """TVM looks through casts and would take `int(float(4 * i) * 0.5)` for a multiple of 4, so they are hidden."""
+
+        def hidden(node: Expr) -> Expr:
+            children = operands(node)
+            if _is_index_node(node) and all(dtype_of(child) in _INDEX_TYPES for child in children):
+                return with_operands(node, [hidden(child) for child in children])
+            return var("unknown", dtype_of(node))
+
+        return self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
+
     def is_multiple(self, expr: Expr | int, factor: int) -> bool:
         if isinstance(expr, int) or factor == 1:
             return factor == 1 or expr % factor == 0
-        found = self._analyzer.modular_set(expr)
+        found = self._residue(expr)
         if found.coeff % factor == 0 and found.base % factor == 0:
             return True
         return self.proves(make("eq", make("floormod", expr, factor), 0))
