@@ -140,6 +140,29 @@ def test_a_loop_that_loads_what_it_has_stored(build, device):
     assert_exact(chain, expected)
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_two_products_that_read_one_tile(build, device, stages):
+    @T.prim_func
+    def kernel(q: T.Tensor((64, 32), "float16"), kv: T.Tensor((96, 32), "float16"), out: T.Tensor((64, 32))):
+        with T.Kernel(1, threads=128):
+            queries, tile = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            scores, acc = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float32")
+            weights = T.alloc_fragment((64, 32), "float16")
+            T.copy(q, queries)
+            T.clear(acc)
+            for step in T.Pipelined(3, num_stages=stages):
+                T.copy(kv[step * 32, 0], tile)
+                T.gemm(queries, tile, scores, transpose_B=True, clear_accum=True)
+                T.copy(scores, weights)
+                T.gemm(weights, tile, acc)
+            T.copy(acc, out)
+
+    q, kv = (torch.randint(-2, 3, (rows, 32), generator=torch.Generator().manual_seed(rows)) for rows in (64, 96))
+    out = poisoned((64, 32), "float32", device)
+    build(kernel)(guarded(q.half(), device), guarded(kv.half(), device), out)
+    assert_exact(out, q @ kv.T @ kv)
+
+
 ADD_ROW = """
 __device__ void add_row(const int* row, int* sums) {
   for (int i = threadIdx.x; i < 512; i += blockDim.x) sums[i] += row[i];

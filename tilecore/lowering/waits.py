@@ -146,8 +146,10 @@ def _defer_last_operation(loop: ir.For, context: Context) -> ir.Body | None:
     only_releases = all(isinstance(stmt, ir.Block) and stmt.releases for stmt in body[issues[-1] + 1 :])
     defined = {variable for stmt in (*head, *middle) for variable in ir.defined_by(stmt)}
     is_work = [not (isinstance(stmt, ir.Block) and (stmt.token or stmt.releases or stmt.acquires)) for stmt in middle]
+    acquired = {tile for block in _blocks_in(head) for tile in block.acquires}
     if (
         not only_releases
+        or any(acquired.intersection(block.releases) for block in _blocks_in(tail))  # it would wait for itself
         or not any(is_work)
         or _interfere(ir.accesses(head), ir.accesses(tail))
         or defined & ir.vars_used(tail)
