@@ -13,6 +13,7 @@ from functools import partial
 
 import programs
 import torch
+from tilecore.contrib.nvcc import get_target_compute_version
 
 import tilecore
 import tilecore.language as T
@@ -48,17 +49,14 @@ def seconds(call):
 
 def trace_compile_and_call(name):
     """In this process, after its imports and its CUDA context."""
+    compile_, kernels = tilecore.compile, []
     if HAS_GPU:
-        signature = PROGRAMS[name]().parameters
-        tensors = [torch.zeros(each.shape, dtype=each.dtype.as_torch(), device="cuda") for each in signature]
-    compile_ = tilecore.compile
-
-    def everything():
-        kernel = compile_(PROGRAMS[name](), pass_configs={"tl.enable_fast_math": True})
-        if HAS_GPU:
-            kernel(*tensors)
-
-    return seconds(everything)
+        torch.zeros(1, device="cuda")
+    plugins = seconds(get_target_compute_version)  # the first need of a target imports them
+    total = seconds(lambda: kernels.append(compile_(PROGRAMS[name](), pass_configs={"tl.enable_fast_math": True})))
+    if HAS_GPU:
+        total += seconds(partial(kernels[0], *(param.empty().zero_() for param in kernels[0].params)))
+    return plugins, total
 
 
 def launch_microseconds():
@@ -73,13 +71,14 @@ def launch_microseconds():
 
 
 if __name__ == "__main__" and sys.argv[1:]:
-    print(trace_compile_and_call(sys.argv[1]))
+    print(*trace_compile_and_call(sys.argv[1]))
 elif __name__ == "__main__":
-    print("| First kernel of a new process | Not cached | Cached |\n|---|---|---|")
+    print("| First kernel of a new process | Importing the plugins | Then, not cached | Cached |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name in PROGRAMS:
             command, environment = [sys.executable, __file__, name], {**os.environ, "TILECORE_CACHE_DIR": folder}
-            cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
-            print(f"| {name} | {cold:.2f} s | {warm * 1e3:.0f} ms |", flush=True)
+            runs = (map(float, subprocess.check_output(command, env=environment).split()) for _ in range(2))
+            (_, cold), (plugins, warm) = runs
+            print(f"| {name} | {plugins * 1e3:.0f} ms | {cold:.2f} s | {warm * 1e3:.0f} ms |", flush=True)
     if HAS_GPU:
         print("A launch takes {:.1f} us of host time, and torch.add {:.1f} us.".format(*launch_microseconds()))
