@@ -152,6 +152,23 @@ def test_functions_of_the_user(build, device):
     assert_exact(out, torch.column_stack([turned, turned[:, 0] * torch.arange(32) + 0.5, turned[:, 2]]))
 
 
+@pytest.mark.parametrize("n", [0, 1])
+def test_some_threads_return_under_a_condition_that_all_share(build, device, n):
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), out: T.Tensor(64, "int32"), n: T.int32):
+        with T.Kernel(1, threads=64):
+            t, tile = T.get_thread_binding(), T.alloc_shared(64, "int32")
+            T.copy(x, tile)
+            if n > 0:
+                if t % 3 == 0:
+                    return
+            out[t] = tile[63 - t]
+
+    x, out = torch.arange(64, dtype=torch.int32), guarded(torch.full((64,), -1, dtype=torch.int32), device)
+    build(kernel)(guarded(x, device), out, n)
+    assert_exact(out, torch.where((x % 3 == 0) & (n > 0), -1, x.flip(0)))
+
+
 def philox(seed, sequence, index):
     """Word `index` of a Philox 4x32-10 stream."""
     mask = 2**32 - 1

@@ -84,12 +84,14 @@ def seal_divergent_code(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         for position, stmt in enumerate(body):
             if stmt in divergence.statements and stmt in divergence.exits:
                 return (*result, sealed(body[position:]))
+            if isinstance(stmt, ir.If) and stmt in divergence.exits:
+                # What follows goes into both sides, so that it is sealed together with the return that precedes it.
+                rest = body[position + 1 :]
+                return (*result, replace(stmt, then=visit(stmt.then + rest), otherwise=visit(stmt.otherwise + rest)))
             if stmt in divergence.statements:
                 result.append(sealed((stmt,)))
             else:
                 result.append(stmt if isinstance(stmt, ir.Parallel) else ir.map_bodies(stmt, visit))
-            if stmt in divergence.exits and body[position + 1 :]:
-                return (*result, sealed(body[position + 1 :]))
         return tuple(result)
 
     return replace(kernel, body=visit(kernel.body)) if divergence.statements else kernel
