@@ -14,7 +14,7 @@ from tilecore.autotuner import AutoTuner, _search, set_autotune_inputs
 from tilecore.errors import ArgumentError, TuningError
 from tilecore.profiler import EmulatedTime, do_bench, get_tensor_supply
 from tilecore.runtime import cache
-from tilecore.runtime.arguments import KernelParam
+from tilecore.runtime.tensors import KernelParam
 from tilecore_conformance.harness import assert_exact
 
 
