@@ -1,6 +1,7 @@
 """A gallery of ordinary mistakes. Each gets a short error with the user's file and line, and the names that clash."""
 
 import linecache
+import math
 import textwrap
 
 import pytest
@@ -90,7 +91,7 @@ GALLERY = [
 
 def compile_text(text, file="mine.py"):
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    names = {"T": T, "math": __import__("math")}
+    names = {"T": T, "math": math}
     exec(compile(text, file, "exec"), names)
     return tilecore.compile(names["kernel"], target="sm_90")
 

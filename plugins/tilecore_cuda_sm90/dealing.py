@@ -35,7 +35,7 @@ Pairing = dict[int, dict[Stream, Transfer]]  # by the grid's axis: the loads tha
 def _pairing(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> Pairing:
     """Blocks pair along the axis on which they have most in common; along both, if their loads are dear.
 
-    Clusters of four leave some processors idle, so they pay only where a tile's rows straddle cache lines, which
+    Clusters of four leave some processors idle, so they are used only where a tile's rows straddle cache lines, which
     doubles the copy engine's requests.
     """
     streams = [stream for ring in rings if ring.by_warp for stream in ring.streams if stream.loop]

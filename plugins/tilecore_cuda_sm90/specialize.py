@@ -17,7 +17,7 @@ from .ring import Ring, bytes_of, deepened, rings_for
 from .roles import CONSUMERS, by_one_lane
 from .tma import Transfer, plan_streams
 
-# Of headers, only those of number types and the C library are known to do neither.
+# CUDA that may read the block's size or use its barrier. Only the headers of number types and of C do neither.
 _MAY_SEE_THE_BLOCK = re.compile(
     r"__syncthreads|__barrier_sync|blockDim|%ntid|\bbar(rier)?\.(cta|sync|red|arrive)"
     r"|#\s*include\s*(?!<(cuda_(fp|bf)\d+\.h|c?(std(int|io)|math|assert|float)(\.h)?)>)\S"

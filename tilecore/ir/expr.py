@@ -182,6 +182,15 @@ def loads_in(expr: Expr) -> list[Expr]:
     return [node for node in _nodes_of_type(expr, ir.Call) if node.attrs is not None]
 
 
+def loads_with_certainty(expr: Expr, is_sure: bool = True) -> Iterator[tuple[Expr, bool]]:
+    """Each load, inner ones first, and whether it is made whatever the values. In `a[i] and b[i]`, only a's is."""
+    op = op_of(expr)
+    for position, child in enumerate(operands(expr)):
+        yield from loads_with_certainty(child, is_sure and not (position and op in ("select", "and", "or")))
+    if op == "load":
+        yield expr, is_sure
+
+
 def substitute(expr: Expr, values: Mapping[Var, Expr | int]) -> Expr:
     """Replace variables, all at once. Each value is converted to its variable's dtype."""
 

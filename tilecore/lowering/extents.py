@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..errors import ProgramError
+from ..ir.expr import loads_with_certainty
 from .build import when
 
 _MOST_ITERATIONS = 1 << 20  # along one axis
@@ -60,7 +61,8 @@ class _Reach:
         return min(inside, acts)
 
     def _limits(self, stmt: ir.Stmt, is_outermost: bool) -> Iterator[int]:
-        places = [(ir.buffer_of(load), ir.operands(load)) for expr in ir.exprs_of(stmt) for load in _sure_loads(expr)]
+        loads = [load for expr in ir.exprs_of(stmt) for load, is_sure in loads_with_certainty(expr) if is_sure]
+        places = [(ir.buffer_of(load), ir.operands(load)) for load in loads]
         for buffer, indices in places + ([(stmt.buffer, stmt.indices)] if isinstance(stmt, ir.Store) else []):
             for index, size in zip(indices, buffer.shape, strict=True) if buffer.scope == "fragment" else ():
                 offset = self._facts.simplify(index - self._variable)
@@ -68,11 +70,3 @@ class _Reach:
                     # An outermost statement also runs in the first iteration, where a negative offset is outside.
                     least = self._facts.bounds(offset)[0]
                     yield int(size) - (0 if is_outermost else min(least, 0))
-
-
-def _sure_loads(expr: ir.Expr) -> Iterator[ir.Expr]:
-    """Those that are made whatever the values."""
-    for child in ir.operands(expr)[: 1 if ir.op_of(expr) in ("select", "and", "or") else None]:
-        yield from _sure_loads(child)
-    if ir.op_of(expr) == "load":
-        yield expr

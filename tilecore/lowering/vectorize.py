@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .. import ir
+from ..ir.expr import loads_with_certainty
 from ..layout.choose import vector_widths
 from ..layout.shared import CHUNK_BYTES
 from .build import descend_knowing, local, ref, repeat, rewrite_knowing
@@ -122,16 +123,13 @@ class _Vectorizer:
             )
         return None
 
-    def _sure_loads(self, expr: ir.Expr, is_sure: bool = True) -> Iterator[ir.Expr]:
+    def _movable_loads(self, expr: ir.Expr) -> Iterator[ir.Expr]:
         """The loads that are always evaluated, or that can do no harm: those of a tensor that nobody writes."""
-        op = ir.op_of(expr)
-        for position, child in enumerate(ir.operands(expr)):
-            yield from self._sure_loads(child, is_sure and not (position and op in ("select", "and", "or")))
-        if op == "load":
-            root = ir.buffer_of(expr).root
+        for load, is_sure in loads_with_certainty(expr):
+            root = ir.buffer_of(load).root
             is_harmless = self.context.can_align(root) and root not in self._ever_written
-            if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(expr)))):
-                yield expr
+            if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(load)))):
+                yield load
 
     def _width(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], loop: ir.For, lanes: int) -> int:
         """How many lanes' elements one move can carry."""
@@ -171,7 +169,7 @@ class _Vectorizer:
             return buffer, *map(ir.key_of, indices)
 
         simple = [stmt for stmt in loop.body if isinstance(stmt, ir.Let | ir.Store | ir.Atomic)]
-        loads = [load for stmt in simple for expr in ir.exprs_of(stmt) for load in self._sure_loads(expr)]
+        loads = [load for stmt in simple for expr in ir.exprs_of(stmt) for load in self._movable_loads(expr)]
         stores = [stmt for stmt in simple if isinstance(stmt, ir.Store)]
         places = [(ir.buffer_of(load), ir.operands(load)) for load in loads] + [(s.buffer, s.indices) for s in stores]
         everything = list(ir.accesses(loop.body))
