@@ -113,6 +113,8 @@ class Ring:
             call("mbarrier_wait", ref(self._empty, [slot], ""), self._value("round")),
             call("mbarrier_expect", full, sum(transfers[stream].bytes for stream in self.streams)),
         ]
+        # For sm_120, a load to the cluster's memory assembles to a system call. Naming the block's takes CUDA 12.8.
+        space = "cta" if self._context.target.version >= (12, 0) else "cluster"
 
         def loads(stream: Stream, transfer: Transfer) -> ir.Body:
             tile, eviction = stream.copy.dst.buffer, stream.copy.hints.get("eviction_policy")
@@ -120,7 +122,9 @@ class Ring:
 
             def issue(at: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
                 arguments = ref(tile, at, "w"), transfer.map, full, *mask, *coordinates
-                return call("tma_load" + "_multicast" * bool(mask), *arguments, constants=[len(coordinates), eviction])
+                if mask:
+                    return call("tma_load_multicast", *arguments, constants=[len(coordinates), eviction])
+                return call("tma_load", *arguments, constants=[len(coordinates), eviction, space])
 
             return transfer.each_box(issue, (half * (transfer.bands // 2), transfer.bands // 2) if mask else None)
 

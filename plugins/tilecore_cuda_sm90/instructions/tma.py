@@ -100,9 +100,9 @@ def _copy(head: str, rank: int, ptx: str, operands: list[str], model: str) -> De
     )
 
 
-def _load(rank: int, eviction: str | None, *, multicast: bool) -> DeviceFunction:
+def _load(rank: int, eviction: str | None, space: str, *, multicast: bool) -> DeviceFunction:
     name = f"tma_load{'_multicast' * multicast}_{rank}d" + (f"_{eviction}" if eviction else "")
-    ptx = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = ['"r"(shared_address(barrier))']
     if multicast:
         ptx += ".multicast::cluster"
@@ -117,14 +117,14 @@ def _load(rank: int, eviction: str | None, *, multicast: bool) -> DeviceFunction
     )
 
 
-def tma_load(rank: int, eviction: str | None = None) -> DeviceFunction:
+def tma_load(rank: int, eviction: str | None = None, space: str = "cluster") -> DeviceFunction:
     """(tile, map, barrier, coordinates...) gives the barrier the whole box's bytes, even where the tensor ends"""
-    return _load(rank, eviction, multicast=False)
+    return _load(rank, eviction, space, multicast=False)
 
 
 def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction:
     """(tile, map, barrier, mask of blocks, coordinates...) as a load by each of those blocks"""
-    return _load(rank, eviction, multicast=True)
+    return _load(rank, eviction, "cluster", multicast=True)
 
 
 def tma_store(rank: int) -> DeviceFunction:
