@@ -36,6 +36,7 @@ class Options:
     disabled: frozenset[str] = frozenset()  # techniques that are turned off, such as "tma" or "warp_specialization"
     register_usage_level: int | None = None
     compile_flags: tuple[str, ...] = ()
+    persistent_blocks: int | None = None  # the most that a persistent grid may launch
 
     def allows(self, technique: str) -> bool:
         return technique not in self.disabled

@@ -48,7 +48,9 @@ class Binary:
         found = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers", section, re.S)
         if found is None:
             return "registers unknown"
-        return f"{found[3]} registers, {found[2]} bytes spilled, {found[1]} bytes of stack"
+        waits = re.search(rf"instructions are serialized .* '{kernel}'", self.log)
+        remark = ", and the assembler runs its products one at a time" if waits else ""
+        return f"{found[3]} registers, {found[2]} bytes spilled, {found[1]} bytes of stack{remark}"
 
 
 class Rejected(Exception):

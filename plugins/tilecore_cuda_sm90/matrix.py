@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from tilecore import ir
 from tilecore.plugin import Context, Operand, SharedLayout, ref
 
 DEPTH_BYTES = 32  # of K in one instruction, whatever the dtype
+_PRODUCT_BITS_A_CYCLE = 2048 * 16  # multiply-adds of one processor, times the bits of an operand
 
 
 class ReadsDescriptors:
@@ -17,6 +19,11 @@ class ReadsDescriptors:
 
 def reads_descriptors(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, ReadsDescriptors)
+
+
+def tensor_cycles(gemm: ir.Gemm) -> float:
+    """How long a product keeps the tensor cores of one processor busy."""
+    return math.prod(gemm.mnk) * gemm.a.buffer.dtype.bits / _PRODUCT_BITS_A_CYCLE
 
 
 @dataclass(frozen=True, eq=False)

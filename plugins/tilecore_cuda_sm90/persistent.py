@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilecore import ir
 from tilecore.plugin import Context, Decline, Thrift, call, name_coordinates, panel_coordinates
@@ -13,73 +13,83 @@ from tilecore.plugin import Context, Decline, Thrift, call, name_coordinates, pa
 class TileWalk:
     """Deals the user's grid out to the blocks that the device holds at once.
 
-    The blocks of a cluster take neighbouring tiles: bit i of a block's rank picks one of two along `paired_axes[i]`.
+    A worker is a cluster, and a unit what it takes at a time. The two blocks of a cluster take neighbouring tiles.
     """
 
     kernel: ir.Kernel
-    paired_axes: tuple[int, ...]
+    paired_axis: int | None
     uneven_axis: int | None  # along which a tile's work grows or shrinks
-    block: ir.Var
-    resident: ir.Var
-
-    @classmethod
-    def of(cls, kernel: ir.Kernel, paired_axes: tuple[int, ...], uneven_axis: int | None) -> TileWalk:
-        return cls(kernel, paired_axes, uneven_axis, ir.var("block"), ir.var("resident_blocks"))
+    most_blocks: int | None
+    block: ir.Var = field(default_factory=lambda: ir.var("block"))
+    resident: ir.Var = field(default_factory=lambda: ir.var("resident_blocks"))
 
     @property
     def cluster(self) -> int:
-        return 1 << len(self.paired_axes)
+        return 1 if self.paired_axis is None else 2
 
-    def pair(self, axis: int) -> tuple[ir.Expr, ir.Expr]:
-        """Which of the two along an axis this block is, and the mask of both within the cluster."""
-        distance, rank = 1 << self.paired_axes.index(axis), self.block % self.cluster
-        which = rank // distance % 2
-        return which, ir.make("shl", 1 | 1 << distance, rank - which * distance)
+    @property
+    def rank(self) -> ir.Expr:
+        """This block's place in its cluster."""
+        return self.block % self.cluster
 
-    def _units(self) -> list[ir.Expr]:
-        """The grid of what one cluster takes at a time: a pair of tiles, or a long tile and a short one."""
-        halved = (*self.paired_axes, self.uneven_axis)
+    @property
+    def worker(self) -> ir.Expr:
+        return self.block // self.cluster
+
+    def _grid_of_units(self) -> list[ir.Expr]:
+        """A unit is a tile, a pair of neighbours, or a long one and a short one."""
+        halved = self.paired_axis, self.uneven_axis
         return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
 
-    def _workers(self) -> ir.Expr:
-        """As few as need no more waves. The last wave is then full, and the tiles of each start together."""
-        most, units = ir.make("max", self.resident // self.cluster, 1), ir.make("max", math.prod(self._units()), 1)
-        waves = (units + most - 1) // most
-        return (units + waves - 1) // waves
+    @property
+    def units(self) -> ir.Expr:
+        return ir.as_expr(math.prod(self._grid_of_units()))
 
-    def around(self, body: ir.Body) -> ir.Body:
-        kernel, units, turn = self.kernel, self._units(), ir.var("turn")
-        blocks, worker = ir.var("blocks"), self.block // self.cluster
-        workers = blocks // self.cluster
-        tiles_a_unit = 1 if self.uneven_axis is None else 2
-        number = ir.var("unit")
+    def most_workers(self) -> ir.Expr:
+        blocks = ir.make("min", self.resident, self.most_blocks) if self.most_blocks else self.resident
+        return ir.make("max", blocks // self.cluster, 1)
+
+    def fewest_workers(self) -> ir.Expr:
+        """As few as need no more waves. The last wave is then full, and the tiles of each start together."""
+        most, units = self.most_workers(), ir.make("max", self.units, 1)
+        waves = (units + most - 1) // most
+        return ir.make("min", (units + waves - 1) // waves, self.units)
+
+    def count_workers(self) -> tuple[ir.Body, ir.Expr]:
+        """Code that finds how many were launched, and their number."""
+        blocks = ir.var("blocks")
+        return (call("launched_blocks", result=blocks), ir.Assume(blocks >= self.cluster)), blocks // self.cluster
+
+    def bind(self, unit: ir.Expr, turn: ir.Expr) -> ir.Body:
+        """Give the user's block indices their values in a unit."""
+        kernel, units, number = self.kernel, self._grid_of_units(), ir.var("unit")
         panel = kernel.panel
-        if panel and int(panel[1] == "row") in self.paired_axes:
+        if panel and int(panel[1] == "row") == self.paired_axis:
             panel = (max(panel[0] // 2, 1), panel[1])
         plane = units[0] * units[1]
         coordinates = [*panel_coordinates(number % plane, units, panel), number // plane]
-        for paired in self.paired_axes:
-            coordinates[paired] = coordinates[paired] * 2 + self.pair(paired)[0]
+        if (axis := self.paired_axis) is not None:
+            coordinates[axis] = coordinates[axis] * 2 + self.rank
         if (axis := self.uneven_axis) is not None:
             coordinates[axis] = ir.make(
                 "select", ir.make("eq", turn % 2, 0), kernel.grid[axis] - 1 - coordinates[axis], coordinates[axis]
             )
-        bindings = (
-            *name_coordinates([number], [turn // tiles_a_unit * workers + worker], [math.prod(units)]),
+        return (
+            *name_coordinates([number], [unit], [self.units]),
             *name_coordinates(kernel.block_vars, coordinates, kernel.grid),
         )
-        turns = (math.prod(units) - worker + workers - 1) // workers * tiles_a_unit
-        return (
-            call("launched_blocks", result=blocks),
-            ir.Assume(blocks >= self.cluster),
-            ir.For(turn, turns, (*bindings, *body), "rolled"),
-        )
 
-    def launched(self, kernel: ir.Kernel) -> ir.Kernel:
-        blocks = ir.make("min", self._workers(), math.prod(self._units())) * self.cluster
+    def around(self, body: ir.Body) -> ir.Body:
+        turn, (counting, workers) = ir.var("turn"), self.count_workers()
+        tiles_a_unit = 1 if self.uneven_axis is None else 2
+        turns = (self.units - self.worker + workers - 1) // workers * tiles_a_unit
+        bindings = self.bind(turn // tiles_a_unit * workers + self.worker, turn)
+        return *counting, ir.For(turn, turns, (*bindings, *body), "rolled")
+
+    def launched(self, kernel: ir.Kernel, workers: ir.Expr) -> ir.Kernel:
         return replace(
             kernel,
-            grid=(blocks, ir.const(1), ir.const(1)),
+            grid=(workers * self.cluster, ir.const(1), ir.const(1)),
             block_vars=(self.block, ir.var("block_y"), ir.var("block_z")),
             resident_blocks=self.resident,
             cluster=(self.cluster, 1, 1),

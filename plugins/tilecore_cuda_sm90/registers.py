@@ -9,6 +9,7 @@ from tilecore.plugin import Context, call
 
 from .wgmma import WARPGROUP
 
+OTHER_REGISTERS = 40  # that a loop of products takes beside its operands
 _SHARED_BYTES_A_PROCESSOR = 228 * 1024
 
 
@@ -24,7 +25,7 @@ class RegisterPlan:
     def of(cls, kernel: ir.Kernel, shared_bytes: int, context: Context) -> RegisterPlan:
         products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
         held = {region.buffer for gemm in products for region in (gemm.a, gemm.c) if region.buffer.scope == "fragment"}
-        needed = 40 + sum(context.layouts[each].slots * each.dtype.bits for each in held) // 32
+        needed = OTHER_REGISTERS + sum(context.layouts[each].slots * each.dtype.bits for each in held) // 32
         threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
         most = context.target.thread_registers
         for blocks in range(2 if 2 * (shared_bytes + 2048) <= _SHARED_BYTES_A_PROCESSOR else 1, 0, -1):

@@ -104,8 +104,8 @@ class Ring:
                 (stmt,) = in_version([stmt], stream.copy.dst.buffer.root, tile, self._value("slot"))
         return stmt
 
-    def fill(self, transfers: Mapping[Stream, Transfer], pairs: Mapping[Stream, tuple[ir.Expr, ir.Expr]]) -> ir.Block:
-        """The producer's step. Of a tile in `pairs`, it loads the half so numbered, for the blocks in the mask."""
+    def fill(self, transfers: Mapping[Stream, Transfer], halves: Mapping[Stream, ir.Expr]) -> ir.Block:
+        """The producer's step. Of a tile in `halves`, it loads the half so numbered, for both blocks of its cluster."""
         slot = self._value("filled")
         full = ref(self._full, [slot], "")
         body = [
@@ -118,7 +118,7 @@ class Ring:
 
         def loads(stream: Stream, transfer: Transfer) -> ir.Body:
             tile, eviction = stream.copy.dst.buffer, stream.copy.hints.get("eviction_policy")
-            half, *mask = pairs.get(stream, (0,))
+            half, mask = halves.get(stream, 0), [0b11] * (stream in halves)
 
             def issue(at: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
                 arguments = ref(tile, at, "w"), transfer.map, full, *mask, *coordinates

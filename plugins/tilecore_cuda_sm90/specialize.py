@@ -12,10 +12,13 @@ from tilecore.plugin import Context, Decline, Stream, Thrift, call, find_streams
 
 from .dealing import choose_walk
 from .epilogue import FINISH, plan_warp_stores
+from .product_loop import ProductLoop
 from .registers import RegisterPlan
+from .relay import Relay
 from .ring import Ring, bytes_of, deepened, rings_for
 from .roles import CONSUMERS, by_one_lane
 from .tma import Transfer, plan_streams
+from .trailing import TrailingStore
 
 # CUDA that may read the block's size or use its barrier. Only the headers of number types and of C do neither.
 _MAY_SEE_THE_BLOCK = re.compile(
@@ -76,12 +79,12 @@ def _rolled(body: ir.Body) -> ir.Body:
 
 def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: Context) -> ir.Kernel:
     rings = rings_for(list(transfers), context)
-    walk, pairing = choose_walk(kernel, rings, context)
-    transfers |= {stream: half for common in pairing.values() for stream, half in common.items()}
-    pairs = {stream: walk.pair(axis) for axis, common in pairing.items() for stream in common} if walk else {}
+    walk, halves = choose_walk(kernel, rings, context)
+    transfers |= halves
+    pairs = dict.fromkeys(halves, walk.rank) if walk else {}
     adds_extras = walk and context.thrift < Thrift.NO_EXTRAS
     stores = plan_warp_stores(kernel, context) if adds_extras and context.options.allows("warp_stores") else {}
-    instead = {copy: (store.lower(context),) if store else () for copy, store in stores.items()}
+    instead = {copy: store.lower(store.pieces, context) if store else () for copy, store in stores.items()}
     maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
     for transfer in maps:
         transfer.rely_on_premises(context)
@@ -95,8 +98,14 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     context.thread_registers = plan.consumer_registers
     if adds_extras and plan.is_alone and context.options.allows("deepen"):
         rings = deepened(rings, context.target.shared_bytes - bytes_of(tiles, context), context)
+    # Where two blocks share a processor, each fills the other's gaps.
+    product = ProductLoop.find(kernel, transfers) if walk and plan.is_alone else None
+    relay = Relay.plan(walk, product, rings, context) if walk and product else None
+    trailing = product and TrailingStore.plan(product, filter(None, stores.values()), context)
+    if trailing:
+        instead |= {copy: trailing.lower() for copy, store in stores.items() if store is trailing.whole}
     for ring in rings:
-        ring.blocks = 1 << len(pairing) if pairs.keys() & ring.streams else 1
+        ring.blocks = 2 if pairs.keys() & ring.streams else 1
         context.note(
             "schedule", f"a producer warp loads {ring.name} by TMA, {ring.versions} deep", ring.streams[0].copy.location
         )
@@ -107,8 +116,14 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
 
     producer, consumer = replay(kernel.body, loads_before), _consumer(kernel.body, rings, instead)
     producer = _rolled(producer)
-    if walk:
+    if trailing:
+        consumer = trailing.within(consumer, may_be_cut=bool(relay))
+    if relay:
+        producer, consumer = relay.around(producer, holds_sums=False), relay.around(consumer, holds_sums=True)
+    elif walk:
         producer, consumer = walk.around(producer), walk.around(consumer)
+    if trailing:
+        consumer = (trailing.start(), *consumer, trailing.finish())
 
     users = kernel.threads
     prefetches = [call("tma_prefetch_map", transfer.map) for transfer in maps]
@@ -134,4 +149,4 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
         *(everyone if pairs else ()),  # a block must outlive its peer's signals to it
     )
     kernel = replace(kernel, body=body, threads=users + plan.producer_threads, min_blocks=plan.blocks)
-    return walk.launched(kernel) if walk else kernel
+    return relay.launched(kernel) if relay else walk.launched(kernel, walk.fewest_workers()) if walk else kernel

@@ -43,12 +43,6 @@ class Transfer:
     def bytes(self) -> int:
         return self.tile.size * self.tile.dtype.bits // 8
 
-    @property
-    def straddles_lines(self) -> bool:
-        """Whether the rows of a box are known not to start at multiples of their length."""
-        pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
-        return bool(pitch and pitch % (self.panel * self.tile.dtype.bits // 8))
-
     def rely_on_premises(self, context: Context) -> None:
         context.align(self.tensor.buffer, 16)
         for premise in self.premises:

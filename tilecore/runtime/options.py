@@ -23,6 +23,7 @@ class PassConfigKey(StrEnum):
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     TILECORE_DISABLE = "tilecore.disable"  # a list of the techniques to turn off
     TILECORE_TF32 = "tilecore.tf32"  # False keeps float32 products in full float32
+    TILECORE_PERSISTENT_BLOCKS = "tilecore.persistent_blocks"  # the most that a persistent grid may launch
 
     # These are accepted, and `explain()` says that they have no effect.
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
@@ -52,6 +53,9 @@ def parse_options(
     level = left.pop(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL, None)
     if level is not None and level not in range(11):
         raise ArgumentError(f"pass_configs['tl.ptxas_register_usage_level'] must be 0 to 10, not {level!r}")
+    blocks = left.pop(PassConfigKey.TILECORE_PERSISTENT_BLOCKS, None)
+    if blocks is not None and (type(blocks) is not int or not 0 < blocks < 1 << 16):
+        raise ArgumentError(f"pass_configs['tilecore.persistent_blocks'] must be 1 to 65535, not {blocks!r}")
     flags = tuple(word for flag in _strings(compile_flags, "compile_flags") for word in shlex.split(flag))
     options = Options(
         fast_math=switch(PassConfigKey.TL_ENABLE_FAST_MATH)
@@ -61,6 +65,7 @@ def parse_options(
         disabled=frozenset(disabled),
         register_usage_level=None if level is None else operator.index(level),
         compile_flags=flags,
+        persistent_blocks=blocks,
     )
     return options, [key.value for key in left]
 

@@ -52,6 +52,8 @@ class Emulation:
             grid = tuple(int(ir.evaluate(extent, values)) for extent in kernel.grid)
             if min(grid) > 0:
                 self._check_limits(kernel, grid)
+                for workspace in kernel.zeroed:
+                    bindings[workspace].zero_()
                 self._launch(kernel, printed, grid, values)
 
     def _check_limits(self, kernel: ir.Kernel, grid: tuple[int, ...]) -> None:

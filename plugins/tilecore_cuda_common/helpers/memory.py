@@ -102,3 +102,13 @@ WRITE_WORDS = _define(
     "memcpy((char*)to + offset, words, Bytes);",
     "emu::write(to + offset, words, Bytes);",
 )
+# An accumulator that is written as integers is carried round a loop as integers. The moves back to floats then fall
+# among the asynchronous products, and the assembler runs those one at a time.
+WRITE_FLOATS = _define(
+    "template <int Bytes> void write_floats(Address to, int offset, const unsigned* words)",
+    """
+    #pragma unroll
+    for (int i = 0; i < Bytes / 4; ++i) ((float*)to)[offset / 4 + i] = __uint_as_float(words[i]);
+    """,
+    "emu::write(to + offset, words, Bytes);",
+)

@@ -4,7 +4,7 @@ For eight bfloat16 from memory to a local array of floats it writes, in effect:
 
     load_vector<16>(in, from, 0);
     out[0] = in[0] << 16, out[1] = in[0] & 0xffff0000, ...
-    write_words<32>(to, 0, out);
+    write_floats<32>(to, 0, out);
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tilecore import ir
 from ..device_function import DeviceFunction
 from .casts import FLOAT, HALF, cast, float_for, integer_pair, narrow_pair, widen_pair
 from .library import BITS, UNARY, Code, Library, bound, infix
-from .memory import LOAD_VECTOR, READ_WORDS, STORE_VECTOR, WRITE_WORDS
+from .memory import LOAD_VECTOR, READ_WORDS, STORE_VECTOR, WRITE_FLOATS, WRITE_WORDS
 from .types import SMALL_FLOATS, from_bits, short_name, to_bits
 
 
@@ -57,9 +57,8 @@ def move(library: Library, dst: Side, src: Side, count: int) -> DeviceFunction:
     lines += [f"{read}(in{word}, from, {at});" for read, word, at in accesses(src, bytes_in, READ_WORDS, LOAD_VECTOR)]
     if not copies:
         lines += _convert(library, dst, src, piece)
-    lines += [
-        f"{put}(to, {at}, {result}{word});" for put, word, at in accesses(dst, bytes_out, WRITE_WORDS, STORE_VECTOR)
-    ]
+    write = WRITE_FLOATS if dst.dtype == FLOAT else WRITE_WORDS
+    lines += [f"{put}(to, {at}, {result}{word});" for put, word, at in accesses(dst, bytes_out, write, STORE_VECTOR)]
     if piece < count:
         loop = f"for (int piece = 0; piece < {count // piece}; ++piece) {{"
         lines = ["#pragma unroll", loop, *(f"  {line}" for line in lines), "}"]

@@ -190,6 +190,7 @@ class _Launch:
             for parameter in kernel.parameters
         ]
         self._parameters = self._array(places)
+        self._zeroings = [[values[buffer], 0, buffer.size * buffer.dtype.bytes] for buffer in kernel.zeroed]
 
     def _array(self, words: Sequence[Value]) -> Register:
         return self._script.address(self._script.block(words))
@@ -224,6 +225,7 @@ class _Launch:
             script.op("or", x, script.op("shl", y, 32), into=config)
             script.op("or", z, config + 1, into=config + 1)
             calls = [("cuTensorMapEncodeTiled", arguments) for arguments in self._encodings]
+            calls += [("cuMemsetD8Async", [*arguments, stream]) for arguments in self._zeroings]
             calls.append(("cuLaunchKernelEx", [script.address(config), self._function.handle, self._parameters, 0]))
             for function, arguments in calls:
                 with script.when(script.op("eq", status, 0)):

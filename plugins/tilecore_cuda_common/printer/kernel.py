@@ -215,12 +215,15 @@ class KernelPrinter(Expressions):
         self._emit("}")
 
     def _print_for(self, loop: ir.For) -> None:
-        extent, kind = self.print(ir.as_expr(loop.extent)), value_type(self.library, ir.dtype_of(loop.var))
+        extent, kind = ir.as_expr(loop.extent), value_type(self.library, ir.dtype_of(loop.var))
+        # NVRTC does not see that a loop to max(n, 1) is always entered, and keeps a way round it.
+        is_entered = ir.op_of(extent) == "max" and ir.value_of(ir.operands(extent)[1]) == 1
+        limit = bound(self.print(ir.operands(extent)[0] if is_entered else extent), SUM)
         if loop.kind in _PRAGMAS:
             self._emit(_PRAGMAS[loop.kind])
         with self.names.scope():
             name = self.names.define(loop.var, ir.name_of(loop.var))
-            self._emit(f"for ({kind} {name} = 0; {name} < {bound(extent, SUM)}; ++{name}) {{")
+            self._emit(f"for ({kind} {name} = 0; {f'{name} == 0 || ' * is_entered}{name} < {limit}; ++{name}) {{")
             self._nested(loop.body, is_loop=True)
         self._emit("}")
 

@@ -1,0 +1,153 @@
+"""No idle last wave: workers share the passes of the last tiles evenly, and one finishes what another began.
+
+Three workers and four tiles of six passes, with time running to the right:
+
+    worker 0    b0 b1 a0 a1 a2 a3 a4 a5
+    worker 1    c0 c1 c2 c3 b2 b3 b4 b5
+    worker 2    d0 d1 d2 d3 d4 d5 c4 c5
+
+Each begins its successor's tile first, and hands the sums on through global memory. So a tile's passes run in their
+usual order, and every bit of the result is the same. A worker waits only for the one launched before it, and for work
+that itself waits for nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline, call, local, name_coordinates, ref, repeat, store, when
+
+from .matrix import tensor_cycles
+from .persistent import TileWalk
+from .product_loop import ProductLoop
+from .ring import Ring
+
+_PROCESSORS = 132  # of an H100 SXM or an H200
+# The idle time that a relay must remove before it pays, measured on an H100. Idle processors leave power to the others.
+_CYCLES_TO_START, _CYCLES_A_BYTE = 6000, 0.14
+
+
+@dataclass(frozen=True, eq=False)
+class Relay:
+    walk: TileWalk
+    loop: ir.For
+    handed: dict[ir.Buffer, ir.Buffer]  # for each accumulator, a workspace: by receiver, vector and thread
+    arrived: ir.Buffer  # a flag for each receiver and warp
+    context: Context
+
+    @classmethod
+    def plan(cls, walk: TileWalk, product: ProductLoop, rings: Sequence[Ring], context: Context) -> Relay | None:
+        units, passes = ir.value_of(walk.units), ir.value_of(product.loop.extent)
+        if not (units and passes and context.options.allows("relay")) or walk.uneven_axis is not None:
+            return None
+        workers = max((walk.most_blocks or _PROCESSORS) // walk.cluster, 1)
+        sums = {gemm.c.buffer: context.registers(gemm.c.buffer) for gemm in product.products}
+        idle = -units % workers / workers * passes * sum(map(tensor_cycles, product.products))
+        cost = _CYCLES_TO_START + _CYCLES_A_BYTE * sum(each.size * each.dtype.bytes for each in sums)
+        if units < workers or idle < cost or workers * workers * passes >= 1 << 31:
+            return None
+        if why := _why_not(product, rings):
+            context.note("schedule", f"relay declined: {why.reason}", product.loop.location)
+            return None
+
+        blocks = workers * walk.cluster
+        handed = {}
+        for fragment, held in sums.items():
+            lanes = math.gcd(held.size, 16 // held.dtype.bytes)
+            shape = blocks, held.size // lanes, context.layouts[fragment].threads, lanes
+            handed[fragment] = ir.Buffer(f"{fragment.name}_handed", shape, held.dtype, "global")
+        arrived = ir.Buffer("arrived", (blocks, context.threads // 32), ir.dtype("int32"), "global")
+        context.workspaces += [*handed.values(), arrived]
+        size = sum(each.size * each.dtype.bytes for each in handed.values())
+        text = f"blocks relay the last tiles to each other, through {size:,} bytes of workspace"
+        context.note("schedule", text, product.loop.location)
+        return cls(replace(walk, most_blocks=blocks), product.loop, handed, arrived, context)
+
+    def launched(self, kernel: ir.Kernel) -> ir.Kernel:
+        return replace(self.walk.launched(kernel, self.walk.most_workers()), zeroed=(self.arrived,))
+
+    def around(self, body: ir.Body, holds_sums: bool) -> ir.Body:
+        """A role's work on one tile, repeated for each tile or part of one that falls to this block."""
+        walk, parts, passes = self.walk, ProductLoop.around(self.loop, body), self.loop.extent
+        (counting, workers), worker, turn = walk.count_workers(), walk.worker, ir.var("turn")
+        bindings: list[ir.Stmt] = []
+
+        def let(name: str, value: Any) -> ir.Var:
+            variable = ir.var(name, ir.dtype_of(value))
+            bindings.append(ir.Let(variable, value))
+            return variable
+
+        def select(condition: Any, chosen: Any, otherwise: Any) -> ir.Expr:
+            return ir.make("select", condition, chosen, otherwise)
+
+        # The units beyond the full waves come to so many passes, of which the workers before this one make `behind`.
+        waves, spare = let("full_waves", walk.units // workers), walk.units % workers * passes
+        behind, through = let("behind", worker * spare // workers), let("through", (worker + 1) * spare // workers)
+        gives = let("gives", through % passes > 0)
+        turns = let("turns", waves + ir.cast(gives, "int32") + through // passes - behind // passes)
+        once, bindings = bindings, []
+
+        is_last = let("is_last", ir.make("eq", turn, turns - 1))
+        begins = let("only_begins", ir.make("and", gives, ir.make("eq", turn, waves - 1)))
+        whole = select(turn < waves - 1, turn * workers + worker, waves * workers + behind // passes)
+        own = (waves - 1) * workers + worker
+        unit = select(is_last, own, select(begins, own + 1, whole))
+        first = let("first_pass", select(is_last, behind % passes, 0))
+        # Unless the assembler sees that there is a pass, it runs the products one at a time.
+        count, index = ir.make("max", select(begins, through % passes, passes) - first, 1), ir.var("n")
+        numbered = name_coordinates([self.loop.var], [first + index], [passes])
+        loop = replace(parts.loop, var=index, extent=count, body=(*numbered, *parts.loop.body))
+        tile = (
+            *parts.before,
+            *(when([first > 0], [self._take()]) if holds_sums else ()),
+            loop,
+            ir.If(begins, (self._give(),) if holds_sums else (), parts.after),
+        )
+        return *counting, *once, ir.For(turn, turns, (*bindings, *walk.bind(unit, turn), *tile), "rolled")
+
+    def _moves(self, receiver: ir.Expr, inwards: bool) -> list[ir.Stmt]:
+        def moves(fragment: ir.Buffer, workspace: ir.Buffer) -> ir.Body:
+            _, vectors, threads, lanes = workspace.static_shape
+
+            def move(vector: Any) -> list[ir.Stmt]:
+                held = ref(self.context.registers(fragment), [vector * lanes], "w" if inwards else "r")
+                stored = ref(workspace, [receiver, vector, self.context.thread, 0], "r" if inwards else "w")
+                return [ir.Move(held, stored, lanes) if inwards else ir.Move(stored, held, lanes)]
+
+            return when(self.context.among_first(threads), repeat("vector", vectors, move))
+
+        is_a_block = ir.Assume(receiver < self.arrived.shape[0])
+        return [is_a_block, *(stmt for pair in self.handed.items() for stmt in moves(*pair))]
+
+    def _give(self) -> ir.Block:
+        receiver, thread = self.walk.block + self.walk.cluster, self.context.thread
+        signal = ir.Atomic("store", self.arrived, (receiver, thread // 32), ir.const(1), order="release")
+        body = *self._moves(receiver, False), call("sync_warp"), *when([ir.make("eq", thread % 32, 0)], [signal])
+        return self._block("hand the sums on to the next block", body)
+
+    def _take(self) -> ir.Block:
+        receiver, seen, flag = self.walk.block, local("seen", "int32"), ir.var("flag")
+        poll = ir.Atomic("load", self.arrived, (receiver, self.context.thread // 32), None, flag, "acquire")
+        waiting = store(seen, [], 0), ir.While(ir.make("eq", ir.load(seen, []), 0), (poll, store(seen, [], flag)))
+        body = *waiting, call("sync_warp"), *self._moves(receiver, True)
+        return self._block("take over the sums that the block before began", body)
+
+    def _block(self, label: str, body: ir.Body) -> ir.Block:
+        return ir.Block(label, body, orders=(*self.handed.values(), self.arrived), location=self.loop.location)
+
+
+def _why_not(product: ProductLoop, rings: Sequence[Ring]) -> Decline | None:
+    """Both blocks of a relay run what precedes the loop, and only the second what follows it."""
+    has_effects = any(isinstance(stmt, ir.Call | ir.Atomic) for stmt in ir.walk(product.before))
+    if has_effects or any(root.scope == "global" for root in ir.roots_written(product.before)):
+        return Decline("what precedes the loop cannot be done twice")
+    if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in ir.walk([*product.before, *product.after])):
+        return Decline("the kernel may return early")
+    until, since = (*product.before, product.loop), (product.loop, *product.after)
+    if any(ring.first_reader in until and ring.last_reader in since for ring in rings):
+        return Decline("a tile that is loaded once is in use throughout the loop")
+    return None
