@@ -24,6 +24,7 @@ class Target:
     vector_bytes: int = 16  # the widest access to memory
     vector_atomics: frozenset[str] = frozenset()  # the dtypes that it can add to global memory a vector at a time
     prefers_one_thread: bool = False  # a kernel whose results cannot tell is lowered for one thread, not for its own
+    cache_bytes: int = 0  # of the cache that all blocks share; 0 if loads are not to be given hints for it
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilecore.target import Target
 
 Version = tuple[int, int]
@@ -29,6 +31,7 @@ _SHARED_BYTES = {
     "sm_100": 232_448,
     "sm_120": 101_376,
 }
+_CACHE_BYTES = {"sm_90": 50 << 20}  # where the effect of hints has been measured
 
 
 def features_of(version: Version) -> frozenset[str]:
@@ -55,4 +58,5 @@ def cuda_target(name: str) -> Target:
     version = divmod(int(name.removeprefix("sm_")), 10)
     aliases = (architecture(version),) if architecture(version) != name else ()
     added = frozenset(("float32", "float16", "bfloat16") if version >= (9, 0) else ())
-    return Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases, vector_atomics=added)
+    target = Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases)
+    return replace(target, vector_atomics=added, cache_bytes=_CACHE_BYTES.get(name, 0))

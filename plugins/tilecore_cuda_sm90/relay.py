@@ -27,8 +27,8 @@ from .product_loop import ProductLoop
 from .ring import Ring
 
 _PROCESSORS = 132  # of an H100 SXM or an H200
-# The idle time that a relay must remove before it pays, measured on an H100. Idle processors leave power to the others.
-_CYCLES_TO_START, _CYCLES_A_BYTE = 6000, 0.14
+# On an H100 a relay costs about 10 us, and wins back only 70% of the idle time, since idle processors save power.
+_LEAST_IDLE_CYCLES = 26_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,7 @@ class Relay:
         workers = max((walk.most_blocks or _PROCESSORS) // walk.cluster, 1)
         sums = {gemm.c.buffer: context.registers(gemm.c.buffer) for gemm in product.products}
         idle = -units % workers / workers * passes * sum(map(tensor_cycles, product.products))
-        cost = _CYCLES_TO_START + _CYCLES_A_BYTE * sum(each.size * each.dtype.bytes for each in sums)
-        if units < workers or idle < cost or workers * workers * passes >= 1 << 31:
+        if units < workers or idle < _LEAST_IDLE_CYCLES or workers * workers * passes >= 1 << 31:
             return None
         if why := _why_not(product, rings):
             context.note("schedule", f"relay declined: {why.reason}", product.loop.location)

@@ -13,7 +13,7 @@ from .epilogue import WarpStore
 from .product_loop import ProductLoop
 from .registers import OTHER_REGISTERS
 
-_MOST_PASSES_APART = 2
+_MOST_PASSES_APART = 4  # a burst of stores would hold up the loads
 
 
 class TrailingStore:
@@ -92,7 +92,7 @@ class TrailingStore:
         """The consumers' work on one tile, with the stores that the tile before left over."""
         parts = ProductLoop.around(self._loop, body)
         loop, passes = parts.loop, ir.value_of(parts.loop.extent) or 0
-        apart = min(max(passes // self._count, 1), _MOST_PASSES_APART)
+        apart = min(max(passes // self._count // 2, 1), _MOST_PASSES_APART)
         rest = [self.finish()] if may_be_cut or passes < self._count else []
         is_due = [ir.load(self._left, []) > 0, ir.make("eq", loop.var % apart, apart - 1)]
         piece = self.whole.block("", self._send_next, self._context)

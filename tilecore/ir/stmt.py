@@ -294,6 +294,7 @@ class Kernel:
     # clusters, and at least one. The grid may depend on it.
     resident_blocks: Var | None = None
     min_blocks: int = 0  # registers are to be limited so that this many blocks fit a processor; 0 leaves it open
+    evicted_first: tuple[Buffer, ...] = ()  # tensors, never written, that a cache need not keep once read
     zeroed: tuple[Buffer, ...] = ()  # workspaces of static size, which the launcher fills with zeros first
     parameters: tuple[Buffer | Var | HiddenParameter, ...] = ()  # root buffers, scalars and sizes that the body uses
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each shared root, in bytes

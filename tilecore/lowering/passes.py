@@ -12,6 +12,7 @@ from .barriers import place_barriers
 from .context import Context
 from .conversions import infer_layouts
 from .divergence import seal_divergent_code
+from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
@@ -60,6 +61,7 @@ PASSES: dict[str, Pass] = {
     "place_fragments": place_fragments,
     "lay_out_memory": lay_out_memory,
     "stage_tile_operations": stage_tile_operations,
+    "choose_evictions": choose_evictions,
     "seal_divergent_code": seal_divergent_code,
     "schedule_source": _schedules("source"),
     "choose_products": choose_products,

@@ -80,6 +80,15 @@ LOAD_VECTOR = _define(
     "emu::read(words, from + offset, Bytes, Bytes);",
     [_UNIT],
 )
+LOAD_VECTOR_ONCE = _define(
+    "template <int Bytes> void load_vector_once(unsigned* words, Address from, int offset)",
+    """
+    const auto unit = __ldcs((const typename Unit<Bytes>::Type*)((const char*)from + offset));
+    memcpy(words, &unit, Bytes);
+    """,
+    "emu::read(words, from + offset, Bytes, Bytes);",
+    [_UNIT],
+)
 STORE_VECTOR = _define(
     "template <int Bytes> void store_vector(Address to, int offset, const unsigned* words)",
     """

@@ -17,7 +17,7 @@ from tilecore import ir
 from ..device_function import DeviceFunction
 from .casts import FLOAT, HALF, cast, float_for, integer_pair, narrow_pair, widen_pair
 from .library import BITS, UNARY, Code, Library, bound, infix
-from .memory import LOAD_VECTOR, READ_WORDS, STORE_VECTOR, WRITE_FLOATS, WRITE_WORDS
+from .memory import LOAD_VECTOR, LOAD_VECTOR_ONCE, READ_WORDS, STORE_VECTOR, WRITE_FLOATS, WRITE_WORDS
 from .types import SMALL_FLOATS, from_bits, short_name, to_bits
 
 
@@ -25,6 +25,7 @@ from .types import SMALL_FLOATS, from_bits, short_name, to_bits
 class Side:
     dtype: ir.DType
     is_local: bool
+    is_evicted_first: bool = False
 
     @property
     def pitch(self) -> int:
@@ -33,7 +34,7 @@ class Side:
 
     @property
     def name(self) -> str:
-        return "local_" * self.is_local + short_name(self.dtype)
+        return "local_" * self.is_local + "streamed_" * self.is_evicted_first + short_name(self.dtype)
 
 
 def move(library: Library, dst: Side, src: Side, count: int) -> DeviceFunction:
@@ -54,7 +55,8 @@ def move(library: Library, dst: Side, src: Side, count: int) -> DeviceFunction:
     copies = (dst.dtype, dst.pitch) == (src.dtype, src.pitch)
     result = "in" if copies else "out"
     lines = [f"unsigned in[{-(-bytes_in // 4)}]{' = {}' * (bytes_in < 4)};"]
-    lines += [f"{read}(in{word}, from, {at});" for read, word, at in accesses(src, bytes_in, READ_WORDS, LOAD_VECTOR)]
+    load = LOAD_VECTOR_ONCE if src.is_evicted_first else LOAD_VECTOR
+    lines += [f"{read}(in{word}, from, {at});" for read, word, at in accesses(src, bytes_in, READ_WORDS, load)]
     if not copies:
         lines += _convert(library, dst, src, piece)
     write = WRITE_FLOATS if dst.dtype == FLOAT else WRITE_WORDS

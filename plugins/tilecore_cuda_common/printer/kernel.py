@@ -168,7 +168,10 @@ class KernelPrinter(Expressions):
         self._emit(f"{self.store(store.buffer, store.indices, self._converted(store.value, store.buffer.dtype))};")
 
     def _print_move(self, stmt: ir.Move) -> None:
-        dst, src = (Side(ref.buffer.dtype, ref.buffer.scope == "local") for ref in (stmt.dst, stmt.src))
+        dst, src = (
+            Side(buffer.dtype, buffer.scope == "local", buffer.root in self._kernel.evicted_first)
+            for buffer in (stmt.dst.buffer, stmt.src.buffer)
+        )
         if stmt.count == 1:
             self._print_store(ir.Store(stmt.dst.buffer, stmt.dst.indices, ir.load(stmt.src.buffer, stmt.src.indices)))
         elif stmt.count < 1 or stmt.count & stmt.count - 1:
