@@ -14,7 +14,8 @@ from .wgmma import WARPGROUP
 class UniformDescriptors:
     """Takes the warpgroup's number from a shuffle, which tells the assembler that descriptors are the same in a warp.
 
-    They then stay in uniform registers, instead of being moved there before every instruction.
+    They then stay in uniform registers, instead of being moved there before every instruction. And a product in
+    which only some warpgroups take part is seen to be no divergent code, where it would not be asynchronous.
     """
 
     name = "uniform_descriptors"
@@ -25,8 +26,8 @@ class UniformDescriptors:
         warpgroup, thread = ir.var("warpgroup"), kernel.thread_var
 
         def change(stmt: ir.Stmt) -> ir.Body | None:
-            is_product = isinstance(stmt, ir.Call) and stmt.name == "wgmma"
-            return ir.substitute_in([stmt], {thread: warpgroup * WARPGROUP}) if is_product else None
+            is_issue = isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue.startswith("wgmma")
+            return ir.substitute_in([stmt], {thread: warpgroup * WARPGROUP}) if is_issue else None
 
         if context.threads < 2 * WARPGROUP or warpgroup not in ir.vars_used(body := ir.rewrite(kernel.body, change)):
             return None

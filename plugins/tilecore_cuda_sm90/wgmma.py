@@ -168,7 +168,11 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     takes_part = context.among_first(used)
 
     def wait(pending: int) -> ir.Body:
-        return when(takes_part, (call("wgmma_wait", constants=[pending]), pins[0]))
+        """Every warpgroup waits, since the assembler must see a wait on each path. To one with no part it is harmless."""
+        waiting = when(
+            context.among_first(context.threads // WARPGROUP * WARPGROUP), [call("wgmma_wait", constants=[pending])]
+        )
+        return *waiting, *when(takes_part, pins[:1])
 
     # Operations that only some warpgroups issue cannot be counted along with the others'.
     token = ir.Token(gemm.label, wait, f"wgmma of {used} threads", chains=True)

@@ -101,6 +101,21 @@ def _closed(body: ir.Body, overlaps: bool) -> list[ir.Stmt]:
     return out
 
 
+def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
+    """Whether an assembler can follow its registers into the next pass. One that cannot drops all overlap.
+
+    Only its own queue may use the sums, and that queue must be the next to come to its other registers too.
+    """
+    lent = {access.buffer for access in flight.lasting if access.buffer.scope == "local"}
+    sums = {access.buffer for access in flight.lasting if access.writes} & lent
+    for stmt in loop.body:
+        if isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue == flight.token.queue:
+            lent = sums
+        elif lent.intersection(ir.buffers_in([stmt])):
+            return False
+    return True
+
+
 def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     """Let what is in flight at the end of a pass stay so into the next, and after the last into what follows."""
     if not any(block.token for block in _blocks_in(loop.body)):
@@ -114,7 +129,8 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     def one_pass(flights: list[_Flight]) -> list[ir.Stmt]:
         """A release under a condition on this pass's variables cannot be left to the next."""
         body = _place(loop.body, flights, True)
-        _land(flights, [each for each in flights if each.is_old or own & ir.vars_used(each.releases)], body)
+        due = (f for f in flights if f.is_old or own & ir.vars_used(f.releases) or not _may_stay_in_flight(f, loop))
+        _land(flights, list(due), body)
         return body
 
     at_end: list[_Flight] = []
