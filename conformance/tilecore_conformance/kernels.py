@@ -111,3 +111,63 @@ def check_softmax(kernel, device, rows, width):
     x, out = whole((rows, width), "bfloat16", 5), poisoned((rows, width), "float32", device)
     kernel(guarded(x, device), out)
     assert_close(out, x.double().softmax(1), rtol=1e-5, atol=1e-9)
+
+
+def layer(M, N, K, tile, start="clear", end="plain", dtype="float16", out_dtype="float16", threads=256, stages=4):
+    """out = x @ w.T, with something before the loop and after it. `check_layer` says what."""
+    tm, tn, tk = tile
+    sums = "int32" if dtype == "int8" else "float32"
+
+    @T.prim_func
+    def linear(
+        x: T.Tensor((M, K), dtype),
+        w: T.Tensor((N, K), dtype),
+        c: T.Tensor((M, N), sums),
+        out: T.Tensor((M, N), out_dtype),
+        other: T.Tensor((M, N), sums),
+    ):
+        with T.Kernel(T.ceildiv(N, tn), T.ceildiv(M, tm), threads=threads) as (col, row):
+            xs, ws = T.alloc_shared((tm, tk), dtype), T.alloc_shared((tn, tk), dtype)
+            acc, twin = (T.alloc_fragment((tm, tn), sums) for _ in range(2))
+            cs = T.alloc_shared((tm, 8), sums)
+            if start in ("clear", "count"):
+                T.clear(acc)
+            if start == "count":
+                T.atomic_add(other[row * tm : row * tm + 1, col * tn : col * tn + 8], 1)
+            if start == "load":
+                T.copy(c[row * tm, col * tn], acc)
+            if end == "early shift":
+                T.copy(c[row * tm, 0], cs)
+            for step in T.Pipelined(T.ceildiv(K, tk), num_stages=stages):
+                T.copy(x[row * tm, step * tk], xs)
+                T.copy(w[col * tn, step * tk], ws)
+                T.gemm(xs, ws, acc, transpose_B=True, clear_accum=step == 0 if start == "first" else False)
+                if end == "twin":
+                    T.gemm(xs, ws, twin, transpose_B=True, clear_accum=step == 0)
+            if end == "late shift":
+                T.copy(c[row * tm, 0], cs)
+            if end.endswith("shift"):
+                for i, j in T.Parallel(tm, tn):
+                    acc[i, j] += cs[i, 3]
+            if end == "twin":
+                T.copy(twin, other[row * tm, col * tn])
+            if end == "add":
+                T.atomic_add(other[row * tm, col * tn], acc)
+            T.copy(acc, out[row * tm, col * tn])
+
+    return linear
+
+
+def check_layer(kernel, device, M, N, K, tile, start="clear", end="plain", dtype="float16", out_dtype="float16", **_):
+    sums = "int32" if dtype == "int8" else "float32"
+    x, w, c = whole((M, K), dtype, 1), whole((N, K), dtype, 1, seed=1), whole((M, N), sums, seed=2)
+    product = x.double() @ w.double().T
+    expected = product + c * (start == "load") + c[:, 3:4] * end.endswith("shift")
+    other = product if end == "twin" else expected * (end == "add")
+    if start == "count":
+        other[:: tile[0], torch.arange(N) % tile[1] < 8] += 1
+    out = poisoned((M, N), out_dtype, device)
+    beside = poisoned((M, N), sums, device) if end == "twin" else guarded(torch.zeros_like(c), device)
+    kernel(*(guarded(each, device) for each in (x, w, c)), out, beside)
+    assert_exact(out, expected.to(out.dtype))
+    assert_exact(beside, other)

@@ -168,10 +168,9 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     takes_part = context.among_first(used)
 
     def wait(pending: int) -> ir.Body:
-        """Every warpgroup waits, since the assembler must see a wait on each path. To one with no part it is harmless."""
-        waiting = when(
-            context.among_first(context.threads // WARPGROUP * WARPGROUP), [call("wgmma_wait", constants=[pending])]
-        )
+        """Warpgroups with no part wait too, which is harmless: the assembler must see a wait on every path."""
+        in_warpgroups = context.among_first(context.threads // WARPGROUP * WARPGROUP)
+        waiting = when(in_warpgroups, [call("wgmma_wait", constants=[pending])])
         return *waiting, *when(takes_part, pins[:1])
 
     # Operations that only some warpgroups issue cannot be counted along with the others'.

@@ -72,6 +72,12 @@ int cuTensorMapEncodeTiled(int64_t *map, int type, unsigned rank, void *address,
   return 0;
 }
 
+int cuMemsetD8Async(void *address, unsigned char value, size_t bytes, void *stream) {
+  NEEDS_CONTEXT;
+  memset(address, value, bytes);
+  return 0;
+}
+
 int cuLaunchKernelEx(const Config *config, Function *function, void **parameters, void **extra) {
   NEEDS_CONTEXT;
   if (next_status) { int status = next_status; next_status = 0; return status; }

@@ -58,6 +58,7 @@ def test_options():
         ({"pass_configs": {"tl.enable_fastmath": True}}, "did you mean 'tl.enable_fast_math'"),
         ({"pass_configs": {"tilecore.tf32": "no"}}, "True or False"),
         ({"pass_configs": {"tl.ptxas_register_usage_level": 11}}, "0 to 10"),
+        ({"pass_configs": {"tilecore.persistent_blocks": 0}}, "1 to 65535"),
         ({"compile_flags": ["--no-such-flag"]}, "no-such-flag"),
         ({"compile_flags": ["-dlto"]}, "no machine code"),
     ],

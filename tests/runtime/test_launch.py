@@ -234,3 +234,13 @@ def test_a_lowering_may_add_workspaces(gpu):
     compiled = gpu.compile((x,), kernel((x, scratch)), alignments={x: 16}, added=(scratch,))
     for part in torch.empty(5)[1:], torch.empty(4):
         assert all(launch.words[1, 0] not in (0, part.data_ptr()) for launch in twice(gpu, compiled, part))
+
+
+def test_a_workspace_is_zeroed_if_the_kernel_asks(gpu, monkeypatch):
+    x, flags, memory = tensor("x", (4,)), tensor("flags", (2, 3), "int32"), torch.empty(8, dtype=torch.int32)
+    compiled, argument = gpu.compile((x,), kernel((x, flags), zeroed=(flags,)), added=(flags,)), torch.empty(4)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: memory.fill_(-1)[:6].view(2, 3))
+    for _ in range(2):
+        compiled(argument)
+        assert memory.tolist() == [0] * 6 + [-1] * 2
+    assert gpu.checked_calls == 1

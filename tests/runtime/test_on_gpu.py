@@ -16,7 +16,8 @@ from tilecore.errors import ArgumentError, TargetError
 from tilecore.lowered import Lowered
 from tilecore.profiler import do_bench
 from tilecore.target import Options
-from tilecore_conformance.harness import assert_exact, poisoned
+from tilecore_conformance.harness import assert_exact, poisoned, whole
+from tilecore_conformance.kernels import matmul
 from tilecore_cuda_common import nvrtc
 from tilecore_cuda_common.launch import Loaded, system_driver
 from tilecore_cuda_common.targets import cuda_target
@@ -51,6 +52,27 @@ def test_a_graph_captures_first_and_later_calls_and_outlives_the_kernel():
     x.normal_()
     graph.replay()
     assert_exact(out, x * 8)
+
+
+@pytest.mark.skipif(GPU != (9, 0), reason="needs WGMMA")
+def test_relays_on_several_streams_at_once_and_in_a_graph():
+    M, N, K = 3072, 3072, 4096
+    compiled = tilecore.compile(matmul(M, N, K, tile=(128, 256, 64)))
+    assert "blocks relay" in compiled.explain()
+    w, graph = whole((N, K), "float16", 1).cuda(), torch.cuda.CUDAGraph()
+    lanes = [(whole((M, K), "float16", 1, seed).cuda(), poisoned((M, N), "float16", "cuda")) for seed in range(1, 5)]
+    with torch.cuda.graph(graph):
+        compiled(lanes[0][0], w, lanes[0][1])
+    streams = [torch.cuda.Stream(priority=-number) for number in range(4)]
+    torch.cuda.synchronize()
+    for _ in range(50):
+        for stream, (x, out) in zip(streams, lanes, strict=True):
+            with torch.cuda.stream(stream):
+                x.neg_()  # so that the sums which the last launch handed on are wrong for this one
+                graph.replay() if stream is streams[0] else compiled(x, w, out)
+    torch.cuda.synchronize()
+    for x, out in lanes:
+        assert_exact(out, x.double() @ w.double().T)
 
 
 def test_threads_that_have_no_context_yet():

@@ -1,0 +1,81 @@
+"""Blocks that take several tiles in turn, and the work that passes from one tile or block to the next."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned
+from .kernels import check_layer, check_matmul, layer, matmul
+
+pytestmark = pytest.mark.needs("wgmma")
+WIDE, SQUARE = (128, 256, 64), (128, 128, 64)
+
+
+def on_blocks(count, *disabled):
+    return {"tilecore.persistent_blocks": count, "tilecore.disable": disabled}
+
+
+def is_asynchronous(kernel):
+    return "one at a time" not in kernel.explain()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((380, 520, 64, WIDE), {}),  # fewer passes than pieces
+        ((256, 768, 576, WIDE), {"end": "late shift", "stages": 3}),
+        ((384, 256, 256, WIDE), {"start": "load", "out_dtype": "float32"}),  # the registers hold half of the tile
+        ((384, 256, 256, (128, 256, 128)), {"dtype": "int8", "out_dtype": "int32", "start": "first"}),
+        ((300, 256, 128, SQUARE), {"out_dtype": "float8_e5m2", "threads": 128}),
+        ((300, 256, 128, SQUARE), {"end": "twin"}),
+    ],
+)
+def test_stores_trail_into_the_next_tile(build, device, sizes, options):
+    kernel = build(layer(*sizes, **options), pass_configs=on_blocks(2))
+    check_layer(kernel, device, *sizes, **options)
+    assert "trail" in kernel.explain() and is_asynchronous(kernel)
+
+
+def test_stores_trail_with_dynamic_sizes_unless_that_is_turned_off(build, device):
+    for disabled in [], ["trailing_stores"]:
+        kernel = build(matmul(*T.dynamic("M N K"), tile=WIDE), pass_configs=on_blocks(2, *disabled))
+        for sizes in (300, 264, 72), (130, 520, 320), (1, 8, 8):
+            check_matmul(kernel, device, *sizes)
+        assert ("trail" in kernel.explain()) != bool(disabled)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "blocks", "options"),
+    [
+        ((300, 250, 3400, WIDE), 2, {"start": "first", "end": "early shift"}),
+        ((256, 1000, 2600, WIDE), 6, {"start": "load"}),  # in clusters
+        ((128, 768, 6656, (128, 256, 128)), 2, {"dtype": "int8", "out_dtype": "int32", "end": "add"}),
+    ],
+)
+def test_blocks_relay_the_last_tiles(build, device, sizes, blocks, options):
+    kernel = build(layer(*sizes, **options), pass_configs=on_blocks(blocks))
+    check_layer(kernel, device, *sizes, **options)
+    assert "blocks relay" in kernel.explain() and is_asynchronous(kernel)
+
+
+def test_a_relay_changes_no_bit(build, device):
+    M, N, K = 384, 256, 3328
+    x, w = (guarded(torch.randn(rows, K).half(), device) for rows in (M, N))
+    results = []
+    for disabled in [], ["relay"]:
+        kernel = build(
+            matmul(M, N, K, tile=WIDE, staged=False, out_dtype="float32"), pass_configs=on_blocks(2, *disabled)
+        )
+        results.append(poisoned((M, N), "float32", device))
+        kernel(x, w, results[-1])
+        assert ("blocks relay" in kernel.explain()) != bool(disabled)
+    assert_exact(*results)
+    torch.testing.assert_close(results[0].double(), x.double() @ w.double().T, rtol=0, atol=1e-2)
+
+
+def test_an_effect_before_the_loop_is_not_repeated(build, device):
+    sizes = 384, 256, 3328, WIDE
+    kernel = build(layer(*sizes, start="count"), pass_configs=on_blocks(2))
+    check_layer(kernel, device, *sizes, start="count")
+    assert "relay declined" in kernel.explain()

@@ -1,0 +1,37 @@
+"""Relays of every kind, on products far too short for one to pay."""
+
+import random
+
+import pytest
+import torch
+
+import tilecore
+from tilecore_conformance.kernels import check_layer, layer
+from tilecore_cuda_sm90 import relay
+
+DEVICE = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def always(monkeypatch):
+    monkeypatch.setattr(relay, "_LEAST_IDLE_CYCLES", 1)
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)  # its key does not know of that change
+
+
+def random_layer(seed):
+    pick = random.Random(seed).choice
+    end = pick(["plain", "early shift", "late shift", "twin", "add"])
+    tile, threads = pick([((128, 128, 64), 256), ((64, 256, 64), 256), ((192, 64, 64), 384), ((64, 192, 64), 128)])
+    down, across, blocks = pick([(1, 5, 2), (1, 5, 3), (7, 1, 3), (5, 2, 3), (2, 5, 6), (2, 7, 4), (1, 7, 5)])
+    sizes = down * tile[0] - pick([0, 5]), across * tile[1] - pick([0, 8]), pick([1, 2, 3, 7]) * tile[2] - pick([0, 8])
+    options = {"start": pick(["clear", "first", "load"]), "end": end, "out_dtype": pick(["float16", "float32"])}
+    return (*sizes, tile), {**options, "threads": threads, "stages": 4}, blocks
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_relay_gives_the_right_values(seed):
+    sizes, options, blocks = random_layer(seed)
+    config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["clusters"] * (blocks % 2)}
+    kernel = tilecore.compile(layer(*sizes, **options), target="sm_90", pass_configs=config)
+    check_layer(kernel, DEVICE, *sizes, **options)
+    assert "blocks relay" in kernel.explain()
