@@ -18,7 +18,7 @@ from .lowering.build import (
 )
 from .lowering.context import Context, Thrift
 from .lowering.loops import over_chunks
-from .lowering.streams import Stream, find_streams, in_pass, in_version, replay, versioned_tile
+from .lowering.streams import Stream, find_streams, foreseeable_in, in_pass, in_version, replay, versioned_tile
 from .lowering.tile_order import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
 from .lowering.vectorize import aligned_run
@@ -27,7 +27,8 @@ from .strategy import CopyOffer, CopyStrategy, Decline, Operand, ProductOffer, P
 __all__ = [
     "Context", "CopyOffer", "CopyStrategy", "Decline", "Digit", "Layout", "Operand", "ProductOffer", "ProductStrategy",
     "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift",
-    "aligned_run", "call", "digits_of", "find_streams", "flatten", "in_bounds", "in_pass", "in_version", "local",
-    "name_coordinates", "over_chunks", "over_digits", "panel_coordinates", "place_value", "plain_copy_cycles",
-    "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
+    "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "in_bounds", "in_pass",
+    "in_version", "local", "name_coordinates", "over_chunks", "over_digits", "panel_coordinates", "place_value",
+    "plain_copy_cycles", "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths",
+    "versioned_tile", "when",
 ]  # fmt: skip

@@ -204,3 +204,57 @@ def test_each_pass_loads_from_another_raw_address(build, device):
     rows, out = [guarded(row, device) for row in x], poisoned(256, "int32", device)
     build(kernel)(torch.tensor([row.data_ptr() for row in rows], device=device), out)
     assert_exact(out, (x.flip(1) * torch.arange(1, 5)[:, None]).sum(0))
+
+
+def scatter_products(rows, dtype, way="tile", passes=3):
+    """out[n] += x[block] @ w[n].T for each n, by three blocks."""
+    operands, sums = ("int8", "int32") if dtype == "int32" else ("float16", "float32")
+
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((3, 128, 64), operands),
+        w: T.Tensor((passes, 128, 64), operands),
+        out: T.Tensor((passes, rows, 128), dtype),
+        done: T.Tensor((1,), "int32"),
+    ):
+        with T.Kernel(3, threads=256) as block:
+            xs, ws = T.alloc_shared((128, 64), operands), T.alloc_shared((128, 64), operands)
+            part = T.alloc_fragment((128, 128), sums)
+            T.copy(x[block, 0, 0], xs)
+            for n in T.Pipelined(passes - block if way == "uneven" else passes, num_stages=2):
+                T.copy(w[n, 0, 0], ws)
+                T.gemm(xs, ws, part, transpose_B=True, clear_accum=True)
+                if way in ("tile", "uneven", "signal"):
+                    T.atomic_add(out[n, 0, 0], part)
+                else:
+                    for i, j in T.Parallel(128, 128):
+                        place = {"loop": (i, j), "transposed": (j, i), "reversed": (127 - i, j), "folded": (i // 2, j)}
+                        T.atomic_add(out[n, *place[way]], part[i, j])
+            if way == "signal":
+                T.atomic_add(done[0], 1, memory_order="release")
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "way"),
+    [
+        *((100, dtype, "tile") for dtype in ("float32", "float16", "bfloat16", "int32")),
+        *((128, "float32", way) for way in ("loop", "uneven", "transposed", "reversed", "folded", "signal")),
+    ],
+)
+def test_products_are_added_to_a_tensor_in_each_pass(build, device, target, rows, dtype, way):
+    operands = "int8" if dtype == "int32" else "float16"
+    x, w = whole((3, 128, 64), operands, 1), whole((3, 128, 64), operands, 1, seed=1)
+    start = whole((3, rows, 128), dtype)
+    parts = torch.einsum("bik,njk->bnij", x.double(), w.double())
+    if way == "uneven":
+        parts *= (torch.arange(3) < 3 - torch.arange(3)[:, None])[..., None, None]
+    total = parts.sum(0)
+    folded = torch.nn.functional.pad(total.view(3, 64, 2, 128).sum(2), (0, 0, 0, 64))
+    total = {"transposed": total.mT, "reversed": total.flip(1), "folded": folded}.get(way, total)
+    kernel, out = build(scatter_products(rows, dtype, way)), guarded(start, device)
+    kernel(guarded(x, device), guarded(w, device), out, guarded(torch.zeros(1, dtype=torch.int32), device))
+    assert_exact(out, start + total[:, :rows])
+    if "wgmma" in target.features:
+        assert ("adds its own rows" in kernel.explain()) == (way in ("tile", "loop", "uneven"))

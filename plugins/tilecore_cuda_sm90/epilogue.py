@@ -1,148 +1,18 @@
-"""Each warp stores its own rows of an accumulator, through a little shared memory and TMA.
-
-No barrier is needed, so one warpgroup can start its next tile while another stores; and the shared memory that a
-whole staged tile would take goes to the pipeline.
-"""
+"""Finds the copies and atomic additions, from an accumulator to a tensor, that each warp can make for itself."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from tilecore import ir
-from tilecore.plugin import (
-    Context,
-    Decline,
-    Digit,
-    Layout,
-    SharedLayout,
-    call,
-    digits_of,
-    local,
-    ref,
-    repeat,
-    rewrite_knowing,
-    when,
-)
+from tilecore.plugin import Context, Decline, Digit, Layout, SharedLayout, foreseeable_in, rewrite_knowing
 
-from .roles import by_one_lane
-from .tma import Transfer, plan_transfer
-from .wgmma import ASYNC_PROXY_FENCE
+from .instructions.tma import ADDED_TYPES
+from .tma import plan_transfer, signals_others
+from .warp_store import ROWS, WarpStore
 
-_ROWS = 16  # of a piece, which is one TMA box
-
-
-@dataclass(frozen=True, eq=False)
-class WarpStore:
-    copy: ir.Copy  # from the fragment to the tensor
-    transfer: Transfer  # of the first piece
-    staging: ir.Buffer  # for each warp, the pieces that it can have under way
-    layout: Layout  # of the fragment
-
-    @property
-    def warps(self) -> int:
-        return self.layout.threads // 32
-
-    @property
-    def depth(self) -> int:
-        return self.staging.static_shape[0] // _ROWS // self.warps
-
-    @property
-    def columns(self) -> int:
-        return self.staging.static_shape[1]
-
-    @property
-    def per_thread(self) -> int:
-        """The elements of one piece that a thread holds."""
-        return _ROWS * self.columns // 32
-
-    @property
-    def pieces(self) -> int:
-        """Of each warp."""
-        return self.layout.slots // self.per_thread
-
-    def _offset(self, number: Any) -> list[Any]:
-        """Where a warp's piece lies, from its first. The slot digits that reach beyond a piece tell them apart."""
-        spans = _ROWS, self.columns
-        outer = [
-            Digit(d.size * d.stride // max(d.stride, spans[d.axis]), d.axis, max(d.stride, spans[d.axis]))
-            for d in self.layout.slot
-            if d.axis is not None and d.size * d.stride > spans[d.axis]
-        ]
-        values = digits_of(outer, number)
-        return [sum(n * d.stride for d, n in zip(outer, values, strict=True) if d.axis == axis) for axis in (0, 1)]
-
-    def pack(self, number: Any, packed: ir.Buffer, start: Any, context: Context) -> ir.Body:
-        """Convert a thread's part of a piece into `packed[start:]`."""
-        held, (row, column) = context.registers(self.copy.src.buffer), self._offset(number)
-
-        def move(pair: Any) -> list[ir.Stmt]:
-            slot = self.layout.slot_of([row + pair % 2 * 8, column + pair // 2 * 8])
-            return [ir.Move(ref(packed, [start + pair * 2], "w"), ref(held, [slot], "r"), 2)]
-
-        return repeat("pair", self.per_thread // 2, move)
-
-    def _top(self, number: Any, warp: ir.Var) -> Any:
-        return (warp * self.depth + number % self.depth) * _ROWS
-
-    def stage(self, number: Any, packed: ir.Buffer, start: Any, warp: ir.Var, context: Context) -> ir.Body:
-        """Write what `pack` left at `packed[start:]` to shared memory."""
-        top, lane = self._top(number, warp), context.thread % 32
-
-        def matrices(group: Any) -> list[ir.Stmt]:
-            to = ref(self.staging, [top + lane % 16, group * 16 + lane // 16 * 8], "")
-            return [call("stmatrix", to, ref(packed, [start + group * 8], "r"), constants=[4, False])]
-
-        def pairs(pair: Any) -> list[ir.Stmt]:
-            to = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
-            return [ir.Move(to, ref(packed, [start + pair * 2], "r"), 2)]
-
-        if self.staging.dtype.bits == 16 and self.columns % 16 == 0:
-            return repeat("group", self.columns // 16, matrices)
-        return repeat("pair", self.columns // 4, pairs)
-
-    def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
-        """Wait for room, run `staging`, and start to store that piece of the tile which goes to `place`."""
-        first = self.layout.coordinates(warp * 32, [0] * len(self.layout.slot))
-        corner = place.at(list(map(operator.add, first, self._offset(number))))
-        coordinates = [ir.cast(index, "int32") for index in reversed(corner)]
-        source = ref(self.staging, [self._top(number, warp), 0], "")
-        start = call("tma_store", source, self.transfer.map, *coordinates, constants=[len(coordinates)])
-        return (
-            *by_one_lane([call("tma_store_wait", constants=[self.depth - 1, True])]),
-            call("sync_warp"),
-            *staging,
-            ASYNC_PROXY_FENCE,
-            call("sync_warp"),
-            *by_one_lane([start, call("tma_store_commit")]),
-        )
-
-    def block(self, label: str, body: Callable[[ir.Var], Iterable[ir.Stmt]], context: Context) -> ir.Block:
-        """Code for the warps that hold the fragment, which is made from the warp's number."""
-        warp = ir.var("warp")
-        start = call("warp_index", result=warp), ir.Assume(ir.make("and", warp >= 0, warp < self.warps))
-        code = when(context.among_first(self.layout.threads), (*start, *body(warp)))
-        tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
-        return ir.Block(label, code, orders=(tensor,), location=self.copy.location)
-
-    def lower(self, pieces: int, context: Context) -> ir.Body:
-        """Store the first so many pieces."""
-        packed = local(f"{self.copy.src.buffer.name}_packed", self.staging.dtype, self.per_thread)
-
-        def piece(number: Any, warp: ir.Var) -> ir.Body:
-            staging = *self.pack(number, packed, 0, context), *self.stage(number, packed, 0, warp, context)
-            return self.send(number, (ir.Declare(packed), *staging), self.copy.dst, warp)
-
-        def every_piece(warp: ir.Var) -> ir.Body:
-            return repeat("piece", pieces, lambda number: piece(number, warp))
-
-        return (self.block(self.copy.label, every_piece, context),) if pieces else ()
-
-
-FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", constants=[0, True])]))
+Stores = dict[ir.Stmt, WarpStore | None]  # None is for a copy to a staging tile, which can go
 
 
 def _columns_in_a_warp(layout: Layout) -> int:
@@ -154,24 +24,26 @@ def _columns_in_a_warp(layout: Layout) -> int:
     return 8 * sizes.get((1, 8), 1) if has_lanes and sizes.get((0, 8), 1) % 2 == 0 else 0
 
 
-def _plan(copy: ir.Copy, context: Context) -> WarpStore | None:
+def _plan(copy: ir.Copy, adds: bool, most_depth: int, context: Context) -> WarpStore | None:
     fragment, tensor = copy.src.buffer, copy.dst.buffer
     layout, bits = context.layouts[fragment], tensor.dtype.bits
     columns = math.gcd(_columns_in_a_warp(layout) or 1, 1024 // bits)
     if bits < 8 or columns < 8 or columns * bits < 256 or layout.slots > 256 or copy.src.shape != layout.shape:
         return None
-    piece = ir.Buffer(fragment.name, (_ROWS, columns), tensor.dtype, "shared")
+    piece = ir.Buffer(fragment.name, (ROWS, columns), tensor.dtype, "shared")
     context.shared_layouts[piece] = SharedLayout.swizzled(piece)
     transfer = plan_transfer(
-        replace(copy, src=ir.Region.whole(piece), dst=replace(copy.dst, shape=(_ROWS, columns))), context
+        replace(copy, src=ir.Region.whole(piece), dst=replace(copy.dst, shape=(ROWS, columns))), context
     )
     if isinstance(transfer, Decline):
         return None
+    if adds:
+        transfer = replace(transfer, map=replace(transfer.map, element=tensor.dtype, mode="rw"))
     # Two pieces take turns, which an odd number of them would upset from one tile to the next.
-    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, 2)
-    staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * _ROWS, columns))
+    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, most_depth)
+    staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * ROWS, columns))
     context.shared_layouts[staging] = SharedLayout.swizzled(staging)
-    return WarpStore(copy, transfer, staging, layout)
+    return WarpStore(copy, transfer, staging, layout, adds)
 
 
 def _unstaged(before: ir.Stmt, copy: ir.Copy, mentions: list[ir.Buffer]) -> ir.Copy | None:
@@ -183,24 +55,60 @@ def _unstaged(before: ir.Stmt, copy: ir.Copy, mentions: list[ir.Buffer]) -> ir.C
     return replace(copy, src=before.src) if passes_whole and tile.dtype == copy.dst.buffer.dtype else None
 
 
-def plan_warp_stores(kernel: ir.Kernel, context: Context) -> dict[ir.Stmt, WarpStore | None]:
-    """Copies outside all loops that can be made in this way. None is for a copy to a staging tile, which can go."""
+def _added_tile(loop: ir.Parallel) -> ir.Copy | None:
+    """The two sides of a loop that does nothing but add a whole fragment to a box of a tensor, atomically."""
+    add, *others = loop.body or (None,)
+    if others or not isinstance(add, ir.Atomic) or (add.op, add.order, add.result) != ("add", "relaxed", None):
+        return None
+    assert add.value is not None
+    term = ir.operands(add.value)[0] if ir.op_of(add.value) == "cast" else add.value
+    if add.buffer.scope != "global" or add.buffer.dtype not in ADDED_TYPES or ir.op_of(term) != "load":
+        return None
+    fragment, position = ir.buffer_of(term), ir.operands(term)
+    if fragment.shape != tuple(map(ir.value_of, loop.extents)) or not all(map(ir.same, position, loop.vars)):
+        return None
+    spanned = [[axis for axis, index in enumerate(add.indices) if var in ir.free_vars(index)] for var in loop.vars]
+    axes = tuple(axis for found in spanned for axis in found)
+    if any(len(found) != 1 for found in spanned) or axes != tuple(sorted(set(axes))):
+        return None
+    origin = tuple(ir.substitute(index, dict.fromkeys(loop.vars, ir.const(0))) for index in add.indices)
+    box = ir.Region(add.buffer, origin, axes, fragment.static_shape)
+    facts = ir.Facts(ir.var("thread"))
+    if any(ir.value_of(facts.simplify(a - b)) != 0 for a, b in zip(box.at(loop.vars), add.indices, strict=True)):
+        return None
+    return ir.Copy(ir.Region.whole(fragment), box, location=loop.location)
+
+
+def plan_warp_stores(kernel: ir.Kernel, depth: int, context: Context) -> Stores:
+    """The statements that can be made so. Outside loops each warp gets room for `depth` pieces, which may be none.
+
+    These stores land in no order. So the tensor must have no other use, and only additions may be in a loop.
+    """
     mentions = [access.buffer.root for access in ir.accesses(kernel.body)]
-    plans: dict[ir.Stmt, WarpStore | None] = {}
+    in_loops = {stmt for loop in ir.walk(kernel.body) if isinstance(loop, ir.For) for stmt in ir.walk(loop.body)}
+    foreseeable = foreseeable_in(kernel)
+    plans: Stores = {}
 
-    def visit(copy: ir.Stmt) -> list[ir.Stmt]:
-        if (
-            isinstance(copy, ir.Copy)
-            and copy.dst.buffer.scope == "global"
-            and mentions.count(copy.dst.buffer.root) == 1
-        ):
-            before = kernel.body[max(kernel.body.index(copy) - 1, 0)]
-            direct = _unstaged(before, copy, mentions) or copy
-            if direct.src.buffer.scope == "fragment" and (plan := _plan(direct, context)):
-                plans.update({before: None} if direct is not copy else {})
-                plans[copy] = plan
-        return [copy]
+    def plan(stmt: ir.Stmt, sides: ir.Copy) -> bool:
+        tensor, room = sides.dst.buffer, 2 if stmt in in_loops else depth
+        is_alone = tensor.scope == "global" and mentions.count(tensor.root) == 1
+        if room and is_alone and sides.src.buffer.scope == "fragment":
+            if found := _plan(sides, isinstance(stmt, ir.Parallel), room, context):
+                plans[stmt] = found
+        return stmt in plans
 
-    context.known = context.facts(kernel)
-    rewrite_knowing(kernel.body, context.known, visit)
+    def visit(stmt: ir.Stmt) -> list[ir.Stmt] | None:
+        if isinstance(stmt, ir.Copy) and stmt in kernel.body:
+            before = kernel.body[max(kernel.body.index(stmt) - 1, 0)]
+            direct = _unstaged(before, stmt, mentions)
+            if plan(stmt, direct or stmt) and direct:
+                plans[before] = None
+        elif isinstance(stmt, ir.Parallel) and context.options.allows("warp_adds"):
+            if (sides := _added_tile(stmt)) and all(map(foreseeable, sides.dst.origin)):
+                plan(stmt, sides)
+        return None if isinstance(stmt, ir.For | ir.If) else [stmt]
+
+    if not signals_others(kernel):
+        context.known = context.facts(kernel)
+        rewrite_knowing(kernel.body, context.known, visit)
     return plans

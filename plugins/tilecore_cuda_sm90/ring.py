@@ -10,7 +10,7 @@ from tilecore.plugin import Context, Stream, call, in_version, local, ref, store
 from .matrix import reads_descriptors
 from .tma import Transfer
 
-_RESERVED_BYTES = 2048  # for barriers, padding, and the scratch of reductions
+RESERVED_BYTES = 2048  # for barriers, padding, and the scratch of reductions
 _MOST_ADDED_STAGES = 2
 
 
@@ -146,7 +146,7 @@ def bytes_of(tiles: Iterable[ir.Buffer], context: Context) -> int:
 
 def deepened(rings: Sequence[Ring], free_bytes: int, context: Context) -> list[Ring]:
     """Shared memory that no other block could use goes to further stages, which hide more of the loads' latency."""
-    versions, free_bytes = {ring: ring.versions for ring in rings}, free_bytes - _RESERVED_BYTES
+    versions, free_bytes = {ring: ring.versions for ring in rings}, free_bytes - RESERVED_BYTES
     once_a_tile = [ring for ring in rings if not ring.streams[0].loop]  # the next tile's can then come early
     for group in (once_a_tile, *[[ring for ring in rings if ring.versions > 1]] * _MOST_ADDED_STAGES):
         if (size := sum(bytes_of(ring.tiles, context) // ring.versions for ring in group)) <= free_bytes:

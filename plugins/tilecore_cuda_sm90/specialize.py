@@ -11,14 +11,15 @@ from tilecore import ir
 from tilecore.plugin import Context, Decline, Stream, Thrift, call, find_streams, replay
 
 from .dealing import choose_walk
-from .epilogue import FINISH, plan_warp_stores
+from .epilogue import Stores, plan_warp_stores
 from .product_loop import ProductLoop
 from .registers import RegisterPlan
 from .relay import Relay
-from .ring import Ring, bytes_of, deepened, rings_for
+from .ring import RESERVED_BYTES, Ring, bytes_of, deepened, rings_for
 from .roles import CONSUMERS, by_one_lane
 from .tma import Transfer, plan_streams
 from .trailing import TrailingStore
+from .warp_store import FINISH
 
 # CUDA that may read the block's size or use its barrier. Only the headers of number types and of C do neither.
 _MAY_SEE_THE_BLOCK = re.compile(
@@ -77,33 +78,51 @@ def _rolled(body: ir.Body) -> ir.Body:
     return tuple(replace(stmt, kind="rolled") if isinstance(stmt, ir.For) else stmt for stmt in inner)
 
 
+def _shared_bytes(kernel: ir.Kernel, rings: Sequence[Ring], stores: Stores, context: Context) -> int:
+    consumer = _consumer(kernel.body, rings, dict.fromkeys(stores, ()))
+    tiles = {each.root for each in ir.buffers_in(consumer) if each.scope == "shared"}
+    return bytes_of(tiles | {store.staging for store in stores.values() if store}, context)
+
+
+def _choose_stores(kernel: ir.Kernel, rings: Sequence[Ring], depths: Sequence[int], context: Context) -> Stores:
+    """With the first of the depths that fits."""
+    for depth in depths:
+        stores = plan_warp_stores(kernel, depth, context)
+        if _shared_bytes(kernel, rings, stores, context) + RESERVED_BYTES <= context.target.shared_bytes:
+            break
+    for store in filter(None, stores.values()):
+        text = f"each warp {'adds' if store.adds else 'stores'} its own rows of {store.copy.src.buffer.name} by TMA"
+        context.note("copy", text, store.copy.location)
+    return stores
+
+
 def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: Context) -> ir.Kernel:
     rings = rings_for(list(transfers), context)
     walk, halves = choose_walk(kernel, rings, context)
     transfers |= halves
     pairs = dict.fromkeys(halves, walk.rank) if walk else {}
-    adds_extras = walk and context.thrift < Thrift.NO_EXTRAS
-    stores = plan_warp_stores(kernel, context) if adds_extras and context.options.allows("warp_stores") else {}
-    instead = {copy: store.lower(store.pieces, context) if store else () for copy, store in stores.items()}
+    product = ProductLoop.find(kernel, transfers) if walk else None
+    adds_extras = context.thrift < Thrift.NO_EXTRAS
+    # A block that ends with its tile has nothing to do under its last stores. Those that trail need no second piece.
+    depths = [0] if not walk else [1] if product else [2, 1]
+    has_stores = adds_extras and context.options.allows("warp_stores")
+    stores = _choose_stores(kernel, rings, depths, context) if has_stores else {}
     maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
     for transfer in maps:
         transfer.rely_on_premises(context)
-    for store in filter(None, stores.values()):
-        context.note(
-            "copy", f"each warp stores its own rows of {store.copy.src.buffer.name} by TMA", store.copy.location
-        )
 
-    tiles = {each.root for each in ir.buffers_in(_consumer(kernel.body, rings, instead)) if each.scope == "shared"}
-    plan = RegisterPlan.of(kernel, bytes_of(tiles, context), context)
+    shared_bytes = _shared_bytes(kernel, rings, stores, context)
+    plan = RegisterPlan.of(kernel, shared_bytes, context)
     context.thread_registers = plan.consumer_registers
-    if adds_extras and plan.is_alone and context.options.allows("deepen"):
-        rings = deepened(rings, context.target.shared_bytes - bytes_of(tiles, context), context)
-    # Where two blocks share a processor, each fills the other's gaps.
-    product = ProductLoop.find(kernel, transfers) if walk and plan.is_alone else None
-    relay = Relay.plan(walk, product, rings, context) if walk and product else None
-    trailing = product and TrailingStore.plan(product, filter(None, stores.values()), context)
-    if trailing:
-        instead |= {copy: trailing.lower() for copy, store in stores.items() if store is trailing.whole}
+    if walk and adds_extras and plan.is_alone and context.options.allows("deepen"):
+        rings = deepened(rings, context.target.shared_bytes - shared_bytes, context)
+    instead = {stmt: store.lower(store.pieces, context) if store else () for stmt, store in stores.items()}
+    relay, trailing = None, None
+    if walk and product and plan.is_alone:  # where two blocks share a processor, each fills the other's gaps
+        relay = Relay.plan(walk, product, rings, context)
+        for stmt, store in [(stmt, store) for stmt in product.after if (store := stores.get(stmt))][-1:]:
+            if trailing := TrailingStore.plan(product, store, context):
+                instead[stmt] = trailing.lower()
     for ring in rings:
         ring.blocks = 2 if pairs.keys() & ring.streams else 1
         context.note(

@@ -139,6 +139,15 @@ def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1) -> Tran
     )
 
 
+def signals_others(kernel: ir.Kernel) -> bool:
+    """Whether it may tell others, as by a release, that its stores have landed. Those of TMA might not have."""
+    return any(
+        (isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire"))
+        or (isinstance(stmt, ir.Call) and stmt.name in ("extern", "sync_grid"))
+        for stmt in ir.walk(kernel.body)
+    )
+
+
 class TmaStore:
     """One thread starts the store, and the block goes on until the tile is written again."""
 
@@ -150,6 +159,8 @@ class TmaStore:
         tensor, body = copy.dst.buffer.root, context.source.body
         if sum(access.buffer.root is tensor for access in ir.accesses(body)) > 1:
             return Decline(f"other statements use {tensor.name}, and would not be ordered with it")
+        if signals_others(context.source):
+            return Decline("the kernel may signal that its stores have landed")
         if context.shared_layout(copy.src.buffer).alignment < 128:
             return Decline("the tile is too small")
         transfer = plan_transfer(copy, context)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import Context, local, repeat, store, when
 
-from .epilogue import WarpStore
 from .product_loop import ProductLoop
 from .registers import OTHER_REGISTERS
+from .warp_store import WarpStore
 
 _MOST_PASSES_APART = 4  # a burst of stores would hold up the loads
 
@@ -27,19 +26,14 @@ class TrailingStore:
         self._left = local(f"{name}_pieces_left", "int32")
 
     @classmethod
-    def plan(cls, product: ProductLoop, stores: Iterable[WarpStore], context: Context) -> TrailingStore | None:
-        """For the last store, if it follows the loop: as many pieces as the registers hold beside the loop's own."""
-        whole = next((each for each in reversed(list(stores))), None)
-        if whole is None or not context.options.allows("trailing_stores"):
-            return None
-        if not any(whole.copy.dst.buffer.root is root for root in ir.roots_written(product.after)):
-            return None
+    def plan(cls, product: ProductLoop, whole: WarpStore, context: Context) -> TrailingStore | None:
+        """For a store that follows the loop: as many pieces as the registers hold beside the loop's own."""
         used = {buffer.root for buffer in ir.buffers_in([*product.before, product.loop])}
         arrays = [context.registers(each) if each.scope == "fragment" else each for each in used]
         taken = sum(-(-each.size * each.dtype.bits // 32) for each in arrays if each.scope == "local")
         each_piece = whole.per_thread * max(whole.staging.dtype.bits, 16) // 32  # a register takes one pair at most
         count = min((context.thread_registers - OTHER_REGISTERS - taken) // each_piece, whole.pieces)
-        if count < 1:
+        if count < 1 or not context.options.allows("trailing_stores"):
             return None
         text = f"{count} of each warp's {whole.pieces} pieces trail under the next tile's products"
         context.note("copy", text, whole.copy.location)

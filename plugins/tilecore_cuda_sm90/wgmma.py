@@ -90,6 +90,9 @@ class Wgmma:
         # Sums can spill, but not those of one instruction. A producer's warpgroup may take its share of the registers.
         threads = min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, context.target.max_threads)
         registers = context.target.block_registers // threads // 8 * 8
+        # Warpgroups that only wait leave what follows to the others. But a reduction across two costs more than that.
+        reductions = (stmt for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.Reduce))
+        idle_cost = 1 if any(each.src.buffer.root is gemm.c.buffer.root for each in reductions) else 1.6
         offers = []
         for tiling in _tilings(m, n, context.threads // WARPGROUP, a.is_integer):
             if gemm.a.buffer.scope == "fragment" and not gemm.transpose_a and tiling.across == 1:
@@ -102,6 +105,7 @@ class Wgmma:
                 each = 2 + max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
                 cycles = each * (m // ROWS) * (n // tiling.width) * (k // depth)
                 cycles *= 1 + 0.1 / (tiling.down * tiling.across) + 0.02 / tiling.down
+                cycles *= idle_cost if tiling.down * tiling.across < context.threads // WARPGROUP else 1
                 cycles *= 4 if tiling.accumulator.slots > context.spare_registers + 24 else 1
                 cycles += (context.layouts.get(gemm.c.buffer, tiling.accumulator) != tiling.accumulator) * m * n / 8
                 cycles += (right.fresh * n + left.fresh * m) / 100

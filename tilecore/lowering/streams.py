@@ -29,17 +29,12 @@ class Stream:
 
 def find_streams(kernel: ir.Kernel) -> list[Stream]:
     """The streams whose place and source can be worked out ahead of time, by `replay`."""
-    # A tensor at a raw address exists only from its Declare on, so it is no more to be read early than a written one.
-    declared = {stmt.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare)}
-    written = ir.roots_written(kernel.body) | declared
     if not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
         return []
-    foreseeable = _foreseeable_vars(kernel, written)
+    written, foreseeable = _changing(kernel), foreseeable_in(kernel)
 
     def is_foreseeable(stmt: ir.Stmt) -> bool:
-        return isinstance(stmt, ir.Copy | ir.For | ir.If) and all(
-            _can_foresee(e, foreseeable, written) for e in ir.exprs_of(stmt)
-        )
+        return isinstance(stmt, ir.Copy | ir.For | ir.If) and all(map(foreseeable, ir.exprs_of(stmt)))
 
     lives = list(_lives_of_tiles(kernel.body, ()))
     covered = [
@@ -92,19 +87,25 @@ def _lives_of_tiles(
             yield from _lives_of_tiles(inner, (*around, stmt))
 
 
-def _can_foresee(expr: ir.Expr, known: set[ir.Var], written: set[ir.Buffer]) -> bool:
-    roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
-    return ir.free_vars(expr) <= known and all(root.scope == "global" and root not in written for root in roots)
+def _changing(kernel: ir.Kernel) -> set[ir.Buffer]:
+    """A tensor at a raw address exists only from its Declare on, so like a written one it cannot be read early."""
+    declared = {stmt.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare)}
+    return ir.roots_written(kernel.body) | declared
 
 
-def _foreseeable_vars(kernel: ir.Kernel, written: set[ir.Buffer]) -> set[ir.Var]:
-    """Variables that are the same in all threads, and depend on nothing that the kernel computes."""
-    statements = list(ir.walk(kernel.body))
+def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
+    """A test of whether a value is the same in all threads, and depends on nothing that the kernel computes."""
+    statements, written = list(ir.walk(kernel.body)), _changing(kernel)
     known = ir.vars_used(kernel.body) - {v for stmt in statements for v in ir.defined_by(stmt)} - {kernel.thread_var}
+
+    def foreseeable(expr: ir.Expr) -> bool:
+        roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
+        return ir.free_vars(expr) <= known and all(root.scope == "global" and root not in written for root in roots)
+
     for stmt in statements:
-        if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and _can_foresee(stmt.value, known, written)):
+        if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and foreseeable(stmt.value)):
             known.add(stmt.var)
-    return known
+    return foreseeable
 
 
 def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:

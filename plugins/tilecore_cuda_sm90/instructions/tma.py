@@ -10,6 +10,8 @@ _define = DeviceFunction.define
 # What `createpolicy.fractional.L2::evict_*` gives for the fraction 1.
 _POLICIES = {"evict_normal": 0x10 << 56, "evict_first": 0x12F << 52, "evict_last": 0x14F << 52}
 
+ADDED_TYPES = {"float32": "kFloat32", "float16": "kFloat16", "bfloat16": "kBFloat16", "int32": "kInt32"}
+
 _MODEL = DeviceFunction(
     "tma_model",
     "",
@@ -65,8 +67,19 @@ static inline void multicast(Address tile, const TensorMap& map, Address barrier
     if (blocks >> block & 1) load(emu::in_block(tile, block), map, emu::in_block(barrier, block), rank, origin);
 }
 
-// Its reads may be waited for apart from its writes, so each is an operation.
-static inline void store(Address tile, const TensorMap& map, int rank, const int* origin) {
+static inline void add(Address to, const char* terms, emu::Type type, emu::Operation by) {
+  const int size = emu::bits_of(type) / 8;
+  for (int at = 0; at < 16; at += size) {
+    void* place = emu::update(to + at, size, size, by);
+    emu::Bits old = 0, term = 0;
+    __builtin_memcpy(&old, place, size), __builtin_memcpy(&term, terms + at, size);
+    const emu::Bits sum = emu::encode(type, emu::decode(type, old) + emu::decode(type, term));
+    __builtin_memcpy(place, &sum, size);
+  }
+}
+
+// Its reads may be waited for apart from its writes, so each is an operation. With a type, it adds.
+static inline void store(Address tile, const TensorMap& map, int type, int rank, const int* origin) {
   const emu::Operation reads = emu::start("a TMA store", emu::kAsyncProxy), writes = emu::start("a TMA store");
   for (int axis = 0; axis < rank; ++axis)
     if (origin[axis] < 0) emu::fail("a TMA store starts at the negative coordinate %d", origin[axis]);
@@ -74,7 +87,7 @@ static inline void store(Address tile, const TensorMap& map, int rank, const int
     char piece[16];
     emu::read(piece, shared, 16, 16, reads);
     if (bytes % 16) emu::fail("a TMA store meets the end of a row within 16 bytes, all of which the hardware writes");
-    if (bytes) emu::write(global, piece, bytes, 16, writes);
+    if (bytes) type < 0 ? emu::write(global, piece, bytes, 16, writes) : add(global, piece, emu::Type(type), writes);
   });
   emu::enqueue("TMA reads", reads);
   emu::enqueue("TMA writes", writes);
@@ -130,7 +143,14 @@ def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction
 def tma_store(rank: int) -> DeviceFunction:
     """(tile, map, coordinates...)"""
     ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group BOX, [%0]"
-    return _copy(f"tma_store_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map")
+    return _copy(f"tma_store_{rank}d(Address tile, const TensorMap& map", rank, ptx, [], "store(tile, map, -1")
+
+
+def tma_add(rank: int, dtype: str) -> DeviceFunction:
+    """(tile, map, coordinates...) a store that adds each element atomically. The map's element must be `dtype`"""
+    ptx = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group BOX, [%0]"
+    head = f"tma_add_{dtype}_{rank}d(Address tile, const TensorMap& map"
+    return _copy(head, rank, ptx, [], f"store(tile, map, emu::{ADDED_TYPES[dtype]}")
 
 
 def tma_store_commit() -> DeviceFunction:
@@ -168,6 +188,7 @@ INSTRUCTIONS = (
     tma_load,
     tma_load_multicast,
     tma_store,
+    tma_add,
     tma_store_commit,
     tma_store_wait,
     tma_prefetch_map,

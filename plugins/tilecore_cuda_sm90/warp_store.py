@@ -1,0 +1,144 @@
+"""Each warp stores its own rows of an accumulator, through a little shared memory and TMA.
+
+No barrier is needed, so one warpgroup can start its next tile while another stores; and the shared memory that a
+whole staged tile would take goes to the pipeline.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import (
+    Context,
+    Digit,
+    Layout,
+    call,
+    digits_of,
+    local,
+    ref,
+    repeat,
+    when,
+)
+
+from .roles import by_one_lane
+from .tma import Transfer
+from .wgmma import ASYNC_PROXY_FENCE
+
+ROWS = 16  # of a piece, which is one TMA box
+
+
+@dataclass(frozen=True, eq=False)
+class WarpStore:
+    copy: ir.Copy  # from the fragment to the tensor
+    transfer: Transfer  # of the first piece
+    staging: ir.Buffer  # for each warp, the pieces that it can have under way
+    layout: Layout  # of the fragment
+    adds: bool  # each element is added to the tensor atomically
+
+    @property
+    def warps(self) -> int:
+        return self.layout.threads // 32
+
+    @property
+    def depth(self) -> int:
+        return self.staging.static_shape[0] // ROWS // self.warps
+
+    @property
+    def columns(self) -> int:
+        return self.staging.static_shape[1]
+
+    @property
+    def per_thread(self) -> int:
+        """The elements of one piece that a thread holds."""
+        return ROWS * self.columns // 32
+
+    @property
+    def pieces(self) -> int:
+        """Of each warp."""
+        return self.layout.slots // self.per_thread
+
+    def _offset(self, number: Any) -> list[Any]:
+        """Where a warp's piece lies, from its first. The slot digits that reach beyond a piece tell them apart."""
+        spans = ROWS, self.columns
+        outer = [
+            Digit(d.size * d.stride // max(d.stride, spans[d.axis]), d.axis, max(d.stride, spans[d.axis]))
+            for d in self.layout.slot
+            if d.axis is not None and d.size * d.stride > spans[d.axis]
+        ]
+        values = digits_of(outer, number)
+        return [sum(n * d.stride for d, n in zip(outer, values, strict=True) if d.axis == axis) for axis in (0, 1)]
+
+    def pack(self, number: Any, packed: ir.Buffer, start: Any, context: Context) -> ir.Body:
+        """Convert a thread's part of a piece into `packed[start:]`."""
+        held, (row, column) = context.registers(self.copy.src.buffer), self._offset(number)
+
+        def move(pair: Any) -> list[ir.Stmt]:
+            slot = self.layout.slot_of([row + pair % 2 * 8, column + pair // 2 * 8])
+            return [ir.Move(ref(packed, [start + pair * 2], "w"), ref(held, [slot], "r"), 2)]
+
+        return repeat("pair", self.per_thread // 2, move)
+
+    def _top(self, number: Any, warp: ir.Var) -> Any:
+        return (warp * self.depth + number % self.depth) * ROWS
+
+    def stage(self, number: Any, packed: ir.Buffer, start: Any, warp: ir.Var, context: Context) -> ir.Body:
+        """Write what `pack` left at `packed[start:]` to shared memory."""
+        top, lane = self._top(number, warp), context.thread % 32
+
+        def matrices(group: Any) -> list[ir.Stmt]:
+            to = ref(self.staging, [top + lane % 16, group * 16 + lane // 16 * 8], "")
+            return [call("stmatrix", to, ref(packed, [start + group * 8], "r"), constants=[4, False])]
+
+        def pairs(pair: Any) -> list[ir.Stmt]:
+            to = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
+            return [ir.Move(to, ref(packed, [start + pair * 2], "r"), 2)]
+
+        if self.staging.dtype.bits == 16 and self.columns % 16 == 0:
+            return repeat("group", self.columns // 16, matrices)
+        return repeat("pair", self.columns // 4, pairs)
+
+    def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
+        """Wait for room, run `staging`, and start to store that piece of the tile which goes to `place`."""
+        first = self.layout.coordinates(warp * 32, [0] * len(self.layout.slot))
+        corner = place.at(list(map(operator.add, first, self._offset(number))))
+        coordinates = [ir.cast(index, "int32") for index in reversed(corner)]
+        source = ref(self.staging, [self._top(number, warp), 0], "")
+        name, *dtype = ("tma_add", self.staging.dtype) if self.adds else ("tma_store",)
+        start = call(name, source, self.transfer.map, *coordinates, constants=[len(coordinates), *dtype])
+        return (
+            *by_one_lane([call("tma_store_wait", constants=[self.depth - 1, True])]),
+            call("sync_warp"),
+            *staging,
+            ASYNC_PROXY_FENCE,
+            call("sync_warp"),
+            *by_one_lane([start, call("tma_store_commit")]),
+        )
+
+    def block(self, label: str, body: Callable[[ir.Var], Iterable[ir.Stmt]], context: Context) -> ir.Block:
+        """Code for the warps that hold the fragment, which is made from the warp's number."""
+        warp = ir.var("warp")
+        start = call("warp_index", result=warp), ir.Assume(ir.make("and", warp >= 0, warp < self.warps))
+        code = when(context.among_first(self.layout.threads), (*start, *body(warp)))
+        tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
+        return ir.Block(label, code, orders=(tensor,), location=self.copy.location)
+
+    def lower(self, pieces: int, context: Context) -> ir.Body:
+        """Store the first so many pieces."""
+        packed = local(f"{self.copy.src.buffer.name}_packed", self.staging.dtype, self.per_thread)
+
+        def piece(number: Any, warp: ir.Var) -> ir.Body:
+            staging = *self.pack(number, packed, 0, context), *self.stage(number, packed, 0, warp, context)
+            return self.send(number, (ir.Declare(packed), *staging), self.copy.dst, warp)
+
+        def every_piece(warp: ir.Var) -> ir.Body:
+            return repeat("piece", pieces, lambda number: piece(number, warp))
+
+        label = f"add {self.copy.src.buffer.name} to {self.copy.dst.buffer.name}" if self.adds else self.copy.label
+        return (self.block(label, every_piece, context),) if pieces else ()
+
+
+FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", constants=[0, True])]))
