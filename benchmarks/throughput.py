@@ -130,6 +130,8 @@ ROWS = {
     "gemm bf16 8192x8192x1024": partial(gemm, 8192, 8192, 1024),
     "gemm bf16 2048^3": partial(gemm, 2048, 2048, 2048),
     "gemm bf16 3000x5000x4104": partial(gemm, 3000, 5000, 4104),
+    "gemm bf16 3072^3": partial(gemm, 3072, 3072, 3072),
+    "gemm bf16 5120x5120x4096": partial(gemm, 5120, 5120, 4096),
     "gemm fp8 8192^3": partial(gemm, 8192, 8192, 8192, "float8_e4m3fn"),
     "attention d128": partial(attention, 4, 16, 4096, 128, False),
     "attention d128 causal": partial(attention, 4, 16, 4096, 128, True),

@@ -20,11 +20,15 @@ def always(monkeypatch):
 
 def random_layer(seed):
     pick = random.Random(seed).choice
-    end = pick(["plain", "early shift", "late shift", "twin", "add"])
+    end = pick(["plain", "early shift", "late shift", "add"])
     tile, threads = pick([((128, 128, 64), 256), ((64, 256, 64), 256), ((192, 64, 64), 384), ((64, 192, 64), 128)])
-    down, across, blocks = pick([(1, 5, 2), (1, 5, 3), (7, 1, 3), (5, 2, 3), (2, 5, 6), (2, 7, 4), (1, 7, 5)])
+    down, across, blocks = pick([(1, 3, 2), (1, 5, 3), (7, 1, 3), (5, 2, 3), (2, 7, 6), (2, 5, 4), (1, 5, 4)])
     sizes = down * tile[0] - pick([0, 5]), across * tile[1] - pick([0, 8]), pick([1, 2, 3, 7]) * tile[2] - pick([0, 8])
-    options = {"start": pick(["clear", "first", "load"]), "end": end, "out_dtype": pick(["float16", "float32"])}
+    options = {
+        "start": pick(["clear", "first", "load", "in place"]),
+        "end": end,
+        "out_dtype": pick(["float16", "float32"]),
+    }
     return (*sizes, tile), {**options, "threads": threads, "stages": 4}, blocks
 
 
@@ -34,4 +38,4 @@ def test_a_relay_gives_the_right_values(seed):
     config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["clusters"] * (blocks % 2)}
     kernel = tilecore.compile(layer(*sizes, **options), target="sm_90", pass_configs=config)
     check_layer(kernel, DEVICE, *sizes, **options)
-    assert "blocks relay" in kernel.explain()
+    assert "blocks relay" in kernel.explain() and "one at a time" not in kernel.explain()

@@ -136,6 +136,8 @@ def layer(M, N, K, tile, start="clear", end="plain", dtype="float16", out_dtype=
                 T.atomic_add(other[row * tm : row * tm + 1, col * tn : col * tn + 8], 1)
             if start == "load":
                 T.copy(c[row * tm, col * tn], acc)
+            if start == "in place":
+                T.copy(out[row * tm, col * tn], acc)
             if end == "early shift":
                 T.copy(c[row * tm, 0], cs)
             for step in T.Pipelined(T.ceildiv(K, tk), num_stages=stages):
@@ -162,11 +164,13 @@ def check_layer(kernel, device, M, N, K, tile, start="clear", end="plain", dtype
     sums = "int32" if dtype == "int8" else "float32"
     x, w, c = whole((M, K), dtype, 1), whole((N, K), dtype, 1, seed=1), whole((M, N), sums, seed=2)
     product = x.double() @ w.double().T
-    expected = product + c * (start == "load") + c[:, 3:4] * end.endswith("shift")
+    expected = product + c * (start in ("load", "in place")) + c[:, 3:4] * end.endswith("shift")
     other = product if end == "twin" else expected * (end == "add")
     if start == "count":
         other[:: tile[0], torch.arange(N) % tile[1] < 8] += 1
-    out = poisoned((M, N), out_dtype, device)
+    out = (
+        guarded(c.to(getattr(torch, out_dtype)), device) if start == "in place" else poisoned((M, N), out_dtype, device)
+    )
     beside = poisoned((M, N), sums, device) if end == "twin" else guarded(torch.zeros_like(c), device)
     kernel(*(guarded(each, device) for each in (x, w, c)), out, beside)
     assert_exact(out, expected.to(out.dtype))

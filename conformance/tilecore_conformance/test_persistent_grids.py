@@ -79,3 +79,20 @@ def test_an_effect_before_the_loop_is_not_repeated(build, device):
     kernel = build(layer(*sizes, start="count"), pass_configs=on_blocks(2))
     check_layer(kernel, device, *sizes, start="count")
     assert "relay declined" in kernel.explain()
+
+
+@pytest.mark.parametrize(
+    ("options", "disabled", "has_clusters"),
+    [
+        ({"end": "add"}, [], True),
+        ({"end": "late shift", "start": "load"}, [], True),
+        ({"start": "in place"}, [], False),
+        ({"start": "count"}, [], False),
+        ({}, ["stand_ins"], False),
+    ],
+)
+def test_a_stand_in_completes_an_odd_row_of_clusters(build, device, options, disabled, has_clusters):
+    sizes = 600, 300, 136, SQUARE
+    kernel = build(layer(*sizes, **options), pass_configs=on_blocks(4, *disabled))
+    check_layer(kernel, device, *sizes, **options)
+    assert ("in clusters of 2" in kernel.explain()) == has_clusters

@@ -12,10 +12,12 @@ from tilecore.plugin import Context, Decline, Stream
 
 from .matrix import reads_descriptors, tensor_cycles
 from .persistent import TileWalk, why_not_persistent
+from .product_loop import ProductLoop
 from .ring import Ring
 from .tma import Transfer, plan_streams
 
 _EASY_BYTES_A_CYCLE = 40  # attention on 128 queries loads 32, and a 128x256 product 48
+_LEAST_ODD_EXTENT = 5
 _WAVE = 128  # about how many blocks run at once
 
 
@@ -31,15 +33,26 @@ def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
 Halves = dict[Stream, Transfer]  # the loads that two neighbours share, cut in two
 
 
+def _allows_stand_ins(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> bool:
+    """A stand-in runs beside the tile's own block, so it must not even read what that writes."""
+    product = ProductLoop.find(kernel, [stream for ring in rings for stream in ring.streams])
+    if product is None or product.why_not_repeatable(rings) or not context.options.allows("stand_ins"):
+        return False
+    return not any(root.scope == "global" for root in ir.roots_read(product.before) & ir.roots_written(kernel.body))
+
+
 def _pairing(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> tuple[int | None, Halves]:
-    """The axis of the grid along which neighbours have most in common, and what that is."""
+    """The axis of the grid along which neighbours save most by sharing loads, and those loads."""
     streams = [stream for ring in rings if ring.by_warp for stream in ring.streams if stream.loop]
     steering = _axes_behind([stmt for ring in rings for stmt in ring.streams[0].around], kernel)
     halves = {s: t for s, t in plan_streams(kernel, streams, context, 2).items() if isinstance(t, Transfer)}
+    # A stand-in's products are wasted, which pays only where loads are dear.
+    may_be_odd = any(half.straddles_lines for half in halves.values()) and _allows_stand_ins(kernel, rings, context)
+    extents = [ir.value_of(extent) or 1 for extent in kernel.grid]
     common = [
         (axis, {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)})
         for axis in (1, 0)
-        if axis not in steering and (ir.value_of(kernel.grid[axis]) or 1) % 2 == 0
+        if axis not in steering and (extents[axis] % 2 == 0 or (may_be_odd and extents[axis] >= _LEAST_ODD_EXTENT))
     ]
     return max([(None, {}), *common], key=lambda pairing: sum(half.bytes for half in pairing[1].values()))
 

@@ -14,6 +14,7 @@ class TileWalk:
     """Deals the user's grid out to the blocks that the device holds at once.
 
     A worker is a cluster, and a unit what it takes at a time. The two blocks of a cluster take neighbouring tiles.
+    Where the last has no neighbour, a stand-in takes the same tile, for the sake of its share of the loads.
     """
 
     kernel: ir.Kernel
@@ -22,6 +23,11 @@ class TileWalk:
     most_blocks: int | None
     block: ir.Var = field(default_factory=lambda: ir.var("block"))
     resident: ir.Var = field(default_factory=lambda: ir.var("resident_blocks"))
+    is_real: ir.Var = field(default_factory=lambda: ir.var("is_real", "bool"))  # and no stand-in
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.paired_axis is not None and ir.value_of(self.kernel.grid[self.paired_axis]) % 2 == 1
 
     @property
     def cluster(self) -> int:
@@ -39,7 +45,7 @@ class TileWalk:
     def _grid_of_units(self) -> list[ir.Expr]:
         """A unit is a tile, a pair of neighbours, or a long one and a short one."""
         halved = self.paired_axis, self.uneven_axis
-        return [extent // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
+        return [(extent + 1) // 2 if axis in halved else extent for axis, extent in enumerate(self.kernel.grid)]
 
     @property
     def units(self) -> ir.Expr:
@@ -68,14 +74,19 @@ class TileWalk:
             panel = (max(panel[0] // 2, 1), panel[1])
         plane = units[0] * units[1]
         coordinates = [*panel_coordinates(number % plane, units, panel), number // plane]
+        reality: list[ir.Stmt] = []
         if (axis := self.paired_axis) is not None:
             coordinates[axis] = coordinates[axis] * 2 + self.rank
+            if self.has_stand_ins:
+                reality = [ir.Let(self.is_real, coordinates[axis] < kernel.grid[axis])]
+                coordinates[axis] = ir.make("min", coordinates[axis], kernel.grid[axis] - 1)
         if (axis := self.uneven_axis) is not None:
             coordinates[axis] = ir.make(
                 "select", ir.make("eq", turn % 2, 0), kernel.grid[axis] - 1 - coordinates[axis], coordinates[axis]
             )
         return (
             *name_coordinates([number], [unit], [self.units]),
+            *reality,
             *name_coordinates(kernel.block_vars, coordinates, kernel.grid),
         )
 

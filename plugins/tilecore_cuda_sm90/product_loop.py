@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tilecore import ir
-from tilecore.plugin import Stream
+from tilecore.plugin import Decline, Stream, when
 
+from .ring import Ring
 from .wgmma import Tiling
 
 
@@ -43,3 +44,18 @@ class ProductLoop:
     @property
     def products(self) -> list[ir.Gemm]:
         return [stmt for stmt in self.loop.body if isinstance(stmt, ir.Gemm)]
+
+    def why_not_repeatable(self, rings: Sequence[Ring]) -> Decline | None:
+        """Whether a second block may also run a tile up to the loop's end, and leave out the rest."""
+        has_effects = any(isinstance(stmt, ir.Call | ir.Atomic) for stmt in ir.walk(self.before))
+        if has_effects or any(root.scope == "global" for root in ir.roots_written(self.before)):
+            return Decline("what precedes the loop cannot be done twice")
+        until, since = (*self.before, self.loop), (self.loop, *self.after)
+        if any(ring.first_reader in until and ring.last_reader in since for ring in rings):
+            return Decline("a tile that is loaded once is in use throughout the loop")
+        return None
+
+    def ending_if(self, condition: ir.Expr, body: ir.Body) -> ir.Body:
+        """A role's body, with what follows the loop under a condition."""
+        parts = self.around(self.loop, body)
+        return *parts.before, parts.loop, *(when([condition], parts.after) if parts.after else ())

@@ -13,7 +13,6 @@ that itself waits for nothing.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,7 +34,8 @@ _LEAST_IDLE_CYCLES = 26_000
 class Relay:
     walk: TileWalk
     loop: ir.For
-    handed: dict[ir.Buffer, ir.Buffer]  # for each accumulator, a workspace: by receiver, vector and thread
+    sums: ir.Buffer  # each thread's part of the accumulator
+    handed: ir.Buffer  # a workspace for them, by receiver, vector and thread
     arrived: ir.Buffer  # a flag for each receiver and warp
     context: Context
 
@@ -45,26 +45,24 @@ class Relay:
         if not (units and passes and context.options.allows("relay")) or walk.uneven_axis is not None:
             return None
         workers = max((walk.most_blocks or _PROCESSORS) // walk.cluster, 1)
-        sums = {gemm.c.buffer: context.registers(gemm.c.buffer) for gemm in product.products}
         idle = -units % workers / workers * passes * sum(map(tensor_cycles, product.products))
         if units < workers or idle < _LEAST_IDLE_CYCLES or workers * workers * passes >= 1 << 31:
             return None
-        if why := _why_not(product, rings):
+        gemm, *others = product.products
+        # With a second accumulator to load, the assembler runs the products one at a time.
+        if why := Decline("the loop has several products") if others else product.why_not_repeatable(rings):
             context.note("schedule", f"relay declined: {why.reason}", product.loop.location)
             return None
 
-        blocks = workers * walk.cluster
-        handed = {}
-        for fragment, held in sums.items():
-            lanes = math.gcd(held.size, 16 // held.dtype.bytes)
-            shape = blocks, held.size // lanes, context.layouts[fragment].threads, lanes
-            handed[fragment] = ir.Buffer(f"{fragment.name}_handed", shape, held.dtype, "global")
+        blocks, sums = workers * walk.cluster, context.registers(gemm.c.buffer)
+        lanes = 16 // sums.dtype.bytes
+        shape = blocks, sums.size // lanes, context.layouts[gemm.c.buffer].threads, lanes
+        handed = ir.Buffer(f"{sums.name}_handed", shape, sums.dtype, "global")
         arrived = ir.Buffer("arrived", (blocks, context.threads // 32), ir.dtype("int32"), "global")
-        context.workspaces += [*handed.values(), arrived]
-        size = sum(each.size * each.dtype.bytes for each in handed.values())
-        text = f"blocks relay the last tiles to each other, through {size:,} bytes of workspace"
+        context.workspaces += handed, arrived
+        text = f"blocks relay the last tiles to each other, through {handed.size * sums.dtype.bytes:,} bytes"
         context.note("schedule", text, product.loop.location)
-        return cls(replace(walk, most_blocks=blocks), product.loop, handed, arrived, context)
+        return cls(replace(walk, most_blocks=blocks), product.loop, sums, handed, arrived, context)
 
     def launched(self, kernel: ir.Kernel) -> ir.Kernel:
         return replace(self.walk.launched(kernel, self.walk.most_workers()), zeroed=(self.arrived,))
@@ -100,27 +98,21 @@ class Relay:
         count, index = ir.make("max", select(begins, through % passes, passes) - first, 1), ir.var("n")
         numbered = name_coordinates([self.loop.var], [first + index], [passes])
         loop = replace(parts.loop, var=index, extent=count, body=(*numbered, *parts.loop.body))
-        tile = (
-            *parts.before,
-            *(when([first > 0], [self._take()]) if holds_sums else ()),
-            loop,
-            ir.If(begins, (self._give(),) if holds_sums else (), parts.after),
-        )
+        if holds_sums:
+            tile = *parts.before, *when([first > 0], [self._take()]), loop, ir.If(begins, (self._give(),), parts.after)
+        else:
+            tile = *parts.before, loop, *(when([ir.make("not", begins)], parts.after) if parts.after else ())
         return *counting, *once, ir.For(turn, turns, (*bindings, *walk.bind(unit, turn), *tile), "rolled")
 
-    def _moves(self, receiver: ir.Expr, inwards: bool) -> list[ir.Stmt]:
-        def moves(fragment: ir.Buffer, workspace: ir.Buffer) -> ir.Body:
-            _, vectors, threads, lanes = workspace.static_shape
+    def _moves(self, receiver: ir.Expr, inwards: bool) -> ir.Body:
+        blocks, vectors, threads, lanes = self.handed.static_shape
 
-            def move(vector: Any) -> list[ir.Stmt]:
-                held = ref(self.context.registers(fragment), [vector * lanes], "w" if inwards else "r")
-                stored = ref(workspace, [receiver, vector, self.context.thread, 0], "r" if inwards else "w")
-                return [ir.Move(held, stored, lanes) if inwards else ir.Move(stored, held, lanes)]
+        def move(vector: Any) -> list[ir.Stmt]:
+            held = ref(self.sums, [vector * lanes], "w" if inwards else "r")
+            stored = ref(self.handed, [receiver, vector, self.context.thread, 0], "r" if inwards else "w")
+            return [ir.Move(held, stored, lanes) if inwards else ir.Move(stored, held, lanes)]
 
-            return when(self.context.among_first(threads), repeat("vector", vectors, move))
-
-        is_a_block = ir.Assume(receiver < self.arrived.shape[0])
-        return [is_a_block, *(stmt for pair in self.handed.items() for stmt in moves(*pair))]
+        return ir.Assume(receiver < blocks), *when(self.context.among_first(threads), repeat("vector", vectors, move))
 
     def _give(self) -> ir.Block:
         receiver, thread = self.walk.block + self.walk.cluster, self.context.thread
@@ -136,17 +128,4 @@ class Relay:
         return self._block("take over the sums that the block before began", body)
 
     def _block(self, label: str, body: ir.Body) -> ir.Block:
-        return ir.Block(label, body, orders=(*self.handed.values(), self.arrived), location=self.loop.location)
-
-
-def _why_not(product: ProductLoop, rings: Sequence[Ring]) -> Decline | None:
-    """Both blocks of a relay run what precedes the loop, and only the second what follows it."""
-    has_effects = any(isinstance(stmt, ir.Call | ir.Atomic) for stmt in ir.walk(product.before))
-    if has_effects or any(root.scope == "global" for root in ir.roots_written(product.before)):
-        return Decline("what precedes the loop cannot be done twice")
-    if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in ir.walk([*product.before, *product.after])):
-        return Decline("the kernel may return early")
-    until, since = (*product.before, product.loop), (product.loop, *product.after)
-    if any(ring.first_reader in until and ring.last_reader in since for ring in rings):
-        return Decline("a tile that is loaded once is in use throughout the loop")
-    return None
+        return ir.Block(label, body, orders=(self.handed, self.arrived), location=self.loop.location)

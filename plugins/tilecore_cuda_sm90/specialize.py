@@ -137,6 +137,8 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     producer = _rolled(producer)
     if trailing:
         consumer = trailing.within(consumer, may_be_cut=bool(relay))
+    if walk and product and walk.has_stand_ins:
+        producer, consumer = (product.ending_if(walk.is_real, body) for body in (producer, consumer))
     if relay:
         producer, consumer = relay.around(producer, holds_sums=False), relay.around(consumer, holds_sums=True)
     elif walk:

@@ -43,6 +43,12 @@ class Transfer:
     def bytes(self) -> int:
         return self.tile.size * self.tile.dtype.bits // 8
 
+    @property
+    def straddles_lines(self) -> bool:
+        """Whether most rows of a box are known to cross a cache line, which doubles the copy engine's requests."""
+        pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
+        return bool(pitch and pitch % min(self.panel * self.tile.dtype.bits // 8, 64))
+
     def rely_on_premises(self, context: Context) -> None:
         context.align(self.tensor.buffer, 16)
         for premise in self.premises:
