@@ -136,7 +136,7 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     producer, consumer = replay(kernel.body, loads_before), _consumer(kernel.body, rings, instead)
     producer = _rolled(producer)
     if trailing:
-        consumer = trailing.within(consumer, may_be_cut=bool(relay))
+        consumer = trailing.within(consumer)
     if walk and product and walk.has_stand_ins:
         producer, consumer = (product.ending_if(walk.is_real, body) for body in (producer, consumer))
     if relay:

@@ -75,20 +75,24 @@ class TrailingStore:
             store(self._left, [], left - 1),
         )
 
+    def _send(self, label: str, most: ir.Expr | int) -> ir.Block:
+        def pieces(warp: ir.Var) -> ir.Body:
+            count = ir.var("count")
+            loop = ir.For(ir.var("n"), count, self._send_next(warp), "rolled")
+            return ir.Let(count, ir.make("min", ir.load(self._left, []), most)), loop
+
+        block = self.whole.block(f"store {label} of the last {self._name}", pieces, self._context)
+        return replace(block, body=when([ir.load(self._left, []) > 0], block.body))
+
     def finish(self) -> ir.Block:
-        def every_piece(warp: ir.Var) -> ir.Body:
-            left = ir.var("left")
-            return ir.Let(left, ir.load(self._left, [])), ir.For(ir.var("n"), left, self._send_next(warp), "rolled")
+        return self._send("the rest", self._count)
 
-        return self.whole.block(f"store the rest of the last {self._name}", every_piece, self._context)
-
-    def within(self, body: ir.Body, may_be_cut: bool) -> ir.Body:
-        """The consumers' work on one tile, with the stores that the tile before left over."""
+    def within(self, body: ir.Body) -> ir.Body:
+        """The consumers' work on one tile, with the stores that the tile before left over. The last pass ends them."""
         parts = ProductLoop.around(self._loop, body)
         loop, passes = parts.loop, ir.value_of(parts.loop.extent) or 0
         apart = min(max(passes // self._count // 2, 1), _MOST_PASSES_APART)
-        rest = [self.finish()] if may_be_cut or passes < self._count else []
-        is_due = [ir.load(self._left, []) > 0, ir.make("eq", loop.var % apart, apart - 1)]
-        piece = self.whole.block("", self._send_next, self._context)
-        send = replace(piece, label=f"store a piece of the last {self._name}", body=when(is_due, piece.body))
-        return *parts.before, replace(loop, body=(*loop.body, send)), *rest, *parts.after
+        due = ir.cast(ir.make("eq", loop.var % apart, apart - 1), "int32")
+        send = self._send("a piece", ir.make("select", ir.make("eq", loop.var, loop.extent - 1), self._count, due))
+        if_no_pass = [] if passes > 0 else [self.finish()]
+        return *parts.before, replace(loop, body=(*loop.body, send)), *if_no_pass, *parts.after

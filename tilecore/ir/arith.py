@@ -54,8 +54,10 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
 
 def _is_index_node(node: Expr) -> bool:
-    op, dtype = op_of(node), dtype_of(node)
-    return dtype in _INDEX_TYPES and op not in ("load", "call") and (op, dtype) != ("cast", "bool")
+    """Given that its operands are: any other operation has their type, or is a comparison."""
+    if (op := op_of(node)) not in ("const", "var", "cast"):
+        return op not in ("load", "call")
+    return (dtype := dtype_of(node)) in _INDEX_TYPES and (op, dtype) != ("cast", "bool")
 
 
 def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:

@@ -169,6 +169,8 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
 
 
 def _nodes_of_type(expr: Expr, node_type: type) -> list[Expr]:
+    if _OPS.get(type(expr)) in ("const", "var"):  # most are, and a walk is dear to start
+        return [expr] if isinstance(expr, node_type) else []
     found: list[Expr] = []
     tvm_ffi.structural_walk(expr, (node_type, found.append))
     return found

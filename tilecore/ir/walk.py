@@ -40,10 +40,11 @@ def map_bodies(stmt: S, change: Callable[[Body], Iterable[Stmt]]) -> S:
 
 def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, in the order of the text."""
-    for stmt in body:
-        yield stmt
-        for inner in bodies_of(stmt):
-            yield from walk(inner)
+    ahead = list(body)[::-1]
+    while ahead:
+        yield (stmt := ahead.pop())
+        for name in reversed(_fields(type(stmt), True)):  # type: ignore[arg-type]
+            ahead += reversed(getattr(stmt, name))
 
 
 def rewrite(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:

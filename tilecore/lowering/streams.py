@@ -29,14 +29,14 @@ class Stream:
 
 def find_streams(kernel: ir.Kernel) -> list[Stream]:
     """The streams whose place and source can be worked out ahead of time, by `replay`."""
-    if not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
+    lives = list(_lives_of_tiles(kernel.body, ()))
+    if not lives or not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
         return []
     written, foreseeable = _changing(kernel), foreseeable_in(kernel)
 
     def is_foreseeable(stmt: ir.Stmt) -> bool:
         return isinstance(stmt, ir.Copy | ir.For | ir.If) and all(map(foreseeable, ir.exprs_of(stmt)))
 
-    lives = list(_lives_of_tiles(kernel.body, ()))
     covered = [
         access
         for copy, _, rest in lives
