@@ -367,6 +367,19 @@ def test_stmatrix(matrices, transposed):
     np.testing.assert_array_equal(built.run({A: values})[out].astype(float), expected.reshape(-1))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_sums_lie_in_memory_four_by_four(dtype):
+    values = np.arange(3 * 32 * 4).reshape(3, 32, 4)
+    A, out = array("global", "A", dtype, values.size), array("global", "out", dtype, values.size)
+    held = array("local", "held", dtype, 12)
+    built = hopper([
+        call("load_sums", ref(held, 0), ref(A, tid * 4, "r"), constants=(dtype, 12, 512)),
+        call("store_sums", ref(held, 0, "r"), ref(out, tid * 12), constants=(dtype, 12, 16)),
+    ])  # fmt: skip
+    built.assemble()
+    np.testing.assert_array_equal(built.run({A: values})[out], values.transpose(1, 0, 2).reshape(-1))
+
+
 def test_a_named_barrier_orders_those_who_arrive_before_those_who_wait():
     tile, out = array("shared", "tile", "int32", 32), array("global", "out", "int32", 32)
     giver = ir.Role("giver", 0, 32, (put(tile, tid, tid * 3), call("named_barrier_arrive", bx + 5, 64)))

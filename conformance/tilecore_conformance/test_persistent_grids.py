@@ -96,3 +96,21 @@ def test_a_stand_in_completes_an_odd_row_of_clusters(build, device, options, dis
     kernel = build(layer(*sizes, **options), pass_configs=on_blocks(4, *disabled))
     check_layer(kernel, device, *sizes, **options)
     assert ("in clusters of 2" in kernel.explain()) == has_clusters
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "disabled", "is_staggered"),
+    [
+        ((250, 504, 448, WIDE), {}, [], True),
+        ((250, 504, 448, WIDE), {}, ["staggered_finish"], False),
+        ((256, 256, 456, WIDE), {"start": "load", "end": "late shift", "stages": 3}, ["deepen"], True),  # in a cluster
+        ((128, 256, 256, WIDE), {"start": "first", "end": "early shift", "stages": 3}, ["overlap"], True),
+        ((128, 256, 192, WIDE), {}, [], False),  # no more passes than the lead
+        ((128, 128, 448, SQUARE), {"end": "twin"}, [], False),
+    ],
+)
+def test_warpgroups_finish_a_single_wave_in_turn(build, device, sizes, options, disabled, is_staggered):
+    kernel = build(layer(*sizes, **options), pass_configs=on_blocks(4, *disabled))
+    check_layer(kernel, device, *sizes, **options)
+    assert ("passes early" in kernel.explain()) == is_staggered
+    assert "trail" not in kernel.explain() and is_asynchronous(kernel)

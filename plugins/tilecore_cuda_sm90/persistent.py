@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from tilecore import ir
 from tilecore.plugin import Context, Decline, Thrift, call, name_coordinates, panel_coordinates
 
+_PROCESSORS = 132  # of an H100 SXM or an H200
+
 
 @dataclass(frozen=True, eq=False)
 class TileWalk:
@@ -50,6 +52,17 @@ class TileWalk:
     @property
     def units(self) -> ir.Expr:
         return ir.as_expr(math.prod(self._grid_of_units()))
+
+    @property
+    def likely_workers(self) -> int:
+        """If each block has a processor to itself. Only speed depends on this guess."""
+        return max((self.most_blocks or _PROCESSORS) // self.cluster, 1)
+
+    @property
+    def likely_waves(self) -> int | None:
+        units = ir.value_of(self.units)
+        tiles_a_unit = 1 if self.uneven_axis is None else 2
+        return -(-int(units) // self.likely_workers) * tiles_a_unit if units else None
 
     def most_workers(self) -> ir.Expr:
         blocks = ir.make("min", self.resident, self.most_blocks) if self.most_blocks else self.resident

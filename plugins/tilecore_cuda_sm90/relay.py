@@ -18,14 +18,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, call, local, name_coordinates, ref, repeat, store, when
+from tilecore.plugin import Context, Decline, call, local, name_coordinates, ref, store, when
 
 from .matrix import tensor_cycles
 from .persistent import TileWalk
 from .product_loop import ProductLoop
 from .ring import Ring
 
-_PROCESSORS = 132  # of an H100 SXM or an H200
 # On an H100 a relay costs about 10 us, and wins back only 70% of the idle time, since idle processors save power.
 _LEAST_IDLE_CYCLES = 26_000
 
@@ -44,7 +43,7 @@ class Relay:
         units, passes = ir.value_of(walk.units), ir.value_of(product.loop.extent)
         if not (units and passes and context.options.allows("relay")) or walk.uneven_axis is not None:
             return None
-        workers = max((walk.most_blocks or _PROCESSORS) // walk.cluster, 1)
+        workers = walk.likely_workers
         idle = -units % workers / workers * passes * sum(map(tensor_cycles, product.products))
         if units < workers or idle < _LEAST_IDLE_CYCLES or workers * workers * passes >= 1 << 31:
             return None
@@ -105,14 +104,12 @@ class Relay:
         return *counting, *once, ir.For(turn, turns, (*bindings, *walk.bind(unit, turn), *tile), "rolled")
 
     def _moves(self, receiver: ir.Expr, inwards: bool) -> ir.Body:
-        blocks, vectors, threads, lanes = self.handed.static_shape
-
-        def move(vector: Any) -> list[ir.Stmt]:
-            held = ref(self.sums, [vector * lanes], "w" if inwards else "r")
-            stored = ref(self.handed, [receiver, vector, self.context.thread, 0], "r" if inwards else "w")
-            return [ir.Move(held, stored, lanes) if inwards else ir.Move(stored, held, lanes)]
-
-        return ir.Assume(receiver < blocks), *when(self.context.among_first(threads), repeat("vector", vectors, move))
+        blocks, _, threads, _ = self.handed.static_shape
+        held = ref(self.sums, [0], "w" if inwards else "r")
+        stored = ref(self.handed, [receiver, 0, self.context.thread, 0], "r" if inwards else "w")
+        constants = self.sums.dtype, self.sums.size, threads * 16
+        move = call("load_sums" if inwards else "store_sums", held, stored, constants=constants)
+        return ir.Assume(receiver < blocks), *when(self.context.among_first(threads), [move])
 
     def _give(self) -> ir.Block:
         receiver, thread = self.walk.block + self.walk.cluster, self.context.thread

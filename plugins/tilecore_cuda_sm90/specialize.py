@@ -17,6 +17,7 @@ from .registers import RegisterPlan
 from .relay import Relay
 from .ring import RESERVED_BYTES, Ring, bytes_of, deepened, rings_for
 from .roles import CONSUMERS, by_one_lane
+from .stagger import StaggeredFinish
 from .tma import Transfer, plan_streams
 from .trailing import TrailingStore
 from .warp_store import FINISH
@@ -103,8 +104,9 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     pairs = dict.fromkeys(halves, walk.rank) if walk else {}
     product = ProductLoop.find(kernel, transfers) if walk else None
     adds_extras = context.thrift < Thrift.NO_EXTRAS
+    has_next_tile = walk is not None and walk.likely_waves != 1
     # A block that ends with its tile has nothing to do under its last stores. Those that trail need no second piece.
-    depths = [0] if not walk else [1] if product else [2, 1]
+    depths = [0] if not walk else [1] if product and has_next_tile else [2, 1]
     has_stores = adds_extras and context.options.allows("warp_stores")
     stores = _choose_stores(kernel, rings, depths, context) if has_stores else {}
     maps = [*transfers.values(), *(store.transfer for store in stores.values() if store)]
@@ -117,11 +119,13 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     if walk and adds_extras and plan.is_alone and context.options.allows("deepen"):
         rings = deepened(rings, context.target.shared_bytes - shared_bytes, context)
     instead = {stmt: store.lower(store.pieces, context) if store else () for stmt, store in stores.items()}
-    relay, trailing = None, None
+    relay, trailing, stagger = None, None, None
     if walk and product and plan.is_alone:  # where two blocks share a processor, each fills the other's gaps
         relay = Relay.plan(walk, product, rings, context)
         for stmt, store in [(stmt, store) for stmt in product.after if (store := stores.get(stmt))][-1:]:
-            if trailing := TrailingStore.plan(product, store, context):
+            if not has_next_tile:
+                stagger = StaggeredFinish.plan(product, rings, context)
+            elif trailing := TrailingStore.plan(product, store, context):
                 instead[stmt] = trailing.lower()
     for ring in rings:
         ring.blocks = 2 if pairs.keys() & ring.streams else 1
@@ -137,6 +141,8 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     producer = _rolled(producer)
     if trailing:
         consumer = trailing.within(consumer)
+    if stagger:
+        consumer = stagger.within(consumer)
     if walk and product and walk.has_stand_ins:
         producer, consumer = (product.ending_if(walk.is_real, body) for body in (producer, consumer))
     if relay:
