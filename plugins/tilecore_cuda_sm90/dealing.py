@@ -16,9 +16,7 @@ from .product_loop import ProductLoop
 from .ring import Ring
 from .tma import Transfer, plan_streams
 
-# Attention on 128 queries loads 32 bytes a cycle, a 128x256 product 48, and a 128x128 one 64.
-_EASY_BYTES_A_CYCLE, _HARD_BYTES_A_CYCLE = 40, 56
-_LEAST_CYCLES_FOR_CLUSTERS = 100_000
+_EASY_BYTES_A_CYCLE = 40  # attention on 128 queries loads 32, and a 128x256 product 48
 _LEAST_ODD_EXTENT = 5
 _WAVE = 128  # about how many blocks run at once
 
@@ -59,20 +57,13 @@ def _pairing(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> tupl
     return max([(None, {}), *common], key=lambda pairing: sum(half.bytes for half in pairing[1].values()))
 
 
-def _pairing_that_pays(alone: TileWalk, rings: Sequence[Ring], context: Context) -> tuple[int | None, Halves]:
-    """A cluster makes each block wait for the other. That pays if loads strain the L2 cache, or tax it for long."""
+def _is_hungry(rings: Sequence[Ring]) -> bool:
+    """Whether loads strain the L2 cache. If not, a cluster only makes each block wait for the other."""
     streams = [stream for ring in rings for stream in ring.streams if stream.loop]
     products = {stmt for stream in streams for stmt in ir.walk(stream.readers) if isinstance(stmt, ir.Gemm)}
     cycles = sum(map(tensor_cycles, products))
-    loaded = sum(stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits // 8 for stream in streams)
-    may_pair = context.options.allows("clusters") and "wgmma" in context.target.features
-    if not may_pair or loaded <= _EASY_BYTES_A_CYCLE * cycles:
-        return None, {}
-    paired, halves = _pairing(alone.kernel, rings, context)
-    is_strained = loaded > _HARD_BYTES_A_CYCLE * cycles or any(half.straddles_lines for half in halves.values())
-    passes, waves = [ir.value_of(stream.loop.extent) for stream in streams if stream.loop], alone.likely_waves
-    is_brief = waves and all(count and waves * count * cycles < _LEAST_CYCLES_FOR_CLUSTERS for count in passes)
-    return (None, {}) if is_brief and not is_strained else (paired, halves)
+    tiles = [stream.copy.dst.buffer for stream in streams]
+    return sum(tile.size * tile.dtype.bits // 8 for tile in tiles) > _EASY_BYTES_A_CYCLE * cycles
 
 
 def _best_panel(kernel: ir.Kernel, rings: Sequence[Ring]) -> tuple[int, Literal["row"]] | None:
@@ -99,14 +90,14 @@ def choose_walk(kernel: ir.Kernel, rings: Sequence[Ring], context: Context) -> t
     if why:
         context.note("schedule", f"persistent declined: {why.reason}", kernel.location)
         return None, {}
-    if not uneven and context.options.allows("panels"):
-        kernel = replace(kernel, panel=_best_panel(kernel, rings) or kernel.panel)
-    walk = TileWalk(kernel, None, uneven[0] if uneven else None, context.options.persistent_blocks)
-    paired, halves = _pairing_that_pays(walk, rings, context)
+    pairs = context.options.allows("clusters") and "wgmma" in context.target.features and _is_hungry(rings)
+    paired, halves = _pairing(kernel, rings, context) if pairs else (None, {})
     names = " and ".join(stream.copy.dst.buffer.name for stream in halves)
     shared = f", in clusters of 2 that share {names}" if halves else ""
     context.note("schedule", f"blocks are persistent{shared}", kernel.location)
-    return replace(walk, paired_axis=paired), halves
+    if not uneven and context.options.allows("panels"):
+        kernel = replace(kernel, panel=_best_panel(kernel, rings) or kernel.panel)
+    return TileWalk(kernel, paired, uneven[0] if uneven else None, context.options.persistent_blocks), halves
 
 
 def _bound(kernel: ir.Kernel) -> set[ir.Var]:
