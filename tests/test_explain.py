@@ -1,13 +1,14 @@
 """What a kernel shows of its banks and its layouts."""
 
 import re
+import warnings
 from xml.etree import ElementTree
 
 import pytest
 
 import tilecore
 import tilecore.language as T
-from tilecore.errors import ArgumentError
+from tilecore.errors import ArgumentError, TilecoreWarning
 from tilecore_conformance.kernels import attention, matmul
 
 
@@ -40,3 +41,16 @@ def test_a_picture_of_an_accumulator(tmp_path):
     assert cells == [row // 16 * 32 + row % 8 * 4 + column % 8 // 2 for row in range(64) for column in range(32)]
     with pytest.raises(ArgumentError, match="they are: acc"):
         kernel.draw_layout("xs")
+
+
+def test_a_name_that_turns_nothing_off_is_reported():
+    def explained(*names, target="sm_90"):
+        return tilecore.compile(
+            matmul(256, 256, 256), target=target, pass_configs={"tilecore.disable": names}
+        ).explain()
+
+    with pytest.warns(TilecoreWarning, match="'cluster' turns nothing off; did you mean 'clusters'"):
+        assert "in clusters" in explained("cluster")
+    with warnings.catch_warnings(action="error"):
+        assert "nothing off" not in explained("clusters", "deepen")
+        assert "'clusters' turned nothing off" in explained("clusters", target="sm_80")

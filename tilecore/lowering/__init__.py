@@ -13,6 +13,7 @@ from .context import Context, Thrift
 from .memory import SharedMemoryExceeded
 from .passes import PASSES
 from .refusals import warn_of_unwritten_tiles
+from .switches import WatchedOptions
 
 __all__ = ["lower"]
 
@@ -20,15 +21,17 @@ __all__ = ["lower"]
 def lower(
     program: ir.Program, target: Target, options: Options, hooks: Any, *, assume_ordinary: bool = True
 ) -> Lowered:
-    contexts, histories = [], []
+    contexts, histories, watched = [], [], WatchedOptions(**vars(options))
     for kernel in program.kernels:
         if assume_ordinary:  # the second lowering of a program has nothing new to say
             warn_of_unwritten_tiles(kernel)
         if target.prefers_one_thread and kernel.threads <= target.max_threads and not _sees_its_threads(kernel):
             kernel = replace(kernel, threads=min(kernel.threads, 1))
-        context, history = _lower_kernel(Context(program, kernel, target, options, hooks, assume_ordinary))
+        context, history = _lower_kernel(Context(program, kernel, target, watched, hooks, assume_ordinary))
         contexts.append(context)
         histories.append(history)
+    if assume_ordinary:
+        watched.warn_of_misspellings()
     workspaces = (*program.workspaces, *(each for context in contexts for each in context.workspaces))
     steps = [replace(program, kernels=tuple(h[name] for h in histories), workspaces=workspaces) for name in PASSES]
     bodies = [stmt for kernel in steps[-1].kernels for stmt in kernel.body]
@@ -41,7 +44,7 @@ def lower(
         requires=tuple(each for context in contexts for each in context.requires),
         touched=frozenset(buffer.root for buffer in ir.buffers_in(bodies) if buffer.scope == "global"),
         written=frozenset(root for root in ir.roots_written(bodies) if root.scope == "global"),
-        notes=tuple(note for context in contexts for note in context.notes),
+        notes=(*(note for context in contexts for note in context.notes), *watched.notes()),
         history=tuple(zip(PASSES, steps, strict=True)),
         layouts={fragment: layout for context in contexts for fragment, layout in context.layouts.items()},
     )
@@ -72,7 +75,7 @@ def _ever_thriftier(context: Context) -> Iterator[Context]:
 
     def attempt(why: str, thrift: Thrift, *disabled: str, source: ir.Kernel = context.source) -> Context:
         options = replace(context.options, disabled=context.options.disabled | set(disabled))
-        fresh = Context(context.program, source, context.target, options, context.hooks, context.ordinary, thrift)
+        fresh = Context(context.program, source, context.target, options, context._hooks, context.ordinary, thrift)
         fresh.note("memory", f"to fit shared memory, {why}", source.location)
         return fresh
 

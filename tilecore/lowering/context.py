@@ -35,7 +35,7 @@ class Context:
     source: ir.Kernel  # as it was traced
     target: Target
     options: Options
-    hooks: Any
+    _hooks: Any
     ordinary: bool  # whether we may take an ordinary call for granted; see `Lowered`
     thrift: Thrift = Thrift.NONE
 
@@ -88,10 +88,6 @@ class Context:
     def among_first(self, count: int) -> list[ir.Expr]:
         """The conditions for `when` that pick the first so many of the user's threads."""
         return [self.thread < count] if count < self.threads else []
-
-    def supplied(self, hook: str) -> list[Any]:
-        """All that the plugins return from a hook for this target."""
-        return [each for group in getattr(self.hooks, hook)(target=self.target) for each in group]
 
     def facts(self, kernel: ir.Kernel | None = None) -> ir.Facts:
         """What holds throughout a kernel, by default the traced one."""
@@ -173,3 +169,8 @@ class Context:
     def shared_layout(self, buffer: ir.Buffer) -> SharedLayout:
         """That of a tile, or of the root of a view. One that was never given any is row-major."""
         return self.shared_layouts.get(buffer.root) or SharedLayout.plain(buffer.root)
+
+
+def from_plugins(context: Context, hook: str) -> list[Any]:
+    """All that they return from a hook for this target."""
+    return [each for group in getattr(context._hooks, hook)(target=context.target) for each in group]

@@ -9,7 +9,7 @@ from ..strategy import Decline
 from .addresses import compute_addresses
 from .banks import note_bank_conflicts
 from .barriers import place_barriers
-from .context import Context
+from .context import Context, from_plugins
 from .conversions import infer_layouts
 from .divergence import seal_divergent_code
 from .eviction import choose_evictions
@@ -29,7 +29,7 @@ Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
 def _schedules(stage: str) -> Pass:
     def apply_schedules(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        for schedule in sorted(context.supplied("tilecore_schedules"), key=lambda each: (each.rank, each.name)):
+        for schedule in sorted(from_plugins(context, "tilecore_schedules"), key=lambda each: (each.rank, each.name)):
             if (
                 schedule.stage == stage
                 and context.options.allows(schedule.name)
@@ -47,7 +47,7 @@ def _schedules(stage: str) -> Pass:
 
 def _storage(step: str) -> Pass:
     def apply_storage_spaces(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        for space in sorted(context.supplied("tilecore_storage_spaces"), key=lambda each: each.scope):
+        for space in sorted(from_plugins(context, "tilecore_storage_spaces"), key=lambda each: each.scope):
             kernel = getattr(space, step)(kernel, context)
         return kernel
 

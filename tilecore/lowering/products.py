@@ -10,7 +10,7 @@ from .. import ir
 from ..layout.sites import position_vars
 from ..strategy import Operand, ProductOffer, ProductStrategy, reasons_in
 from .build import rewrite_knowing, tile_copy
-from .context import Context
+from .context import Context, from_plugins
 from .fma import FmaProduct
 from .normalize import new_fragment
 
@@ -19,7 +19,7 @@ def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     strategies: list[ProductStrategy] = [FmaProduct()]
     if context.options.allows("tensor_cores"):
         strategies += [
-            each for each in context.supplied("tilecore_product_strategies") if context.options.allows(each.name)
+            each for each in from_plugins(context, "tilecore_product_strategies") if context.options.allows(each.name)
         ]
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:

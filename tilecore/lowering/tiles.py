@@ -10,13 +10,13 @@ from .. import ir
 from ..layout.sites import SerialLoops, is_plain, loop_of, units
 from ..strategy import CopyOffer, CopyStrategy, reasons_in
 from .build import rewrite_knowing
-from .context import Context
+from .context import Context, from_plugins
 from .loops import lower_loop, lower_plain, unroll_register_loops
 from .reduce import lower_reduction
 
 
 def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    supplied = context.supplied("tilecore_copy_strategies")
+    supplied = from_plugins(context, "tilecore_copy_strategies")
     allows = context.options.allows
     strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
     loops_around = dict(units(kernel.body, {}))
