@@ -15,7 +15,7 @@ import programs
 import torch
 import torch.nn.functional as F
 import triton_kernels
-from timing import check, interleaved_ms
+from timing import back_to_back_ms, check, interleaved_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilecore
@@ -132,6 +132,7 @@ ROWS = {
     "gemm bf16 3000x5000x4104": partial(gemm, 3000, 5000, 4104),
     "gemm bf16 3072^3": partial(gemm, 3072, 3072, 3072),
     "gemm bf16 5120x5120x4096": partial(gemm, 5120, 5120, 4096),
+    "gemm bf16 1536^3": partial(gemm, 1536, 1536, 1536),
     "gemm fp8 8192^3": partial(gemm, 8192, 8192, 8192, "float8_e4m3fn"),
     "attention d128": partial(attention, 4, 16, 4096, 128, False),
     "attention d128 causal": partial(attention, 4, 16, 4096, 128, True),
@@ -155,13 +156,16 @@ def measure(name, row):
         call().fill_(float("nan"))  # the next result gets the same memory
         check(call(), expected)
     peer_ms, *times = interleaved_ms(row.peer, *ours, *triton)
-    ratios = [f"{peer_ms / min(part):.2f}" if part else "" for part in (times[: len(ours)], times[len(ours) :])]
-    print(f"| {name} | {row.peer_name}, {peer_ms * 1e3:.0f} us | {' | '.join(ratios)} |", flush=True)
+    best_ms = min(times[: len(ours)])
+    peer_train_ms, our_train_ms = back_to_back_ms(row.peer, ours[times.index(best_ms)])
+    ratios = f"{peer_ms / best_ms:.2f} | {peer_train_ms / our_train_ms:.2f}"
+    their_ratio = f"{peer_ms / min(times[len(ours) :]):.2f}" if triton else ""
+    print(f"| {name} | {row.peer_name}, {peer_ms * 1e3:.0f} us | {ratios} | {their_ratio} |", flush=True)
 
 
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton_kernels.triton.__version__}")
-    print("| Row | Peer | tilecore | Triton |\n|---|---|---|---|")
+    print("| Row | Peer | tilecore | Back to back | Triton |\n|---|---|---|---|---|")
     for name, row in ROWS.items():
         if any(word in name for word in sys.argv[1:] or [""]):
             measure(name, row())

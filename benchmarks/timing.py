@@ -24,6 +24,23 @@ def interleaved_ms(*calls, rounds=7, launches=10):
     return [statistics.median(start.elapsed_time(end) for start, end in kept) for kept in samples]
 
 
+def back_to_back_ms(*calls, rounds=7, launches=20):
+    """The median time of a call in a train of like calls, each of which finds the caches as the last left them."""
+    samples = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, kept in zip(calls, samples, strict=True):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(2_000_000)  # about 1 ms, in which the host gets ahead with its launches
+            call()
+            start.record()
+            for _ in range(launches):
+                call()
+            end.record()
+            kept.append((start, end))
+        torch.cuda.synchronize()
+    return [statistics.median(start.elapsed_time(end) for start, end in kept) / launches for kept in samples]
+
+
 def check(got, expected):
     """Each 64x64 block is judged on its own: one stale tile would vanish in the norm of the whole."""
 
