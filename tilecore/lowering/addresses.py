@@ -86,11 +86,7 @@ class _Addresser:
             divisor = ir.value_of(children[1])
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):
-                dtype = ir.dtype_of(expr)
-                # By a run-time divisor, signs would take a good part of the division's instructions.
-                kind = f"u{dtype}" if divisor is None and dtype in ("int32", "int64") else dtype
-                operands = (ir.cast(self.expr(child), kind) for child in children)
-                return ir.cast(ir.make(op.removeprefix("floor"), *operands), dtype)
+                return ir.make(op.removeprefix("floor"), *map(self.expr, children))
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr
 
     def _ref(self, argument: Any) -> Any:
