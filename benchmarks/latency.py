@@ -3,6 +3,7 @@
 It needs no GPU, but then skips the launch and the first call.
 """
 
+import gc
 import os
 import statistics
 import subprocess
@@ -52,6 +53,7 @@ def trace_compile_and_call(name):
     compile_, kernels = tilecore.compile, []
     if HAS_GPU:
         torch.zeros(1, device="cuda")
+    gc.collect()  # the imports leave a full collection due, which would fall on whatever comes next
     plugins = seconds(get_target_compute_version)  # the first need of a target imports them
     total = seconds(lambda: kernels.append(compile_(PROGRAMS[name](), pass_configs={"tl.enable_fast_math": True})))
     if HAS_GPU:
