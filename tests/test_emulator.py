@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import re
 import subprocess
 import sys
@@ -354,5 +353,4 @@ def test_the_portable_context_switch():
         from test_emulator import *
         print(Built([put(S, tid, tid), barrier(), put(out, tid, get(S, 63 - tid))], threads=64).run()[out][:2])
     """
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "[63 62]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent, text=True) == "[63 62]\n"
