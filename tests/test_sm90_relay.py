@@ -3,13 +3,10 @@
 import random
 
 import pytest
-import torch
 
 import tilecore
 from tilecore_conformance.kernels import check_layer, layer
 from tilecore_cuda_sm90 import relay
-
-DEVICE = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -37,5 +34,5 @@ def test_a_relay_gives_the_right_values(seed):
     sizes, options, blocks = random_layer(seed)
     config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["clusters"] * (blocks % 2)}
     kernel = tilecore.compile(layer(*sizes, **options), target="sm_90", pass_configs=config)
-    check_layer(kernel, DEVICE, *sizes, **options)
+    check_layer(kernel, kernel.device, *sizes, **options)
     assert "blocks relay" in kernel.explain() and "one at a time" not in kernel.explain()

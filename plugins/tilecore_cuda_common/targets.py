@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tilecore.target import Target
 
 Version = tuple[int, int]
@@ -58,5 +56,7 @@ def cuda_target(name: str) -> Target:
     version = divmod(int(name.removeprefix("sm_")), 10)
     aliases = (architecture(version),) if architecture(version) != name else ()
     added = frozenset(("float32", "float16", "bfloat16") if version >= (9, 0) else ())
-    target = Target(name, "cuda", version, features_of(version), _SHARED_BYTES[name], aliases)
-    return replace(target, vector_atomics=added, cache_bytes=_CACHE_BYTES.get(name, 0))
+    features, cache = features_of(version), _CACHE_BYTES.get(name, 0)
+    return Target(
+        name, "cuda", version, features, _SHARED_BYTES[name], aliases, vector_atomics=added, cache_bytes=cache
+    )

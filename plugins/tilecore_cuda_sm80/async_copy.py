@@ -68,7 +68,7 @@ class AsyncCopy:
             return None
         if not context.options.automatic_barriers:
             return Decline("the program places its own barriers")
-        if copy.hints.get("eviction_policy") == "evict_first":  # with one, it is an illegal instruction on an H100
+        if copy.hints.get("eviction_policy") == "evict_first":  # a hinted cp.async faults on an H100
             return Decline("it takes no hint for the cache")
         if isinstance(issue := _issue(copy, context), Decline):
             return issue

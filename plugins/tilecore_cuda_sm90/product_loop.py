@@ -55,7 +55,6 @@ class ProductLoop:
             return Decline("a tile that is loaded once is in use throughout the loop")
         return None
 
-    def ending_if(self, condition: ir.Expr, body: ir.Body) -> ir.Body:
-        """A role's body, with what follows the loop under a condition."""
-        parts = self.around(self.loop, body)
-        return *parts.before, parts.loop, *(when([condition], parts.after) if parts.after else ())
+    def ending_if(self, condition: ir.Expr) -> ir.Body:
+        """The whole body, with what follows the loop under a condition."""
+        return *self.before, self.loop, *(when([condition], self.after) if self.after else ())

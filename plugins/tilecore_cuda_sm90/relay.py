@@ -97,10 +97,11 @@ class Relay:
         count, index = ir.make("max", select(begins, through % passes, passes) - first, 1), ir.var("n")
         numbered = name_coordinates([self.loop.var], [first + index], [passes])
         loop = replace(parts.loop, var=index, extent=count, body=(*numbered, *parts.loop.body))
+        tile: ir.Body
         if holds_sums:
             tile = *parts.before, *when([first > 0], [self._take()]), loop, ir.If(begins, (self._give(),), parts.after)
         else:
-            tile = *parts.before, loop, *(when([ir.make("not", begins)], parts.after) if parts.after else ())
+            tile = replace(parts, loop=loop).ending_if(ir.make("not", begins))
         return *counting, *once, ir.For(turn, turns, (*bindings, *walk.bind(unit, turn), *tile), "rolled")
 
     def _moves(self, receiver: ir.Expr, inwards: bool) -> ir.Body:

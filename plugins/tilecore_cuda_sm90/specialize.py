@@ -144,7 +144,9 @@ def _specialized(kernel: ir.Kernel, transfers: dict[Stream, Transfer], context: 
     if stagger:
         consumer = stagger.within(consumer)
     if walk and product and walk.has_stand_ins:
-        producer, consumer = (product.ending_if(walk.is_real, body) for body in (producer, consumer))
+        producer, consumer = (
+            ProductLoop.around(product.loop, body).ending_if(walk.is_real) for body in (producer, consumer)
+        )
     if relay:
         producer, consumer = relay.around(producer, holds_sums=False), relay.around(consumer, holds_sums=True)
     elif walk:

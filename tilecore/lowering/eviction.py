@@ -38,15 +38,16 @@ def _reads(body: ir.Body, times: float, threads: int) -> Iterator[tuple[ir.Buffe
                 yield from _reads(inner, times * passes, threads)
 
 
-def _read_once(kernel: ir.Kernel, context: Context) -> set[ir.Buffer]:
+def _read_once(kernel: ir.Kernel, written: set[ir.Buffer], context: Context) -> set[ir.Buffer]:
     """Inputs too large to stay in the cache, and read about once, that would push out results which do fit.
 
     Results that stay are not written to memory among the reads, and the next kernel finds them. Where they are as
     large as the inputs, the hint costs about 1% instead.
     """
     cache = context.target.cache_bytes
-    results = sum(_bytes(root) for root in ir.roots_written(kernel.body) if root.scope == "global")
-    if not context.options.allows("read_once") or not cache or results > cache / 2:
+    if not context.options.allows("read_once") or not cache:
+        return set()
+    if sum(_bytes(root) for root in written if root.scope == "global") > cache / 2:
         return set()
     totals: dict[ir.Buffer, float] = defaultdict(float)
     for tensor, size in _reads(kernel.body, _count(*kernel.grid), kernel.threads):
@@ -59,8 +60,10 @@ def choose_evictions(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     copies = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global"]
     asked = {copy.src.buffer.root: policy for copy in copies if (policy := copy.hints.get("eviction_policy"))}
     written = ir.roots_written(kernel.body)
-    found = _read_once(kernel, context) - asked.keys() - written
+    found = _read_once(kernel, written, context) - asked.keys() - written
     chosen = found | {tensor for tensor, policy in asked.items() if policy == "evict_first"} - written
+    if not chosen:
+        return kernel
     first = tuple(tensor for tensor in dict.fromkeys(b.root for b in ir.buffers_in(kernel.body)) if tensor in chosen)
     for tensor in first:
         context.note("memory", f"{tensor.name} leaves the cache first, once it is read", kernel.location)
@@ -70,4 +73,4 @@ def choose_evictions(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return (replace(stmt, hints={**stmt.hints, "eviction_policy": "evict_first"}),)
         return None
 
-    return replace(kernel, body=ir.rewrite(kernel.body, hint), evicted_first=first) if first else kernel
+    return replace(kernel, body=ir.rewrite(kernel.body, hint), evicted_first=first)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tilecore_cuda_common import DeviceFunction
-from tilecore_cuda_common.helpers import SHARED_ADDRESS, TENSOR_MAP
+from tilecore_cuda_common.helpers import SHARED_ADDRESS, TENSOR_MAP, emulator_type
 
 _define = DeviceFunction.define
 
 # What `createpolicy.fractional.L2::evict_*` gives for the fraction 1.
 _POLICIES = {"evict_normal": 0x10 << 56, "evict_first": 0x12F << 52, "evict_last": 0x14F << 52}
 
-ADDED_TYPES = {"float32": "kFloat32", "float16": "kFloat16", "bfloat16": "kBFloat16", "int32": "kInt32"}
+ADDED_TYPES = ("float32", "float16", "bfloat16", "int32")
 
 _MODEL = DeviceFunction(
     "tma_model",
@@ -150,7 +150,7 @@ def tma_add(rank: int, dtype: str) -> DeviceFunction:
     """(tile, map, coordinates...) a store that adds each element atomically. The map's element must be `dtype`"""
     ptx = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group BOX, [%0]"
     head = f"tma_add_{dtype}_{rank}d(Address tile, const TensorMap& map"
-    return _copy(head, rank, ptx, [], f"store(tile, map, emu::{ADDED_TYPES[dtype]}")
+    return _copy(head, rank, ptx, [], f"store(tile, map, {emulator_type(dtype)}")
 
 
 def tma_store_commit() -> DeviceFunction:
