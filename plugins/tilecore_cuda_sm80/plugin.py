@@ -10,9 +10,10 @@ from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
-from .async_copy import AsyncCopy, AsyncPipeline
+from .async_copy import AsyncCopy
 from .instructions import BY_NAME
 from .mma import MMA
+from .pipeline import AsyncPipeline
 
 API_VERSION = 1
 REQUIRES = ("cuda_sm70",)  # whose pipelining sm_75 uses

@@ -11,6 +11,7 @@ from .banks import note_bank_conflicts
 from .barriers import place_barriers
 from .context import Context, from_plugins
 from .conversions import infer_layouts
+from .deferral import defer_products
 from .divergence import seal_divergent_code
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
@@ -71,6 +72,7 @@ PASSES: dict[str, Pass] = {
     "schedule_tiles": _schedules("tiles"),
     "order_tiles": order_tiles,
     "lower_tile_operations": lower_tile_operations,
+    "defer_products": defer_products,
     "place_waits": place_waits,
     "schedule_blocks": _schedules("blocks"),
     "allocate_storage": _storage("allocate"),

@@ -25,11 +25,11 @@ class _Flight:
         return [access for access in ir.accesses([self.issue]) if access.indices is None]
 
 
-def _blocks_in(body: Iterable[ir.Stmt]) -> list[ir.Block]:
+def blocks_in(body: Iterable[ir.Stmt]) -> list[ir.Block]:
     return [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Block)]
 
 
-def _interfere(first: Iterable[ir.Access], second: Iterable[ir.Access]) -> bool:
+def interfere(first: Iterable[ir.Access], second: Iterable[ir.Access]) -> bool:
     modes: dict[ir.Buffer, bool] = {}
     for access in first:
         if access.mode:
@@ -42,14 +42,14 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
         return True
     lasting, touched = flight.lasting, list(ir.accesses([stmt]))
     used = {access.buffer.root for access in lasting}
-    if any(used.intersection(block.releases) for block in _blocks_in([stmt])):
+    if any(used.intersection(block.releases) for block in blocks_in([stmt])):
         return True
     if flight.releases:
         # Another role is waiting for these tiles. They are held for one more issue at most, and not into a loop;
         # and a tile with a single version cannot be acquired again before it is released.
-        held = {tile for block in _blocks_in(flight.releases) for tile in block.releases if tile.shape[0] == 1}
+        held = {tile for block in blocks_in(flight.releases) for tile in block.releases if tile.shape[0] == 1}
         is_open = not isinstance(stmt, ir.Block) and bool(ir.bodies_of(stmt))
-        if flight.younger or is_open or _interfere(ir.accesses(flight.releases), touched):
+        if flight.younger or is_open or interfere(ir.accesses(flight.releases), touched):
             return True
         if isinstance(stmt, ir.Block) and held.intersection(stmt.acquires):
             return True
@@ -58,7 +58,7 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
         lasting = [access for access in lasting if access.buffer not in ours & theirs]
     else:  # nothing else may even read the registers that it was lent
         lasting = [replace(access, mode="rw") if access.buffer.scope == "local" else access for access in lasting]
-    return _interfere(lasting, touched)
+    return interfere(lasting, touched)
 
 
 def _land(flights: list[_Flight], due: Sequence[_Flight], out: list[ir.Stmt]) -> None:
@@ -118,7 +118,7 @@ def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
 
 def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     """Let what is in flight at the end of a pass stay so into the next, and after the last into what follows."""
-    if not any(block.token for block in _blocks_in(loop.body)):
+    if not any(block.token for block in blocks_in(loop.body)):
         return loop
 
     def releasing_if(condition: ir.Expr, flights: list[_Flight]) -> list[_Flight]:
@@ -146,50 +146,9 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     return replace(loop, body=tuple(body), kind="rolled" if loop.stages else loop.kind)
 
 
-def _defer_last_operation(loop: ir.For, context: Context) -> ir.Body | None:
-    """Issue a pass's last operation in the next pass, right after that one's first, so both run under the rest.
-
-    In attention, `Q K; softmax; P V` becomes `Q K of this pass; P V of the last; softmax`.
-    """
-    body = loop.body
-    issues = [n for n, stmt in enumerate(body) if isinstance(stmt, ir.Block) and stmt.token and stmt.token.chains]
-    if len(issues) < 2 or any(isinstance(stmt, ir.Jump | ir.Barrier) for stmt in ir.walk(body)):
-        return None
-    start = issues[-1]
-    while isinstance(before := body[start - 1], ir.Block) and before.acquires:
-        start -= 1
-    head, middle, tail = body[: issues[0] + 1], body[issues[0] + 1 : start], body[start:]
-    only_releases = all(isinstance(stmt, ir.Block) and stmt.releases for stmt in body[issues[-1] + 1 :])
-    defined = {variable for stmt in (*head, *middle) for variable in ir.defined_by(stmt)}
-    is_work = [not (isinstance(stmt, ir.Block) and (stmt.token or stmt.releases or stmt.acquires)) for stmt in middle]
-    acquired = {tile for block in _blocks_in(head) for tile in block.acquires}
-    if (
-        not only_releases
-        or any(acquired.intersection(block.releases) for block in _blocks_in(tail))  # it would wait for itself
-        or not any(is_work)
-        or _interfere(ir.accesses(head), ir.accesses(tail))
-        or defined & ir.vars_used(tail)
-    ):
-        return None
-    in_flight = {a.buffer for a in ir.accesses([head[-1], *tail]) if a.buffer.scope == "local"}
-    if sum(buffer.size * buffer.dtype.bits for buffer in in_flight) // 32 > context.spare_registers:
-        context.note("schedule", "the two products do not overlap: both would not fit the registers", loop.location)
-        return None
-    context.note("schedule", "each pass's last product is issued after the next pass's first", loop.location)
-
-    def at(statements: ir.Body, index: ir.Expr | int) -> ir.Body:
-        return ir.substitute_in(statements, {loop.var: index})
-
-    steady = replace(loop, extent=loop.extent - 1, body=(*at(head, loop.var + 1), *tail, *at(middle, loop.var + 1)))
-    return when([loop.extent > 0], [*at((*head, *middle), 0), steady, *at(tail, loop.extent - 1)])
-
-
 def place_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     overlaps = context.options.allows("overlap")
 
-    def defer(stmt: ir.Stmt) -> ir.Body | None:
-        return _defer_last_operation(stmt, context) if isinstance(stmt, ir.For) and stmt.stages else None
-
-    if not any(block.token for block in _blocks_in(kernel.body)):
+    if not any(block.token for block in blocks_in(kernel.body)):
         return kernel
-    return replace(kernel, body=tuple(_closed(ir.rewrite(kernel.body, defer) if overlaps else kernel.body, overlaps)))
+    return replace(kernel, body=tuple(_closed(kernel.body, overlaps)))
