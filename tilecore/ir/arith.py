@@ -27,6 +27,7 @@ from .expr import (
     var,
     with_operands,
 )
+from .teams import Team
 
 
 def _truncated_division(left: Any, right: Any) -> Any:
@@ -77,6 +78,7 @@ class Facts:
 
     def __init__(self, thread: Var | None = None) -> None:
         self.thread = thread  # the kernel's thread index, whose range a Role narrows
+        self.team: Team | None = None  # that of the innermost Role
         self._analyzer = sym.Analyzer()
         self._lasting = ExitStack()
         weakref.finalize(self, self._lasting.close)  # TVM aborts if the collector ends its scopes out of order

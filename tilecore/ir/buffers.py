@@ -111,6 +111,7 @@ class Ref:
     buffer: Buffer
     indices: tuple[Expr, ...]
     mode: Mode
+    span: int = 0  # if not 0, it reaches only so many elements, which lie in one aligned run of 16 bytes
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,6 +52,8 @@ def _declared(stmt: Stmt) -> Iterator[Access]:
         yield Access(stmt.buffer, "r" if stmt.op == "load" else "rw", stmt.indices, atomic=True)
     elif isinstance(stmt, Copy):
         yield from (of(stmt.src, "r"), of(stmt.dst, "w"))
+        if stmt.barrier:
+            yield Access(stmt.barrier.buffer, "")
     elif isinstance(stmt, Reduce):
         yield from (of(stmt.src, "r"), of(stmt.dst, "w" if stmt.clear else "rw"))
     elif isinstance(stmt, Gemm):
@@ -61,7 +63,9 @@ def _declared(stmt: Stmt) -> Iterator[Access]:
         hidden = [operand for operand in operands_of(stmt) if isinstance(operand, HiddenParameter)]
         yield from (Access(parameter.tensor, parameter.mode) for parameter in hidden)
         refs = [operand for operand in operands_of(stmt) if isinstance(operand, Ref)]
-        yield from (Access(ref.buffer, ref.mode) for ref in sorted(refs, key=lambda ref: "w" in ref.mode))
+        for ref in sorted(refs, key=lambda ref: "w" in ref.mode):
+            run = Region(ref.buffer, ref.indices, (len(ref.indices) - 1,), (ref.span,)) if ref.span else None
+            yield Access(ref.buffer, ref.mode, region=run)
 
 
 def accesses(body: Iterable[Stmt]) -> Iterator[Access]:

@@ -8,7 +8,26 @@ from typing import Any
 
 from .buffers import Buffer, HiddenParameter, IndexMap, Ref, Region, ThreadMap
 from .expr import Expr, buffer_of, dtype_of, function_of, is_expr, name_of, op_of, operands, value_of
-from .stmt import Assume, Body, Call, Declare, For, If, Jump, Kernel, Let, Parallel, Program, Stmt, Store, Token, While
+from .stmt import (
+    Assume,
+    BarrierIds,
+    Body,
+    Call,
+    Declare,
+    For,
+    If,
+    Jump,
+    Kernel,
+    Let,
+    Parallel,
+    Program,
+    Role,
+    Stmt,
+    Store,
+    Token,
+    WaitCode,
+    While,
+)
 from .walk import bodies_of
 
 # By Python's precedence. "div" and "mod" on integers are C's.
@@ -37,6 +56,7 @@ class _Printer:
         self.names: dict[Hashable, str] = {}
         self.uses: dict[str, int] = {}
         self.buffers: list[Buffer] = []  # in the order of first mention
+        self.tokens: list[Token] = []
 
     def name(self, thing: Hashable, wanted: str) -> str:
         if thing not in self.names:
@@ -45,6 +65,8 @@ class _Printer:
             self.names[thing] = wanted if count == 1 else f"{wanted}.{count}"
             if isinstance(thing, Buffer):
                 self.buffers.append(thing)
+            elif isinstance(thing, Token):
+                self.tokens.append(thing)
         return self.names[thing]
 
     def expr(self, expr: Expr | int, context: int = 0) -> str:
@@ -92,7 +114,9 @@ class _Printer:
             )
             return f"{self.any(thing.buffer)}[{', '.join(spans)}]"
         if isinstance(thing, Ref):
-            return f"&{thing.mode} {self.element(thing.buffer, thing.indices)}"
+            return f"&{thing.mode} {self.element(thing.buffer, thing.indices)}" + f" :+ {thing.span}" * bool(thing.span)
+        if isinstance(thing, BarrierIds):
+            return f"{self.name(thing, thing.name)}[{thing.count}]"
         if isinstance(thing, IndexMap):
             return f"({self.list(thing.indices)}) -> [{self.list(thing.position)}]"
         if isinstance(thing, ThreadMap):
@@ -108,7 +132,7 @@ class _Printer:
             return "{" + ", ".join(sorted(map(self.any, thing))) + "}"
         if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
             return f"{type(thing).__name__}({self.fields(thing)})"
-        return repr(thing)
+        return getattr(thing, "__qualname__", None) or repr(thing)  # a function's repr has its address
 
     def fields(self, node: Any, *shown: str) -> str:
         """The fields that differ from their defaults, but for bodies and those already shown."""
@@ -154,6 +178,8 @@ class _Printer:
             return loop + self.extras(stmt, "vars", "extents")
         if isinstance(stmt, Jump):
             return stmt.kind
+        if isinstance(stmt, Role):
+            return f"role {stmt.name!r} of {stmt.team}"
         if isinstance(stmt, Call):
             call = f"{stmt.name}{f'[{self.list(stmt.constants)}]' if stmt.constants else ''}({self.list(stmt.args)})"
             return call if stmt.result is None else f"{self.typed(stmt.result)} = {call}"
@@ -174,13 +200,20 @@ class _Printer:
                 yield f"{indent}else:"
                 yield from self.body(other, indent + "    ")
 
+    def token(self, token: Token, indent: str) -> Iterator[str]:
+        yield f"{indent}token {self.any(token)}{self.extras(token, 'name', 'queue', 'wait', 'settle')}:"
+        wait = token.wait.body if isinstance(token.wait, WaitCode) else token.wait(0)
+        yield from self.body((*wait, *token.settle), indent + "    ")
+
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         known = len(self.buffers)
         blocks = f"{self.list(kernel.block_vars)} in grid({self.list(kernel.grid)})"
         head = f"    kernel {kernel.name!r} for {blocks}, {self.expr(kernel.thread_var)} in threads({kernel.threads})"
         head += self.extras(kernel, "name", "grid", "block_vars", "threads", "thread_var", "parameters")
         lines = [f"        parameter {self.parameter(parameter)}" for parameter in kernel.parameters]
-        lines += self.body(kernel.body, " " * 8)
+        body = list(self.body(kernel.body, " " * 8))
+        lines += [line for token in self.tokens for line in self.token(token, " " * 8)] + body
+        self.tokens.clear()
         yield f"{head}:{self.where(kernel)}"
         while known < len(self.buffers):  # a view's declaration can mention one more
             yield f"        buffer {self.declaration(self.buffers[known])}"

@@ -2,7 +2,7 @@
 
 The tracer makes *tile IR*. Lowering turns it into *thread IR*, which a back end prints. Thread IR has
 
-- no Parallel, Copy, Gemm, Reduce, Assume or Wait, and no fragment;
+- no Parallel, Copy, Gemm, Reduce, Assume, Wait, Arrive, Await, Budget, Fork or Native, and no fragment;
 - one index in each access (none for a variable): the offset, in elements of the buffer's own dtype, from the
   start of its root. Strides and layouts are applied, and every bounds check is explicit;
 - every barrier that it needs.
@@ -19,7 +19,8 @@ from typing import Any, Literal, TypeAlias
 
 from ..errors import Location
 from .buffers import Buffer, HiddenParameter, IndexMap, Ref, Region, ThreadMap
-from .expr import Expr, Var
+from .expr import Expr, Var, var
+from .teams import Team
 
 ReduceOp = Literal["sum", "max", "min", "abssum", "absmax", "bitand", "bitor", "bitxor"]
 Argument: TypeAlias = "Expr | Ref | HiddenParameter"
@@ -103,14 +104,51 @@ class Call(Stmt):
 
 
 @dataclass(frozen=True, eq=False)
-class Barrier(Stmt):
-    """Waits for `threads` threads at hardware barrier `number`, and orders their memory accesses.
+class BarrierIds:
+    """So many named barriers. Like a buffer, it exists because a statement names it, and lowering finds it a place."""
 
-    In tile IR, None stands for all the user's threads; in thread IR, for the whole block.
+    name: str
+    count: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Stmt):
+    """Waits for `threads` threads at the named barrier `number`, and orders their memory accesses.
+
+    In tile IR, None stands for the team, and `number` counts within `ids` or else is a name that the program chose.
+    In thread IR, None stands for the whole block, and `number` is the hardware's.
+    Only a target with the feature "named_barriers" sees a run-time number, or a barrier that does not wait.
     """
 
-    number: int = 0
+    number: int | Expr = 0
     threads: int | None = None
+    ids: BarrierIds | None = None
+    waits: bool = True  # else the threads are counted, and go on
+
+
+@dataclass(frozen=True, eq=False)
+class Arrive(Stmt):
+    """Each thread that runs it counts once at one of `Kernel.barriers`, and publishes what it has done so far."""
+
+    barrier: Ref
+    bytes: Expr | None = None  # that the phase is to wait for as well
+    block: Expr | None = None  # the rank in the cluster of the block whose barrier is meant, if not this one's
+    instruction: str = ""  # a plugin's own way to arrive, such as once the thread's copies have landed
+
+
+@dataclass(frozen=True, eq=False)
+class Await(Stmt):
+    """Waits while the number of phases that one of `Kernel.barriers` has completed, modulo 2, is `parity`."""
+
+    barrier: Ref
+    parity: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Budget(Stmt):
+    """From here on each thread of the team may use so many registers. It cannot change a result."""
+
+    registers: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +193,24 @@ class Jump(Stmt):
     kind: Literal["break", "continue", "return"]
 
 
-# Tile operations, shared out among the threads
+@dataclass(frozen=True, eq=False)
+class Native(Stmt):
+    """An operation of one architecture. A target with the feature runs `then`, and any other `otherwise`.
+
+    Lowering chooses first of all. If the operation has no plain meaning, other targets refuse it.
+    """
+
+    name: str  # as the program spells it
+    feature: str
+    then: Body
+    otherwise: Body = ()
+    has_plain_meaning: bool = True
+
+
+# Tile operations, shared out among the threads of a team
+#
+# With a `strategy`, a Copy or a Gemm is only started, by the strategy of that name, and the program waits for it: for
+# the `barrier`, or for the queue of the `token`. Where that strategy declines, it is complete at once.
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +223,7 @@ class Parallel(Stmt):
     thread_map: ThreadMap | None = None  # the user's `loop_layout`
     label: str = ""  # what the user wrote, such as "fill acc", where that was no loop
     layout: Any = None  # which thread runs which iteration, once that is inferred
+    hints: Mapping[str, Any] = field(default_factory=dict)  # T.Parallel's annotations
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +233,9 @@ class Copy(Stmt):
     src: Region
     dst: Region
     hints: Mapping[str, Any] = field(default_factory=dict)  # T.copy's keywords, where the user gave them
+    strategy: str = ""
+    token: Token | None = None
+    barrier: Ref | None = None
 
     @property
     def label(self) -> str:
@@ -198,6 +257,8 @@ class Gemm(Stmt):
     # Shared (M, K / block) and (N, K / block) factors for runs of A and B along K. A uint8 x stands for 2 ** (x - 127).
     scales: tuple[Region, Region] | tuple[()] = ()
     offer: Any = None  # the strategy's offer that was taken, once one is chosen
+    strategy: str = ""
+    token: Token | None = None
 
     @property
     def label(self) -> str:
@@ -223,7 +284,21 @@ class Reduce(Stmt):
     propagates_nan: bool = False
 
 
-# Structure that lowering adds
+# Schedules, whether the program or lowering made them
+
+PENDING = var("pending")
+
+
+@dataclass(frozen=True, eq=False)
+class WaitCode:
+    """A token's wait as data. In the body, PENDING stands for the count, in expressions or as a Call's constant."""
+
+    body: Body
+
+    def __call__(self, pending: int) -> Body:
+        from .walk import with_pending
+
+        return with_pending(self.body, pending)
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,9 +306,12 @@ class Token:
     """Stands for an asynchronous operation, from its issue to its Wait."""
 
     name: str
-    wait: Callable[[int], Body]  # code that waits for all operations of the queue but the newest so many
+    wait: Callable[[int], Body]  # best a WaitCode: it waits for all operations of the queue but the newest so many
     queue: str  # operations of one queue complete in the order of their issue
     chains: bool = False  # they may update the same sums one after another, with no wait in between
+    issuers: int | None = None  # how many of the team's threads issue it; only equal ones can be counted together
+    by_hand: bool = False  # the program has its own Waits for the queue, and lowering adds none for this token
+    settle: Body = ()  # of such a token: what follows each of those Waits
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,11 +342,28 @@ class Wait(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Role(Stmt):
-    """Only the threads first to first + count - 1 run the body. Roles that follow each other share no thread."""
+    """Only the threads first to first + count - 1 run the body, as a team. Roles that follow each other are a Fork."""
 
     name: str
     first: int
     count: int
+    body: Body
+    scattered: Team | None = None  # where only some of those threads are members
+
+    @classmethod
+    def of(cls, name: str, team: Team, body: Body, location: Location | None = None) -> Role:
+        scattered = team if len(team.runs) > 1 else None
+        return cls(name, team.first, team.end - team.first, body, scattered, location=location)
+
+    @property
+    def team(self) -> Team:
+        return self.scattered or Team.span(self.first, self.count)
+
+
+@dataclass(frozen=True, eq=False)
+class Fork(Stmt):
+    """Roles that share no thread, and run side by side. Nothing orders them but the barriers that they hold."""
+
     body: Body
 
 
@@ -288,6 +383,9 @@ class Kernel:
     panel: tuple[int, Literal["row", "column"]] | None = None  # T.use_swizzle
     cluster: tuple[int, int, int] = (1, 1, 1)
     cooperative: bool = False  # all blocks must run together, for a grid barrier
+    # Barrier objects: shared uint64 arrays, with the arrivals that each element counts in a phase.
+    barriers: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)
+    starts_early: bool = False  # it may start before the stream's previous kernel ends, and waits for that itself
 
     # Lowering sets the rest.
     # The launcher gives this variable the number of such blocks that the device holds at once: a whole number of

@@ -10,13 +10,18 @@ from .buffers import Buffer, Ref, Region
 from .expr import Expr, Var, buffer_of, dtype_of, is_expr, loads_in, name_of, op_of, operands
 from .printer import format_expr
 from .stmt import (
+    PENDING,
+    Arrive,
     Assume,
     Atomic,
+    Await,
     Barrier,
+    Block,
     Body,
     Copy,
     Declare,
     For,
+    Fork,
     Gemm,
     If,
     Jump,
@@ -25,17 +30,22 @@ from .stmt import (
     Parallel,
     Program,
     Reduce,
+    Role,
     Stmt,
     Store,
+    Token,
+    Wait,
+    WaitCode,
     While,
 )  # fmt: skip
-from .walk import bodies_of, defined_by, operands_of
+from .teams import Team
+from .walk import bodies_of, defined_by, operands_of, walk
 
 _INDEX_TYPES = ("int32", "int64")
 
 
 def verify(program: Program, *, flat: bool | None = None) -> None:
-    """Raise InternalError unless every variable is in scope and all dtypes and ranks agree.
+    """Raise InternalError unless every variable is in scope, all dtypes and ranks agree, and the schedule is well formed.
 
     An access has one index for each dimension, or with `flat`, as in thread IR, a single offset. None allows both.
     """
@@ -64,6 +74,11 @@ class _Verifier:
             self.index(extent)
             self.require(not loads_in(extent), "the grid extent {} holds a load", extent)
         self.variables |= {*kernel.block_vars, kernel.thread_var}
+        self.team, self.barriers = Team.span(0, kernel.threads), kernel.barriers
+        self.issued = {stmt.token for stmt in walk(kernel.body) if isinstance(stmt, Block)}
+        for buffer, counts in kernel.barriers.items():
+            fits = (buffer.scope, buffer.dtype, buffer.shape) == ("shared", "uint64", (len(counts),))
+            self.require(fits and min(counts) > 0, "{} is no array of barriers for the counts {}", buffer, counts)
         self.body(kernel.body, None)
 
     def expr(self, expr: Expr, wanted: str | None = None) -> None:
@@ -110,7 +125,7 @@ class _Verifier:
         for stmt in body:
             self.location = stmt.location or self.location
             self.require(
-                not (in_parallel and isinstance(stmt, Parallel | Copy | Gemm | Reduce | Barrier)),
+                not (in_parallel and isinstance(stmt, Parallel | Copy | Gemm | Reduce | Barrier | Role)),
                 "a {} is inside a Parallel",
                 type(stmt).__name__,
             )
@@ -118,17 +133,48 @@ class _Verifier:
                 may_jump = not in_parallel if stmt.kind == "return" else isinstance(within, For | While)
                 self.require(may_jump, "a {} has nowhere to go", stmt.kind)
             self.statement(stmt)
+            self.schedule(stmt)
             defined = set(defined_by(stmt))
             self.require(not defined & self.variables, "a {} redefines a variable", type(stmt).__name__)
             self.variables |= defined
+            outer_team, self.team = self.team, stmt.team if isinstance(stmt, Role) else self.team
             for inner in bodies_of(stmt):
                 loop = stmt if isinstance(stmt, For | While | Parallel) else within
                 self.body(inner, loop, in_parallel or isinstance(stmt, Parallel))
+            self.team = outer_team
             if isinstance(stmt, For | Parallel):
                 self.variables -= defined
             elif isinstance(stmt, Declare):
                 self.tensors.add(stmt.buffer)
         self.variables, self.tensors = outer_variables, outer_tensors
+
+    def schedule(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Role):
+            self.require(
+                stmt.count > 0 and stmt.team <= self.team, "the role {} is not within {}", stmt.name, self.team
+            )
+        elif isinstance(stmt, Fork):
+            teams = [role.team for role in stmt.body if isinstance(role, Role)]
+            members = [thread for team in teams for thread in team.members]
+            self.require(len(teams) == len(stmt.body), "a Fork holds something other than roles")
+            self.require(len(set(members)) == len(members), "the roles of a Fork share a thread")
+        elif isinstance(stmt, Arrive | Await | Copy) and stmt.barrier:
+            self.require(stmt.barrier.buffer in self.barriers, "{} is no barrier of the kernel", stmt.barrier.buffer)
+        elif isinstance(stmt, Barrier):
+            self.require(stmt.threads or (stmt.waits and not stmt.ids), "a named barrier has no count of threads")
+            if stmt.ids and isinstance(stmt.number, int):
+                self.require(0 <= stmt.number < stmt.ids.count, "{} has no barrier {}", stmt.ids.name, stmt.number)
+        elif isinstance(stmt, Wait):
+            is_known = stmt.token.by_hand or stmt.token in self.issued
+            self.require(is_known and stmt.pending >= 0, "a Wait is for {}, which nothing issues", stmt.token.name)
+        if isinstance(stmt, Copy | Gemm):
+            completes = stmt.token is not None or (isinstance(stmt, Copy) and stmt.barrier is not None)
+            self.require(completes == bool(stmt.strategy), "{} needs both a strategy and a way to complete", stmt.label)
+        for token in (operand for operand in operands_of(stmt) if isinstance(operand, Token)):
+            if isinstance(token.wait, WaitCode) and not self.flat:
+                self.variables.add(PENDING)
+                self.body((*token.wait.body, *token.settle), None)
+                self.variables.remove(PENDING)
 
     def statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Let):

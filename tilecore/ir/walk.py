@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .buffers import Buffer, Ref, Region
 from .expr import Expr, Var, free_vars, is_expr, substitute
-from .stmt import Atomic, Body, Call, For, Let, Parallel, Stmt
+from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt
 
 S = TypeVar("S", bound=Stmt)
 
@@ -90,7 +90,7 @@ def map_operands(
         if isinstance(value, Region):
             return Region(on_buffer(value.buffer), change(value.origin), value.axes, value.shape)
         if isinstance(value, Ref):
-            return Ref(on_buffer(value.buffer), change(value.indices), value.mode)
+            return Ref(on_buffer(value.buffer), change(value.indices), value.mode, value.span)
         return on_expr(value) if is_expr(value) else value
 
     names = _fields(type(stmt), False)  # type: ignore[arg-type]
@@ -109,6 +109,17 @@ def map_exprs(
 
 def substitute_in(body: Iterable[Stmt], values: Mapping[Var, Expr | int]) -> Body:
     return map_exprs(body, lambda expr: substitute(expr, values))
+
+
+def with_pending(body: Body, pending: int) -> Body:
+    """A `WaitCode`'s body for a count."""
+
+    def change(stmt: Stmt) -> list[Stmt] | None:
+        if not isinstance(stmt, Call):
+            return None
+        return [dataclasses.replace(stmt, constants=tuple(pending if c is PENDING else c for c in stmt.constants))]
+
+    return substitute_in(rewrite(body, change), {PENDING: pending})
 
 
 def defined_by(stmt: Stmt) -> tuple[Var, ...]:

@@ -63,7 +63,7 @@ class Build:
 
 def _outline_of(lowered: Lowered) -> Lowered:
     kernels = [
-        replace(kernel, body=(), layouts={}, safe_values={}, offsets={}, padded={}, evicted_first=())
+        replace(kernel, body=(), layouts={}, safe_values={}, barriers={}, offsets={}, padded={}, evicted_first=())
         for kernel in lowered.program.kernels
     ]
     return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=(), layouts={})
