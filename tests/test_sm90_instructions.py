@@ -9,6 +9,7 @@ from thread_ir import Built, array, barrier, bx, call, get, loop, move, op, put,
 from tilecore import ir
 from tilecore.errors import EmulationError, ProgramError
 from tilecore_cuda_common.tensor_map import TensorMap
+from tilecore_cuda_sm80.instructions import BY_NAME as AMPERE
 from tilecore_cuda_sm90.instructions import lookup
 
 first_thread = op("eq", tid, 0)
@@ -16,7 +17,10 @@ random = np.random.default_rng(0)
 
 
 def hopper(body, **settings):
-    return Built(body, intrinsics=lookup, **settings)
+    def either(name, constants, target):
+        return AMPERE[name](*constants) if name in AMPERE else lookup(name, constants, target)
+
+    return Built(body, intrinsics=either, **settings)
 
 
 def without(body, name, nth=None):
@@ -390,6 +394,49 @@ def test_a_named_barrier_orders_those_who_arrive_before_those_who_wait():
     backwards = ir.Role("giver", 0, 32, giver.body[::-1])
     with pytest.raises(EmulationError, match="race on tile"):
         hopper([backwards, built.program.kernels[0].body[1]], threads=64).run()
+
+
+def test_one_barrier_covers_tma_cp_async_and_ordinary_stores():
+    A, out = array("global", "A", "int32", 128), array("global", "out", "int32", 128)
+    tile, bars = array("shared", "tile", "int32", 128), array("shared", "bars", "uint64", 1)
+    full = ref(bars, 0, "")
+
+    def copy(start):
+        return call("copy_async", ref(tile, start + tid), ref(A, start + tid, "r"), 1, constants=[4])
+
+    load = call("tma_load", ref(tile), tensor_map(A, (128,), (32,)), full, 0, constants=(1, None))
+    loader = (
+        when(first_thread, call("mbarrier_expect_bytes", full, 128), load),
+        *(copy(32), call("copy_async_commit"), copy(64), put(tile, 96 + tid, 96 + tid)),
+        call("copy_async_arrive", full),
+    )
+    reader = call("mbarrier_wait", full, 0), move(out, tid * 4 - 128, tile, tid * 4 - 128, 4)
+    start = [call("grid_dependency_wait"), initialise(bars, 32), call("fence_proxy_async", constants=["all"])]
+    roles = [barrier(), ir.Role("loader", 0, 32, loader), ir.Role("reader", 32, 32, reader)]
+    built = hopper([*start, *roles, call("grid_dependency_trigger")], threads=64)
+    built.assemble()
+    assert built.run({A: np.arange(128)})[out].tolist() == list(range(128))
+
+    # The arrival closes no group, so the committed copy is still the newest one.
+    early = *loader, call("copy_async_wait", constants=[1]), put(out, tid, get(tile, 32 + tid))
+    with pytest.raises(EmulationError, match=r"a write by cp\.async"):
+        hopper([*start, barrier(), *early]).run()
+
+
+def test_only_a_cluster_arrival_that_is_not_relaxed_publishes():
+    out, rank = array("global", "out", "int32", 128), ir.var("rank")
+
+    def swapping(relaxed):
+        write = put(out, rank * 32 + tid, rank * 100 + tid)
+        read = put(out, 64 + rank * 32 + tid, get(out, (1 - rank) * 32 + tid))
+        body = [call("cluster_rank", result=rank), write, call("cluster_arrive", constants=[relaxed])]
+        built = hopper([*body, call("cluster_wait"), read], grid=2, cluster=(2, 1, 1))
+        built.assemble()
+        return built.run()[out][64:].tolist()
+
+    assert swapping(False) == [*range(100, 132), *range(32)]
+    with pytest.raises(EmulationError, match="race on out"):
+        swapping(True)
 
 
 def test_a_target_without_the_feature_refuses_by_name():

@@ -11,7 +11,7 @@ _SINCE: dict[Version, tuple[str, ...]] = {
     (7, 5): ("ldmatrix", "mma.m16n8k8"),
     (8, 0): ("mma.m16n8k16", "tf32", "cp.async", "cvt.bf16", "bf16.math", "redux"),
     (8, 9): ("mma.fp8", "cvt.fp8"),
-    (9, 0): ("stmatrix", "tma", "mbarrier", "clusters", "setmaxnreg", "atomic.bf16"),
+    (9, 0): ("stmatrix", "tma", "mbarrier", "clusters", "setmaxnreg", "griddepcontrol", "atomic.bf16"),
     (10, 0): ("cvt.fp4",),
 }
 _ONLY_IN_MAJOR = {7: ("mma.m8n8k4",), 9: ("wgmma",), 10: ("tcgen05",), 11: ("tcgen05",)}

@@ -21,7 +21,11 @@ _FAMILIES: dict[str, tuple[Callable[..., DeviceFunction], ...]] = {
     "wgmma": (*wgmma.INSTRUCTIONS, sums.load_sums, sums.store_sums),
     "stmatrix": (stmatrix.stmatrix,),
     "setmaxnreg": (threads.set_max_registers,),
-    "clusters": (threads.elect_one, threads.cluster_sync, threads.launched_blocks),
+    "clusters": (
+        *(threads.elect_one, threads.launched_blocks, threads.cluster_rank),
+        *(threads.cluster_sync, threads.cluster_arrive, threads.cluster_wait),
+    ),
+    "griddepcontrol": (threads.grid_dependency_wait, threads.grid_dependency_trigger),
     "": (wgmma.matrix_descriptor, threads.named_barrier_arrive, threads.named_barrier_sync, threads.keep_registers),
 }
 _BY_NAME = {define.__name__: (feature, define) for feature, family in _FAMILIES.items() for define in family}

@@ -61,6 +61,25 @@ def mbarrier_expect() -> DeviceFunction:
     )
 
 
+def mbarrier_expect_bytes() -> DeviceFunction:
+    """(barrier, bytes) makes the phase wait for that many more bytes, without arriving"""
+    return _on_barrier(
+        "void mbarrier_expect_bytes(Address barrier, int bytes)",
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;",
+        "emu::mbarrier_expect(barrier, bytes);",
+        "bytes",
+    )
+
+
+def copy_async_arrive() -> DeviceFunction:
+    """(barrier) arrives, as one of the barrier's count, once this thread's earlier cp.async copies have landed"""
+    return _on_barrier(
+        "void copy_async_arrive(Address barrier)",
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];",
+        'emu::mbarrier_arrive_after(barrier, "cp.async");',
+    )
+
+
 def mbarrier_wait() -> DeviceFunction:
     """(barrier, parity) waits until the current phase has the other parity"""
     return _on_barrier(
@@ -77,5 +96,7 @@ INSTRUCTIONS = (
     mbarrier_arrive,
     mbarrier_arrive_remote,
     mbarrier_expect,
+    mbarrier_expect_bytes,
+    copy_async_arrive,
     mbarrier_wait,
 )

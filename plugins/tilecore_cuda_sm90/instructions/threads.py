@@ -103,3 +103,38 @@ def cluster_sync() -> DeviceFunction:
     """() a barrier for all threads of the cluster that have not exited. It publishes only what was fenced before."""
     device = 'asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");'
     return _define("void cluster_sync()", device, "emu::sync_cluster();")
+
+
+def cluster_arrive(relaxed: bool) -> DeviceFunction:
+    """() the first half of a cluster barrier. Unless `relaxed`, it publishes this thread's earlier accesses."""
+    return _define(
+        f"void cluster_arrive{'_relaxed' * relaxed}()",
+        f'asm volatile("barrier.cluster.arrive.{"relaxed" if relaxed else "release"};" ::: "memory");',
+        f"emu::cluster_arrive({int(relaxed)});",
+    )
+
+
+def cluster_wait() -> DeviceFunction:
+    """() the second half"""
+    device = 'asm volatile("barrier.cluster.wait.acquire;" ::: "memory");'
+    return _define("void cluster_wait()", device, "emu::cluster_wait();")
+
+
+def cluster_rank() -> DeviceFunction:
+    """() -> this block's linear index in its cluster"""
+    device = 'int rank;\nasm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));\nreturn rank;'
+    return _define("int cluster_rank()", device, "return emu::cluster_rank();")
+
+
+# The emulator runs one kernel after another, so it has nothing to do for these two.
+
+
+def grid_dependency_wait() -> DeviceFunction:
+    """() waits until the previous kernel of the stream has finished, and its writes are visible"""
+    return _define("void grid_dependency_wait()", 'asm volatile("griddepcontrol.wait;" ::: "memory");', "")
+
+
+def grid_dependency_trigger() -> DeviceFunction:
+    """() lets the next kernel of the stream start, once every block has run this or has exited"""
+    device = 'asm volatile("griddepcontrol.launch_dependents;" ::: "memory");'
+    return _define("void grid_dependency_trigger()", device, "")

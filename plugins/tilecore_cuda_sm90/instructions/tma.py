@@ -178,8 +178,13 @@ def tma_prefetch_map() -> DeviceFunction:
     return _define("void tma_prefetch_map(const TensorMap& map)", device, "", [TENSOR_MAP])
 
 
-def fence_proxy_async() -> DeviceFunction:
-    """() lets TMA and the tensor cores see what this thread has written to shared memory"""
+def fence_proxy_async(space: str = "shared") -> DeviceFunction:
+    """() orders ordinary accesses to shared memory, or to "all" memory, before those of TMA and the tensor cores"""
+    if space == "all":
+        device = 'asm volatile("fence.proxy.async;" ::: "memory");'
+        return _define("void fence_proxy_async_all()", device, "emu::fence_proxy();")
+    if space != "shared":
+        raise ValueError(f'a proxy fence is for "shared" or "all" memory, not {space!r}')
     device = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
     return _define("void fence_proxy_async()", device, "emu::fence_proxy();")
 

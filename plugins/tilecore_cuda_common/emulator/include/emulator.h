@@ -132,16 +132,22 @@ Bits shuffle(unsigned members, Bits value, int source_lane);
 void sync_warp(unsigned members);
 void barrier(int number, int threads, bool waits);  // threads = 0 is the whole block
 void sync_cluster();
+// Its halves. A relaxed arrival publishes only what came before the thread's latest mbarrier_init_fence().
+void cluster_arrive(bool relaxed);
+void cluster_wait();
 void sync_grid();
 
 void mbarrier_init(Address barrier, int count);
 void mbarrier_init_fence();
 void mbarrier_arrive(Address barrier, int expected_bytes = 0);
+void mbarrier_expect(Address barrier, int bytes);  // without arriving
 void mbarrier_wait(Address barrier, int parity);
 // When the operation completes, which is as late as it can, the barrier gets these bytes and arrivals.
 void mbarrier_attach(Address barrier, Operation operation, int bytes, int arrivals = 0);
 // One arrival, when all that this thread has put in the queue is complete.
 void mbarrier_attach_queue(Address barrier, const char* queue);
+// The same, but the queue keeps its groups, and the arrival publishes the thread's earlier accesses too.
+void mbarrier_arrive_after(Address barrier, const char* queue);
 
 // ---- Numbers
 

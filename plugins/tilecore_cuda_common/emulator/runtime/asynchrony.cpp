@@ -58,13 +58,18 @@ void wait(const char* name, int pending) {
 
 void fence_registers() { ++self->register_fences; }
 
-void mbarrier_init_fence() {
+static void fence_initialisations() {
   for (MBarrier& barrier : self->block->mbarriers) barrier.fenced |= barrier.initialiser == self;
+}
+
+void mbarrier_init_fence() {
+  fence_initialisations();
+  self->fenced_clock = self->clock, self->fenced_time = self->time++;
 }
 
 void fence_proxy() {
   self->block->proxy_fences[self->index].push_back(self->time++);
-  mbarrier_init_fence();
+  fence_initialisations();
 }
 
 // ---- Mbarriers. The word in shared memory holds a tag and the barrier's number in its block.
@@ -87,13 +92,19 @@ static MBarrier& mbarrier_at(Address address, Operation by = 0) {
   if (!barrier) fail("%s is used as an mbarrier, but was not initialised or has been overwritten", name_of(address));
   if (!barrier->fenced && (by || barrier->block != self->block))
     fail("%s is used by a peer or an asynchronous operation, but no fence followed its initialisation",
-         name_of(address));
+         barrier->name.c_str());
   return *barrier;
+}
+
+std::string describe_place(Address address) {
+  const bool may_be_barrier = address.array->space == kBlock && address.offset / 8 * 8 + 8 <= address.array->bytes;
+  const MBarrier* it = may_be_barrier ? stored_at({address.array, address.offset / 8 * 8}) : nullptr;
+  return it ? it->name : text("%s at byte %ld", name_of(address), address.offset);
 }
 
 std::string describe_mbarrier(Address address) {
   const MBarrier* it = stored_at(address);
-  std::string name = text("mbarrier %s[%ld]", name_of(address), address.offset / 8);
+  std::string name = "mbarrier " + describe_place(address);
   if (!it) return name;
   return name + text(" (phase %u lacks %d arrivals and %ld bytes)", it->phase, it->pending, it->bytes);
 }
@@ -104,16 +115,17 @@ void mbarrier_init(Address address, int count) {
   auto& barriers = self->block->mbarriers;
   const Bits word = kTag | barriers.size();
   write(address, &word, 8, 8);
-  barriers.push_back({self->block, self, unsigned(state->launch.threads + barriers.size()), count, count});
+  const std::string name = text("%s[%ld]", name_of(address), address.offset / 8);
+  barriers.push_back({name, self->block, self, unsigned(state->launch.threads + barriers.size()), count, count});
 }
 
 static Moment end_of_phase(const MBarrier& barrier) {
   return {barrier.block->number, barrier.agent, barrier.phase + 1};
 }
 
-static void count_arrivals(MBarrier& barrier, Address address, int arrivals) {
+static void count_arrivals(MBarrier& barrier, int arrivals) {
   if ((barrier.pending -= arrivals) < 0)
-    fail("%s gets more than its %d arrivals in one phase", name_of(address), barrier.count);
+    fail("%s gets more than its %d arrivals in one phase", barrier.name.c_str(), barrier.count);
   if (barrier.pending || barrier.bytes) return;
   barrier.meeting.add(barrier.published, end_of_phase(barrier));
   barrier.published = barrier.meeting.publish();
@@ -127,12 +139,22 @@ static bool only_lacks_operations(const MBarrier& barrier) {
   return !barrier.completions.empty() && barrier.pending <= barrier.late_arrivals;
 }
 
+static void expect(MBarrier& barrier, int bytes) {
+  if (bytes < 0 || bytes >= 1 << 20) fail("%s cannot expect %d bytes", barrier.name.c_str(), bytes);
+  barrier.bytes += bytes;
+}
+
+void mbarrier_expect(Address address, int bytes) {
+  MBarrier& barrier = mbarrier_at(address);
+  expect(barrier, bytes);
+  count_arrivals(barrier, 0);
+}
+
 void mbarrier_arrive(Address address, int expected_bytes) {
   MBarrier& barrier = mbarrier_at(address);
-  if (expected_bytes < 0 || expected_bytes >= 1 << 20) fail("an mbarrier cannot expect %d bytes", expected_bytes);
+  expect(barrier, expected_bytes);
   self->release(barrier.meeting);
-  barrier.bytes += expected_bytes;
-  count_arrivals(barrier, address, 1);
+  count_arrivals(barrier, 1);
   if (only_lacks_operations(barrier)) wake(barrier.waiting);
 }
 
@@ -154,6 +176,30 @@ void mbarrier_attach_queue(Address address, const char* name) {
   if (only_lacks_operations(barrier)) wake(barrier.waiting);
 }
 
+void mbarrier_arrive_after(Address address, const char* name) {
+  MBarrier& barrier = mbarrier_at(address);
+  Queue& queue = queue_named(name);
+  // The arrival is an operation, chained after the queue's newer ones and through them after the previous arrival.
+  const Operation arrival = start("an arrival");
+  Operation later = arrival;
+  auto chain = [&](Operation earlier) {
+    state->operations[later].previous = earlier, state->operations[earlier].next = later;
+    later = earlier;
+  };
+  auto chain_new = [&](const std::vector<Operation>& group) {
+    auto it = group.rbegin();
+    while (it != group.rend() && *it > queue.last_arrival) chain(*it++);
+    return it == group.rend();
+  };
+  if (chain_new(queue.open)) std::all_of(queue.groups.rbegin(), queue.groups.rend(), chain_new);
+  if (queue.last_arrival) chain(queue.last_arrival);
+  queue.last_arrival = arrival;
+  self->release(barrier.meeting);
+  barrier.completions.push_back({arrival, 0, 1});
+  ++barrier.late_arrivals;
+  if (only_lacks_operations(barrier)) wake(barrier.waiting);
+}
+
 void mbarrier_wait(Address address, int parity) {
   MBarrier& barrier = mbarrier_at(address);
   if (parity != 0 && parity != 1) fail("the parity of an mbarrier's phase is 0 or 1, not %d", parity);
@@ -164,7 +210,7 @@ void mbarrier_wait(Address address, int parity) {
       if (done.operation) witness(done.operation, end_of_phase(barrier));
       barrier.bytes -= done.bytes;
       barrier.late_arrivals -= done.arrivals;
-      count_arrivals(barrier, address, done.arrivals);
+      count_arrivals(barrier, done.arrivals);
     } else {
       barrier.waiting.push_back(self);
       self->waits_on = address;

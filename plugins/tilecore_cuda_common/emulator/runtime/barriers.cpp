@@ -86,19 +86,57 @@ void barrier(int number, int threads, bool waits) {
   else if (waits) park("a barrier");
 }
 
-static void sync_all(Barrier& barrier, long expected, const char* what) {
-  self->release(barrier.meeting);
-  barrier.waiting.push_back(self);
-  if (++barrier.arrived == expected) pass(barrier);
-  else park(what);
+// ---- The cluster's barrier, which waits only for the threads that have not exited
+
+static void pass_if_all_arrived(Cluster& cluster) {
+  Barrier& barrier = cluster.barrier;
+  if (!cluster.live || barrier.arrived < cluster.live) return;
+  cluster.published = barrier.meeting.publish();
+  barrier.arrived = 0, ++cluster.phase;
+  wake(barrier.waiting);
 }
 
-void sync_cluster() { sync_all(self->block->cluster->barrier, self->block->cluster->live, "a cluster barrier"); }
+void cluster_arrive(bool relaxed) {
+  Cluster& cluster = *self->block->cluster;
+  if (self->cluster_arrivals++ != self->cluster_waits)
+    fail("a thread arrives twice at the cluster barrier: a wait is missing");
+  if (!relaxed) self->release(cluster.barrier.meeting);
+  else if (self->fenced_time)
+    cluster.barrier.meeting.add(self->fenced_clock, {self->block->number, self->index, self->fenced_time});
+  ++cluster.barrier.arrived;
+  pass_if_all_arrived(cluster);
+}
+
+void cluster_wait() {
+  Cluster& cluster = *self->block->cluster;
+  if (self->cluster_arrivals != ++self->cluster_waits)
+    fail("deadlock: a thread waits at the cluster barrier without having arrived there");
+  if (cluster.phase < self->cluster_waits) {
+    cluster.barrier.waiting.push_back(self);
+    park("a cluster barrier");
+  }
+  self->acquire(cluster.published);
+  self->block->cluster_waits = self->cluster_waits;
+}
+
+void sync_cluster() { cluster_arrive(false), cluster_wait(); }
+
+void leave_cluster() {
+  Cluster& cluster = *self->block->cluster;
+  if (self->cluster_arrivals > cluster.phase) --cluster.barrier.arrived;
+  else if (cluster_size() > 1) self->release(cluster.barrier.meeting);
+  --cluster.live;
+  pass_if_all_arrived(cluster);
+}
 
 void sync_grid() {
   const Launch& launch = state->launch;
   if (!launch.cooperative) fail("a grid barrier needs a cooperative launch");
-  sync_all(state->grid_barrier, 1l * launch.grid.x * launch.grid.y * launch.grid.z * launch.threads, "a grid barrier");
+  Barrier& barrier = state->grid_barrier;
+  self->release(barrier.meeting);
+  barrier.waiting.push_back(self);
+  if (++barrier.arrived == 1l * launch.grid.x * launch.grid.y * launch.grid.z * launch.threads) pass(barrier);
+  else park("a grid barrier");
 }
 
 }  // namespace emu

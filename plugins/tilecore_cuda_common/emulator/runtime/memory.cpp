@@ -139,7 +139,7 @@ static void note_use(Block* block, Operation by) {
   if (block != self->block && block->live == 0)
     fail("the shared memory of a block that has exited is reached: a cluster barrier is missing");
   if (!by) {
-    if (block != self->block) block->visitors[self] = {self->moment(), now.line};
+    if (block != self->block) block->visitors[self] = {self->moment(), now.line, self->cluster_arrivals};
   } else if (OperationState& operation = state->operations[by]; operation.holds != block) {
     operation.holds = block;
     block->operations.push_back(by);

@@ -95,8 +95,8 @@ class Detector {
     const Operation operation = record.lanes ? 0 : record.time;
     const OperationState& it = state->operations[operation];
     const unsigned thread = operation ? it.thread : record.warp * 32 + __builtin_ctz(unknown_lanes(record));
-    fail("race on %s at byte %ld: %s comes before %s with no %s between them\n  %s at {L%d}", name_of(address_),
-         address_.offset, describe(record.kind, operation).c_str(), describe(kind_, by_).c_str(),
+    fail("race on %s: %s comes before %s with no %s between them\n  %s at {L%d}", describe_place(address_).c_str(),
+         describe(record.kind, operation).c_str(), describe(kind_, by_).c_str(),
          operation && !it.complete ? "wait" : "barrier", describe_thread(record.block, thread).c_str(), record.line);
   }
 

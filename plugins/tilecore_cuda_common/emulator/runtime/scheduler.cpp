@@ -107,9 +107,9 @@ static void check_block_exit(Block& block) {
     fail("the block exits while %s still uses its memory: a wait is missing", it.what);
   }
   for (auto& [thread, visit] : block.visitors)
-    if (!knows(block.exits.publish(), visit.first))
+    if (block.cluster_waits <= visit.cluster_arrivals && !knows(block.exits.publish(), visit.moment))
       fail("the block may exit before a peer reaches its shared memory: a cluster barrier is missing\n  %s at {L%d}",
-           describe_thread(visit.first.block, visit.first.agent).c_str(), visit.second);
+           describe_thread(visit.moment.block, visit.moment.agent).c_str(), visit.line);
   for (auto& [name, plugin] : block.states)
     if (plugin.at_exit) plugin.at_exit(plugin.bytes.data());
 }
@@ -117,15 +117,10 @@ static void check_block_exit(Block& block) {
 static void thread_main() {
   state->launch.enter(state->launch.arguments);
   Block& block = *self->block;
-  Cluster& cluster = *block.cluster;
   self->exited = true;
   ++state->changes, state->polls = 0;
-  if (cluster.blocks.size() > 1) {
-    block.exits.add(self->clock, self->moment());
-    self->release(cluster.barrier.meeting);
-  }
-  // A cluster barrier waits only for the threads that have not exited.
-  if (--cluster.live && cluster.barrier.arrived == cluster.live) pass(cluster.barrier);
+  if (cluster_size() > 1) block.exits.add(self->clock, self->moment());
+  leave_cluster();
   if (--block.live == 0) check_block_exit(block);
   self->fiber.switch_to(state->scheduler);
 }

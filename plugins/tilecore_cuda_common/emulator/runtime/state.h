@@ -81,6 +81,7 @@ struct MBarrier {
     Operation operation;
     int bytes, arrivals;
   };
+  std::string name;  // as in full[2]
   Block* block;
   Thread* initialiser;
   unsigned agent;
@@ -106,6 +107,7 @@ struct Queue {
   const char* name;
   std::vector<Operation> open;
   std::deque<std::vector<Operation>> groups;
+  Operation last_arrival = 0;  // of mbarrier_arrive_after
 };
 
 // ---- Threads, blocks and the launch
@@ -118,6 +120,9 @@ struct Thread {
   Clock clock;
   const Times* block_times = nullptr;  // the clock's row for the thread's own block
   unsigned register_fences = 0;
+  Clock fenced_clock;  // what it knew at its latest mbarrier_init_fence, and its moment then
+  unsigned fenced_time = 0;
+  unsigned cluster_arrivals = 0, cluster_waits = 0;
   Operation known_complete[8] = {};
   std::vector<Queue> queues;
   int line = 0;
@@ -135,11 +140,20 @@ struct Cluster {
   std::vector<std::unique_ptr<Block>> blocks;
   int live = 0;
   Barrier barrier;
+  unsigned phase = 0;  // of the barrier
+  Clock published;     // by its latest phase
 };
 
 struct PluginState {
   std::vector<char> bytes;
   void (*at_exit)(void*);
+};
+
+// The latest time that a peer's thread reached a block's shared memory.
+struct Visit {
+  Moment moment;
+  int line;
+  unsigned cluster_arrivals;  // that it had made
 };
 
 struct Block {
@@ -159,7 +173,8 @@ struct Block {
   Barrier barriers[16];
   std::deque<MBarrier> mbarriers;
   std::unordered_map<uint64_t, Rendezvous> rendezvous;
-  std::map<Thread*, std::pair<Moment, int>> visitors;  // the last moment and line at which a peer's thread came here
+  std::map<Thread*, Visit> visitors;
+  unsigned cluster_waits = 0;  // the most that any of its threads has finished
   Meeting exits;
 };
 
@@ -214,10 +229,12 @@ inline bool knows(Moment moment) {
 std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string describe_thread(unsigned block, unsigned thread);
 std::string describe_mbarrier(Address address);
+std::string describe_place(Address address);
 void park(const char* where);
 void wake(std::vector<Thread*>& threads);
 void poll();
 void pass(Barrier& barrier);
+void leave_cluster();
 bool knows_complete(Operation operation);
 void witness(Operation operation, Moment moment);
 char* access(Address address, long bytes, int alignment, int kind, Operation by = 0, const void* data = nullptr);
