@@ -149,3 +149,56 @@ def test_a_wrong_out_idx_is_refused(gpu, out_idx, message):
 def test_a_size_that_only_outputs_have_is_refused(gpu):
     with pytest.raises(ProgramError, match="out has the dynamic size m"):
         gpu.compile((OUT,), out_idx=0)
+
+
+N, STEP = ir.var("n"), ir.var("step")
+
+
+@pytest.mark.parametrize(
+    ("declared", "found", "n"),
+    [(N + 1, 1, 0), (N + 1, 8, 7), (2 * N, 8, 4), (3 * N - 2, 7, 3), (20 - N, 8, 12), ((N + 1) * M + STEP, 17, 4)],
+)
+def test_a_size_is_solved_from_a_linear_form(gpu, declared, found, n):
+    offsets, out = tensor("offsets", (declared,)), tensor("out", (N * 2 + 1,))
+    compiled = gpu.compile((offsets, X, STEP, out), kernel((N, out)), out_idx=-1)
+    for _ in range(2):
+        assert compiled(torch.empty(found), torch.empty(3, 4), 2).shape == (2 * n + 1,)
+        assert gpu.take()[0].words[0, 0] == n
+    assert gpu.checked_calls == 1
+
+
+def test_a_size_is_solved_from_a_stride_and_from_packed_elements(gpu):
+    x = tensor("x", (3, M + 2), "int4", (N * 8, 1))
+    compiled = gpu.compile((x,), kernel((M, N)))
+    for _ in range(2):
+        compiled(torch.empty(3, 16, dtype=torch.int8)[:, :5])
+        assert gpu.take()[0].words[:, 0].tolist() == [8, 4]
+    assert gpu.checked_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [(8, r"declared as n \* 2 \+ 3, and is 8, which no whole n gives"), (1, "is 1, which would make n negative")],
+)
+def test_a_linear_form_with_no_solution_is_refused(gpu, found, message):
+    offsets = tensor("offsets", (N * 2 + 3,))
+    compiled = gpu.compile((offsets,), kernel((offsets, N)))
+    compiled(torch.empty(7))
+    gpu.take()
+    with pytest.raises(ArgumentError, match=f"dimension 0 of offsets .*{message}"):
+        compiled(torch.empty(found))
+    assert gpu.take() == []
+
+
+def test_a_size_that_cannot_be_solved_for_is_refused(gpu):
+    with pytest.raises(ProgramError, match="x has the dynamic size n, which a call cannot tell"):
+        gpu.compile((tensor("x", (N // 2, N * N)),))
+
+
+def test_the_stub_takes_an_empty_tensor_that_the_kernel_leaves_alone(gpu):
+    compiled = gpu.compile((X, tensor("spare", (M, N, 4))), kernel((X, M)))
+    for _ in range(2):
+        compiled(torch.empty(3, 4), torch.empty(3, 0, 4))
+    assert (len(gpu.take()), gpu.checked_calls) == (2, 1)
+    with pytest.raises(ArgumentError, match="spare must have the shape"):
+        compiled(torch.empty(3, 4), torch.empty(2, 0, 4))

@@ -34,6 +34,7 @@ from .expr import (
 )
 from .intrinsics import FUNCTIONS, INSTRUCTIONS
 from .printer import format_expr, format_program
+from .sizes import FOUND, SizeSource, size_sources
 from .stmt import (
     PENDING,
     Argument,
@@ -88,6 +89,7 @@ from .walk import (
 
 __all__ = [
     "FLOAT_TYPES",
+    "FOUND",
     "FUNCTIONS",
     "INSTRUCTIONS",
     "INTEGER_TYPES",
@@ -129,6 +131,7 @@ __all__ = [
     "Ref",
     "Region",
     "Role",
+    "SizeSource",
     "Stmt",
     "Store",
     "Team",
@@ -176,6 +179,7 @@ __all__ = [
     "roots_written",
     "row_major_strides",
     "same",
+    "size_sources",
     "subexpressions",
     "substitute",
     "substitute_in",

@@ -404,8 +404,8 @@ class Kernel:
 class Program:
     """A traced function: launches that run one after another.
 
-    A dynamic size is a variable in a parameter's shape or strides. It is no parameter itself: it stands alone as
-    some dimension or stride of an input, and is read from there.
+    A dynamic size is a variable in a parameter's shape or strides. It is no parameter itself: some dimension or
+    stride of an input is a linear form of it, and it is read from there.
     """
 
     name: str

@@ -21,8 +21,14 @@ from .tensors import Values, allocate, name_of, overlap, packing, tensor_shape, 
 Completer = Callable[[Sequence[Any]], list[Any] | None]
 
 
-def _is_variable(size: ir.Expr | int) -> bool:
-    return ir.is_expr(size) and ir.op_of(size) == "var"
+def _factor(source: ir.SizeSource) -> int:
+    """From torch's count to the buffer's. With 4-bit elements, the last dimension and the outer strides double."""
+    is_last = source.axis == len(source.tensor.shape) - 1
+    return packing(source.tensor) if is_last != source.is_stride else 1
+
+
+def _found(source: ir.SizeSource, tensor: torch.Tensor) -> int:
+    return (tensor.stride() if source.is_stride else tensor.shape)[source.axis] * _factor(source)
 
 
 class Signature:
@@ -35,14 +41,14 @@ class Signature:
         self.inputs = [parameter for at, parameter in enumerate(program.parameters) if at not in self.outputs]
         self.allocated = sorted((*self.outputs, *range(len(program.parameters), len(self.everything))))
 
-        known = {parameter for parameter in self.inputs if not isinstance(parameter, ir.Buffer)}
-        tensors = [parameter for parameter in self.inputs if isinstance(parameter, ir.Buffer)]
-        known |= {size for tensor in tensors for size in tensor.declared_sizes if _is_variable(size)}
+        self._scalars = {each: at for at, each in enumerate(self.inputs) if not isinstance(each, ir.Buffer)}
+        self._sources = ir.size_sources([each for each in self.inputs if isinstance(each, ir.Buffer)], self._scalars)
+        known = {*self._scalars, *(source.size for source in self._sources)}
         for buffer in self.everything:
             if unknown := variables_of(buffer) - known:
                 raise ProgramError(
                     f"{buffer.name} has the dynamic size {min(map(ir.name_of, unknown))}, which a call cannot tell: "
-                    "it must stand alone as a dimension or a stride of some input",
+                    "a dimension or a stride of some input must be the size itself, or a linear form such as 2 * n + 1",
                     buffer.location or program.location,
                 )
 
@@ -86,23 +92,27 @@ class Signature:
             else:
                 empty = partial(torch.empty, tensor_shape(buffer, {}), dtype=buffer.dtype.as_torch(), device=device)
                 makers.append((at, empty, False))
-        places: dict[ir.Var, tuple[int, int | None, int]] = {}  # the input, its axis unless it is a scalar, a factor
-        for position, parameter in enumerate(self.inputs):
-            if not isinstance(parameter, ir.Buffer):
-                places[parameter] = position, None, 1
-                continue
-            for axis, size in enumerate(parameter.shape):
-                if _is_variable(size):
-                    places.setdefault(
-                        size, (position, axis, packing(parameter) if axis == len(parameter.shape) - 1 else 1)
-                    )
-        sources = [(size, *place) for size, place in places.items() if size in needed]
+        # Most sizes are a scalar or a dimension as it stands: an input's position, its axis if any, and a factor.
+        plain: list[tuple[ir.Var, int, int | None, int]] = []
+        solved: list[tuple[int, ir.SizeSource]] = []
+        for source in reversed(self._sources):
+            if source.size in needed:
+                needed |= ir.free_vars(source.formula)
+                position = next(at for at, each in enumerate(self.inputs) if each is source.tensor)
+                if source.stands_alone and not source.is_stride:
+                    plain.append((source.size, position, source.axis, _factor(source)))
+                else:
+                    solved.insert(0, (position, source))
+        plain += [(scalar, position, None, 1) for scalar, position in self._scalars.items() if scalar in needed]
 
         def complete(arguments: Sequence[Any]) -> list[Any] | None:
             everything, sizes = list(arguments), {}
             try:
-                for size, position, axis, factor in sources:
+                for size, position, axis, factor in plain:
                     sizes[size] = arguments[position] if axis is None else arguments[position].shape[axis] * factor
+                for position, source in solved:
+                    sizes[ir.FOUND] = _found(source, arguments[position])
+                    sizes[source.size] = ir.evaluate(source.formula, sizes)
                 for at, make, takes_sizes in makers:
                     everything.insert(at, make(sizes) if takes_sizes else make())
             except Exception:  # `bind` meets the same problem, and can name it
@@ -213,22 +223,31 @@ class Signature:
 
     def _read_sizes(self, values: Values) -> dict[ir.Var, str]:
         """Add the dynamic sizes to the values. Returns the name of the tensor that each was read from."""
-        readings = []
-        for buffer, tensor in _tensors(values):
-            for axis, (extent, stride) in enumerate(zip(buffer.shape, buffer.element_strides, strict=True)):
-                along, across = (packing(buffer), 1) if axis == tensor.ndim - 1 else (1, packing(buffer))
-                readings.append((0, extent, tensor.shape[axis] * along, buffer.name))
-                if buffer.strides is not None:  # where there is no second element, torch's stride is arbitrary
-                    arbitrary = tensor.shape[axis] == 1 or tensor.numel() == 0
-                    readings.append((1 + arbitrary, stride, tensor.stride(axis) * across, buffer.name))
-        origins = {}
-        for _, size, found, name in sorted(readings, key=lambda reading: reading[0]):
-            if _is_variable(size) and size not in values:
-                if found > (dtype := ir.dtype_of(size)).largest:
-                    raise self.error(
-                        f'{name} makes {ir.name_of(size)} {found}, too much for {dtype}; declare it "int64"'
-                    )
-                values[size], origins[size] = found, name
+        present, origins = dict(_tensors(values)), {}
+        arbitrary = {  # where there is no second element, torch's stride says nothing
+            (buffer, axis)
+            for buffer, tensor in present.items()
+            for axis, extent in enumerate(tensor.shape)
+            if extent == 1 or tensor.numel() == 0
+        }
+        for source in ir.size_sources(list(present), self._scalars, arbitrary):
+            name, size, dtype = source.tensor.name, ir.name_of(source.size), ir.dtype_of(source.size)
+            found = _found(source, present[source.tensor])
+            value = values[source.size] = int(ir.evaluate(source.formula, {**values, ir.FOUND: found}))
+            origins[source.size] = name
+            if max(found, value) > dtype.largest:
+                what = f"{size} {value}" if value > dtype.largest else f"{ir.format_expr(source.declared)} {found}"
+                raise self.error(f'{name} makes {what}, too much for {dtype}; declare it "int64"')
+            if source.is_stride and (source.tensor, source.axis) in arbitrary:
+                values[source.size] = max(value, 0)
+            elif value < 0 or ir.evaluate(source.declared, values) != found:
+                place = f"{'stride' if source.is_stride else 'dimension'} {source.axis} of {name}"
+                others = {each: values[each] for each in ir.free_vars(source.declared) - {source.size}}
+                raise self.error(
+                    f"{place} is declared as {ir.format_expr(source.declared)}, and is {found}, "
+                    + (f"which would make {size} negative" if value < 0 else f"which no whole {size} gives")
+                    + (f" with {_numbers(others)}" if others else "")
+                )
         return origins
 
     def _check_absent(self, values: Values, lowered: Lowered) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may keep its da
 # DLPack's DLTensor, in 64-bit words. Its `ndim` and `dtype` share one.
 _DATA, _DEVICE, _RANK_AND_DTYPE, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)
 _DLTensor = ctypes.c_uint64 * 6
+_LOWEST_ADDRESS = 1 << 16  # a tensor without memory has its offset in place of an address
 
 
 @cache
@@ -77,6 +79,8 @@ class Checks:
                 self.values[parameter] = described + _DATA
                 if isinstance(parameter, ir.Buffer):
                     tensors.append(self._read_layout(parameter, argument, described))
+                else:
+                    script.require(script.op("ule", _LOWEST_ADDRESS, described + _DATA))
             else:
                 self.values[parameter] = 0 if value is None else self._read_scalar(argument, ir.dtype_of(parameter))
         self._check_layouts(tensors)
@@ -103,7 +107,6 @@ class Checks:
         self._equal(found + _DEVICE, expected[_DEVICE])
         self._equal(found + _RANK_AND_DTYPE, expected[_RANK_AND_DTYPE])
         script.op("add", found + _DATA, found + _BYTE_OFFSET, into=found + _DATA)
-        script.require(script.op("ule", 1 << 16, found + _DATA))  # a tensor without memory has its offset here
         return found
 
     def _read_layout(self, buffer: ir.Buffer, argument: Register, described: Register) -> _Tensor:
@@ -136,7 +139,7 @@ class Checks:
 
     def _check_layouts(self, tensors: Sequence[_Tensor]) -> None:
         script = self._script
-        sizes: list[tuple[ir.Expr | int, Register, Register | None]] = []  # declared, found, and a stride's extent
+        measured: dict[ir.Buffer, tuple[list[Register], list[Register]]] = {}  # shapes and strides, in elements
         for tensor in tensors:
             buffer = tensor.buffer
             shape, strides = list(tensor.shape), list(tensor.strides)
@@ -144,16 +147,29 @@ class Checks:
                 self._equal(strides[-1], 1)
                 shape[-1] = script.op("mul", shape[-1], 2)
                 strides[:-1] = (script.op("mul", stride, 2) for stride in strides[:-1])
-            sizes += zip(buffer.shape, shape, itertools.repeat(None))
-            sizes += zip(buffer.element_strides, strides, shape, strict=True)
-        for declared, found, _ in sorted(sizes, key=lambda size: size[2] is not None):
-            if ir.is_expr(declared) and ir.op_of(declared) == "var" and declared not in self.values:
-                self._check_range(found, ir.dtype_of(declared))
-                self.values[declared] = found
-        for declared, found, extent in sizes:
-            if (expected := script.evaluate(declared, self.values)) != found:
-                matches = script.op("eq", expected, found)
-                script.require(matches if extent is None else script.op("or", matches, script.op("eq", extent, 1)))
+            measured[buffer] = shape, strides
+        for source in ir.size_sources(list(measured), self.values):
+            found, dtype = measured[source.tensor][source.is_stride][source.axis], ir.dtype_of(source.size)
+            self._check_range(found, dtype)
+            self.values[source.size] = script.evaluate(source.formula, {**self.values, ir.FOUND: found})
+            if not source.stands_alone:
+                script.require(script.op("ule", self.values[source.size], int(dtype.largest)))
+        for tensor in tensors:
+            shape, strides = measured[tensor.buffer]
+            for declared, found in zip(tensor.buffer.shape, shape, strict=True):
+                if (expected := script.evaluate(declared, self.values)) != found:
+                    self._equal(expected, found)
+            with self._unless_placeholder(tensor):
+                script.require(script.op("ule", _LOWEST_ADDRESS, tensor.address))
+                for declared, found, extent in zip(tensor.buffer.element_strides, strides, shape, strict=True):
+                    if (expected := script.evaluate(declared, self.values)) != found:
+                        script.require(script.op("or", script.op("eq", expected, found), script.op("eq", extent, 1)))
+
+    def _unless_placeholder(self, tensor: _Tensor) -> AbstractContextManager[Any]:
+        """Programs pass an empty tensor for one that the kernel leaves alone. It has no memory, and any strides."""
+        if tensor.buffer in self._lowered.touched or not tensor.shape:
+            return nullcontext()
+        return self._script.when(reduce(partial(self._script.op, "mul"), tensor.shape))
 
     def _check_overlap(self, tensors: Sequence[_Tensor]) -> None:
         """Two tensors of which one is written lie in separate ranges of memory, or are the same tensor."""

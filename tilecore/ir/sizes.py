@@ -1,0 +1,83 @@
+"""Where a call finds each dynamic size: in a dimension or a stride of an input, of which it is a linear form."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from .buffers import Buffer
+from .expr import Expr, Var, cast, free_vars, make, op_of, operands, var
+
+FOUND = var("found", "int64")
+
+
+@dataclass(frozen=True, eq=False)
+class SizeSource:
+    """`size` is `formula`, with `FOUND` standing for a dimension or stride of `tensor`, in elements.
+
+    For `offsets: T.Tensor([n + 1])` the formula is `found - 1`. It may name sizes that earlier sources give. It
+    rounds down, so `declared` must still be compared with what was found.
+    """
+
+    size: Var
+    tensor: Buffer
+    axis: int
+    is_stride: bool
+    formula: Expr
+
+    @property
+    def declared(self) -> Expr:
+        return (self.tensor.element_strides if self.is_stride else self.tensor.shape)[self.axis]
+
+    @property
+    def stands_alone(self) -> bool:
+        return op_of(self.formula) == "var"
+
+
+def size_sources(
+    tensors: Sequence[Buffer], known: Iterable[Var] = (), arbitrary: Container[tuple[Buffer, int]] = ()
+) -> list[SizeSource]:
+    """A source for each size that these tensors tell, in an order in which they can be evaluated.
+
+    A size that stands alone is preferred to one that must be solved for, and a dimension to a stride. The strides
+    of the `arbitrary` axes are the last resort.
+    """
+    places = [(tensor, axis, False, size) for tensor in tensors for axis, size in enumerate(tensor.shape)]
+    places += [(tensor, axis, True, size) for tensor in tensors for axis, size in enumerate(tensor.strides or ())]
+    places = [place for place in places if free_vars(place[3])]
+    places.sort(key=lambda place: (place[2] and place[:2] in arbitrary, op_of(place[3]) != "var"))
+    sources: list[SizeSource] = []
+    told = set(known)
+    while source := next(filter(None, (_source(*place, told) for place in places)), None):
+        sources.append(source)
+        told.add(source.size)
+    return sources
+
+
+def _source(tensor: Buffer, axis: int, is_stride: bool, declared: Expr, told: set[Var]) -> SizeSource | None:
+    if len(unknown := free_vars(declared) - told) != 1:
+        return None
+    (size,) = unknown
+    formula = _inverse(declared, size, FOUND)
+    return None if formula is None else SizeSource(size, tensor, axis, is_stride, formula)
+
+
+def _inverse(expr: Expr, size: Var, value: Expr) -> Expr | None:
+    """What `size` is if `expr` equals `value`, where it occurs once, under sums and products."""
+    op = op_of(expr)
+    if op == "var":
+        return value
+    if op == "cast":
+        return _inverse(operands(expr)[0], size, value)
+    if op not in ("add", "sub", "mul"):
+        return None
+    left, right = operands(expr)
+    on_left = size in free_vars(left)
+    if on_left and size in free_vars(right):
+        return None
+    inner, other = (left, cast(right, "int64")) if on_left else (right, cast(left, "int64"))
+    if op == "mul":  # a factor of 0 fits any size
+        return _inverse(inner, size, make("floordiv", value, other + cast(make("eq", other, 0), "int64")))
+    if op == "add":
+        return _inverse(inner, size, make("sub", value, other))
+    return _inverse(inner, size, make("add", value, other) if on_left else make("sub", other, value))
