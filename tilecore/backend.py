@@ -71,6 +71,10 @@ class Backend(ABC):
         """Which of this back end's targets "auto" means on this machine. None leaves that to other back ends."""
         return None
 
+    def fitted(self, target: Target) -> Target:
+        """The target with the counts and sizes of this machine's device. They become part of the cache's key."""
+        return target
+
     def device(self, target: Target) -> torch.device:
         """Where tensors for this target belong on this machine."""
         return torch.device("cpu")

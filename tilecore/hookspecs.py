@@ -14,6 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from .backend import Backend
+    from .engines import LoadEngine
     from .strategy import CopyStrategy, ProductStrategy, Schedule, StorageSpace
     from .target import Target
 
@@ -57,8 +58,13 @@ def tilecore_copy_strategies(target: Target) -> Sequence[CopyStrategy]:  # type:
 
 
 @hookspec
+def tilecore_load_engines(target: Target) -> Sequence[LoadEngine]:  # type: ignore[empty-body]
+    """Ways to load a tile ahead of its use. With them the core's planner pipelines loops."""
+
+
+@hookspec
 def tilecore_schedules(target: Target) -> Sequence[Schedule]:  # type: ignore[empty-body]
-    """Rewrites of a whole kernel, such as pipelining."""
+    """Rewrites of a whole kernel. Those of the stages "source" and "tiles" run before the planner."""
 
 
 @hookspec

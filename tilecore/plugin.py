@@ -1,5 +1,6 @@
 """The plugin API for strategies and schedules, beside `tilecore.ir` and `tilecore.hookspecs`."""
 
+from .engines import BulkEngine, BulkLoad, LoadEngine, QueueEngine, RegisterEngine, Resources, WarpStore
 from .layout.choose import vector_widths
 from .layout.fragment import Digit, Layout
 from .layout.shared import SharedLayout, flatten, unflatten
@@ -22,9 +23,20 @@ from .lowering.streams import Stream, find_streams, foreseeable_in, in_pass, in_
 from .lowering.tile_order import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
 from .lowering.vectorize import aligned_run
-from .strategy import CopyOffer, CopyStrategy, Decline, Operand, ProductOffer, ProductStrategy, Schedule, StorageSpace
+from .strategy import (
+    Background,
+    CopyOffer,
+    CopyStrategy,
+    Decline,
+    Operand,
+    ProductOffer,
+    ProductStrategy,
+    Schedule,
+    StorageSpace,
+)
 
 __all__ = [
+    "Background", "BulkEngine", "BulkLoad", "LoadEngine", "QueueEngine", "RegisterEngine", "Resources", "WarpStore",
     "Context", "CopyOffer", "CopyStrategy", "Decline", "Digit", "Layout", "Operand", "ProductOffer", "ProductStrategy",
     "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift",
     "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "in_bounds", "in_pass",

@@ -37,6 +37,14 @@ class Operand:
     fresh: bool = False  # a new, whole, swizzled tile, even if the operand is in shared memory already
 
 
+@dataclass(frozen=True)
+class Background:
+    """Of a product whose tensor cores fetch its shared operands themselves, while the threads go on."""
+
+    group: int = 0  # the threads that issue it together and hold the accumulator; 0 if that is not in registers
+    busy_cycles: float = 0  # for which it occupies an SM's tensor cores, if that is known
+
+
 @dataclass(frozen=True, eq=False)
 class ProductOffer:
     cycles: float  # an estimate for one block, without the copies that its operands may need
@@ -46,6 +54,7 @@ class ProductOffer:
     # Gets the product with its operands in the forms above. A schedule may since have given shared ones a version.
     lower: Callable[[ir.Gemm, Context], ir.Body]
     remark: str = ""  # for `explain()`, such as the instruction's shape
+    background: Background | None = None
 
 
 @dataclass(frozen=True, eq=False)

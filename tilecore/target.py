@@ -25,6 +25,8 @@ class Target:
     vector_atomics: frozenset[str] = frozenset()  # the dtypes that it can add to global memory a vector at a time
     prefers_one_thread: bool = False  # a kernel whose results cannot tell is lowered for one thread, not for its own
     cache_bytes: int = 0  # of the cache that all blocks share; 0 if loads are not to be given hints for it
+    sm_count: int = 1  # the multiprocessors of the usual such device, or of the one at hand. Only speed depends on it
+    sm_shared_bytes: int = 0  # of one multiprocessor, for all its blocks; 0 if that is no more than `shared_bytes`
 
 
 @dataclass(frozen=True)

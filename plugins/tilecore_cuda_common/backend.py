@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -188,6 +189,12 @@ class CudaBackend(Backend):
             if runnable:
                 return max(runnable, key=lambda target: (target.version <= gpu, target.version))
         return max(targets, key=lambda target: (target.name == _WITHOUT_A_GPU, target.version))
+
+    def fitted(self, target: Target) -> Target:
+        if not torch.cuda.is_available() or _capability() != target.version:
+            return target
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        return replace(target, sm_count=gpu.multi_processor_count, cache_bytes=target.cache_bytes and gpu.L2_cache_size)
 
     def device(self, target: Target) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if _runs_on(target) else torch.device("cpu")

@@ -29,6 +29,11 @@ _SHARED_BYTES = {
     "sm_100": 232_448,
     "sm_120": 101_376,
 }
+_RESERVED_SHARED_BYTES = 1024  # that the driver takes for each block, from sm_80 on
+# Of the V100, T4, A100, RTX 3090, RTX 4090, H100 SXM, B200 and RTX 5090. A GPU that is present gives its own.
+_SM_COUNTS = {
+    "sm_70": 80, "sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_100": 148, "sm_120": 170,
+}  # fmt: skip
 _CACHE_BYTES = {"sm_90": 50 << 20}  # where the effect of hints has been measured
 
 
@@ -56,7 +61,15 @@ def cuda_target(name: str) -> Target:
     version = divmod(int(name.removeprefix("sm_")), 10)
     aliases = (architecture(version),) if architecture(version) != name else ()
     added = frozenset(("float32", "float16", "bfloat16") if version >= (9, 0) else ())
-    features, cache = features_of(version), _CACHE_BYTES.get(name, 0)
     return Target(
-        name, "cuda", version, features, _SHARED_BYTES[name], aliases, vector_atomics=added, cache_bytes=cache
+        name,
+        "cuda",
+        version,
+        features_of(version),
+        _SHARED_BYTES[name],
+        aliases,
+        vector_atomics=added,
+        cache_bytes=_CACHE_BYTES.get(name, 0),
+        sm_count=_SM_COUNTS[name],
+        sm_shared_bytes=_SHARED_BYTES[name] + _RESERVED_SHARED_BYTES * (version >= (8, 0)),
     )

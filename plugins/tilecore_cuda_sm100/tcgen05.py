@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, Operand, ProductOffer, call, local, ref, repeat, store, when
+from tilecore.plugin import Background, Context, Decline, Operand, ProductOffer, call, local, ref, repeat, store, when
 from tilecore_cuda_sm90.matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand
 from tilecore_cuda_sm90.wgmma import ASYNC_PROXY_FENCE
 
@@ -106,7 +106,7 @@ class Tcgen05:
                     cycles = m // LANES * n // width * k // depth * max(width / 2, 32)
                     remark = f"128x{width}x{depth}, kind {kind}, A in {'tensor' if left.layout else 'shared'} memory"
                     sums = Operand(rows.layout(n), "int32" if kind == "i8" else "float32")
-                    return ProductOffer(cycles / 4, left, right, sums, Product(kind, rows, width), remark)
+                    return ProductOffer(cycles / 4, left, right, sums, Product(kind, rows, width), remark, Background())
         return Decline("descriptors cannot name its operands")
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, Digit, Layout, Operand, ProductOffer, call, ref, repeat, when
+from tilecore.plugin import Background, Context, Decline, Digit, Layout, Operand, ProductOffer, call, ref, repeat, when
 
-from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand
+from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand, tensor_cycles
 
 WARPGROUP = 128
 ROWS = 64
@@ -111,7 +111,8 @@ class Wgmma:
                 cycles += (right.fresh * n + left.fresh * m) / 100
                 remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}"
                 remark += f", A in {'registers' if left.layout else 'shared memory'}"
-                offers.append(ProductOffer(cycles, left, right, Operand(tiling.accumulator, sums), tiling, remark))
+                result, background = Operand(tiling.accumulator, sums), Background(WARPGROUP, tensor_cycles(gemm))
+                offers.append(ProductOffer(cycles, left, right, result, tiling, remark, background))
         return min(
             offers, key=lambda offer: offer.cycles, default=Decline("the accumulator does not fit the registers")
         )

@@ -2,7 +2,8 @@
 
 The tracer makes *tile IR*. Lowering turns it into *thread IR*, which a back end prints. Thread IR has
 
-- no Parallel, Copy, Gemm, Reduce, Assume, Wait, Arrive, Await, Budget, Fork or Native, and no fragment;
+- no Parallel, Copy, Gemm, Reduce, Assume, Wait, Arrive, Await, Budget, Fork, Native or TileLoop,
+  and no fragment;
 - one index in each access (none for a variable): the offset, in elements of the buffer's own dtype, from the
   start of its root. Strides and layouts are applied, and every bounds check is explicit;
 - every barrier that it needs.
@@ -330,6 +331,7 @@ class Block(Stmt):
     acquires: tuple[Buffer, ...] = ()  # it waits until another role has filled the next version of these tiles
     releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
     orders: tuple[Buffer, ...] = ()  # whoever made it has seen to the order of its accesses to these roots
+    needs: tuple[Buffer, ...] = ()  # it might wait for ever if a release of these tiles were put off past it
 
 
 @dataclass(frozen=True, eq=False)
@@ -365,6 +367,39 @@ class Fork(Stmt):
     """Roles that share no thread, and run side by side. Nothing orders them but the barriers that they hold."""
 
     body: Body
+
+
+@dataclass(frozen=True)
+class TileScheduler:
+    """Which CTA takes which tiles of the program's grid, and in which order.
+
+    Under "grid" each takes one. Under "persistent" they take turns until none is left. Under "stream_k" they also share
+    the iterations of the last tiles evenly, so that a CTA may begin a tile which the next one finishes.
+    """
+
+    policy: Literal["grid", "persistent", "stream_k"]
+    panel: tuple[int, Literal["row", "column"]] | None = None  # the rasterisation, as in `Kernel`
+    paired_axis: int | None = None  # the two CTAs of a cluster take neighbours along it
+    uneven_axis: int | None = None  # a tile's work grows or shrinks along it, so a CTA takes one from each end
+    iterations: int = 1  # of a tile's main loop, under "stream_k"
+
+
+@dataclass(frozen=True, eq=False)
+class TileLoop(Stmt):
+    """Runs the body for each tile, or part of one, that falls to CTA number `cta` of `ctas`.
+
+    `vars` name the tile's coordinates in `grid`. `part` names the first of the tile's iterations that are to be run,
+    their count, whether a later CTA finishes the tile, and whether the tile is real: the CTA that pads a cluster at
+    the end of an odd row takes the same tile as its peer.
+    """
+
+    scheduler: TileScheduler
+    grid: tuple[Expr, ...]
+    cta: Expr
+    ctas: Expr
+    vars: tuple[Var, ...]
+    body: Body
+    part: tuple[Var, Var, Var, Var] | tuple[()] = ()
 
 
 @dataclass(frozen=True, eq=False)

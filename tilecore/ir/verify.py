@@ -33,6 +33,7 @@ from .stmt import (
     Role,
     Stmt,
     Store,
+    TileLoop,
     Token,
     Wait,
     WaitCode,
@@ -142,7 +143,7 @@ class _Verifier:
                 loop = stmt if isinstance(stmt, For | While | Parallel) else within
                 self.body(inner, loop, in_parallel or isinstance(stmt, Parallel))
             self.team = outer_team
-            if isinstance(stmt, For | Parallel):
+            if isinstance(stmt, For | Parallel | TileLoop):
                 self.variables -= defined
             elif isinstance(stmt, Declare):
                 self.tensors.add(stmt.buffer)
@@ -203,6 +204,14 @@ class _Verifier:
     def shapes(self, stmt: Stmt) -> None:
         if isinstance(stmt, Parallel):
             self.require(len(stmt.vars) == len(stmt.extents), "a Parallel needs one variable for each extent")
+        elif isinstance(stmt, TileLoop):
+            scheduler, axes = stmt.scheduler, range(len(stmt.grid))
+            halved = [axis for axis in (scheduler.paired_axis, scheduler.uneven_axis) if axis is not None]
+            self.require(len(stmt.vars) == len(axes), "a TileLoop needs one variable for each axis")
+            self.require(len(set(halved) & set(axes)) == len(halved), "{} cannot halve those axes", scheduler)
+            self.require(scheduler.policy != "grid" or not halved, "{} gives a CTA more than one tile", scheduler)
+            can_split = stmt.part and scheduler.uneven_axis is None and scheduler.iterations > 0
+            self.require(scheduler.policy != "stream_k" or can_split, "{} cannot split these tiles", scheduler)
         elif isinstance(stmt, Copy):
             self.require(stmt.src.shape == stmt.dst.shape, "a copy of {} to {}", stmt.src.shape, stmt.dst.shape)
         elif isinstance(stmt, Reduce):

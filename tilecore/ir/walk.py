@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from .buffers import Buffer, Ref, Region
 from .expr import Expr, Var, free_vars, is_expr, substitute
-from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt
+from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt, TileLoop
 
 S = TypeVar("S", bound=Stmt)
 
 _BODY_FIELDS = ("body", "then", "otherwise")
 _DESCRIPTIVE_FIELDS = ("location", "constants", "hints", "layout", "offer", "orders")
-_NO_OPERAND_FIELDS = (*_BODY_FIELDS, *_DESCRIPTIVE_FIELDS, "var", "vars", "result")
+_NO_OPERAND_FIELDS = (*_BODY_FIELDS, *_DESCRIPTIVE_FIELDS, "var", "vars", "part", "result")
 
 
 @cache
@@ -127,6 +127,8 @@ def defined_by(stmt: Stmt) -> tuple[Var, ...]:
         return (stmt.var,)
     if isinstance(stmt, Call | Atomic):
         return () if stmt.result is None else (stmt.result,)
+    if isinstance(stmt, TileLoop):
+        return (*stmt.vars, *stmt.part)
     return stmt.vars if isinstance(stmt, Parallel) else ()
 
 

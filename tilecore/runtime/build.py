@@ -30,8 +30,9 @@ class Build:
     def __init__(
         self, program: ir.Program, target: Target, options: Options, registry: Registry, assume_ordinary: bool
     ) -> None:
-        self._lowering = _Lowering(program, target, options, registry, assume_ordinary)
         backend, codec = registry.backends[target.backend], Codec()
+        target = backend.fitted(target)
+        self._lowering = _Lowering(program, target, options, registry, assume_ordinary)
         intrinsics = partial(registry.intrinsic, target)
         with self._lowering.blaming_tilecore():
             if cache.is_enabled():
