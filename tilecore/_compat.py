@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import logging
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -47,6 +50,35 @@ def get_target_compute_version(target: Any = None) -> str:
     return "{}.{}".format(*registry().resolve(target).version)
 
 
+def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
+    """The target that `compile(target=...)` would take, or its name."""
+    from .runtime.plugins import registry
+
+    found = registry().resolve(target)
+    return found if return_object else found.name
+
+
+def get_current_device() -> int | None:
+    """The index of torch's current GPU, if there is one."""
+    import torch
+
+    return torch.cuda.current_device() if torch.cuda.is_available() else None
+
+
+@contextmanager
+def suppress_stdout_stderr() -> Iterator[None]:
+    """Discards what is written to the process's output and error streams, by native code too."""
+    with open(os.devnull, "w") as sink, ExitStack() as undo:
+        for stream, descriptor in (sys.stdout, 1), (sys.stderr, 2):
+            stream.flush()
+            saved = os.dup(descriptor)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, descriptor)
+            os.dup2(sink.fileno(), descriptor)
+        with redirect_stdout(sink), redirect_stderr(sink):
+            yield
+
+
 def parse_compute_version(version: str) -> tuple[int, int]:
     major, minor = version.split(".")
     return int(major), int(minor)
@@ -66,12 +98,18 @@ def _named(*things: Any) -> dict[str, Any]:
 
 
 _MODULES: dict[str, Callable[[], dict[str, Any]]] = {
+    "autotuner.tuner": lambda: _named(_from("autotuner", "AutoTuner"), _from("autotuner", "autotune")),
     "carver.arch.driver": lambda: _named(get_num_sms),
     "contrib.nvcc": lambda: _named(get_target_compute_version, parse_compute_version),
     "cuda.intrinsics": lambda: _named(make_mma_swizzle_layout),
+    "cuda.intrinsics.layout.mma_layout": lambda: _named(make_mma_swizzle_layout),
     "env": lambda: {"TILELANG_CACHE_DIR": str(_from("runtime.cache", "cache_directory")())},
     "math": lambda: _named(cdiv, next_power_of_2),
+    "profiler.bench": lambda: {"do_bench": _from("profiler", "do_bench"), **_named(suppress_stdout_stderr)},
+    "tileop.base": lambda: _named(_from("language", "GemmWarpPolicy")),
     "transform": lambda: _named(simplify_prim_func, _from("runtime.options", "PassConfigKey")),
+    "utils.device": lambda: _named(get_current_device),
+    "utils.target": lambda: _named(determine_target),
     "utils.tensor": lambda: _named(
         _from("profiler", "TensorSupplyType"),
         _from("profiler", "get_tensor_supply"),

@@ -7,7 +7,7 @@ import math
 import operator
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -18,10 +18,10 @@ from .errors import ArgumentError
 from .runtime.plugins import registry
 
 __all__ = [
-    "main", "requires_cdna", "requires_cuda", "requires_cuda_compute_version", "requires_cuda_compute_version_eq",
-    "requires_cuda_compute_version_ge", "requires_cuda_compute_version_gt", "requires_cuda_compute_version_le",
-    "requires_cuda_compute_version_lt", "requires_metal", "requires_package", "requires_rocm", "set_random_seed",
-    "torch_assert_close",
+    "main", "process_func", "regression", "requires_cdna", "requires_cuda", "requires_cuda_compute_version",
+    "requires_cuda_compute_version_eq", "requires_cuda_compute_version_ge", "requires_cuda_compute_version_gt",
+    "requires_cuda_compute_version_le", "requires_cuda_compute_version_lt", "requires_metal", "requires_package",
+    "requires_rocm", "set_random_seed", "torch_assert_close",
 ]  # fmt: skip
 
 Test = TypeVar("Test", bound=Callable[..., Any])
@@ -78,6 +78,26 @@ def main() -> NoReturn:
     import pytest
 
     sys.exit(pytest.main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
+
+
+_latencies: list[tuple[str, float]] = []
+
+
+def process_func(func: Callable[..., float], name: str | None = None, /, **kwargs: Any) -> None:
+    """Record the milliseconds that `func(**kwargs)` returns, for `regression` to print under `name`."""
+    _latencies.append((name or func.__module__, float(func(**kwargs))))
+
+
+def regression(prefixes: Sequence[str] = ("regression_",), verbose: bool = True) -> None:
+    """Run the calling file's functions whose names begin so, and print what they gave `process_func`."""
+    _latencies.clear()
+    for name, function in list(sys._getframe(1).f_globals.items()):
+        if name.startswith(tuple(prefixes)) and callable(function):
+            if verbose:
+                print(f"running {name}", flush=True)
+            function()
+    for name, latency in _latencies:
+        print(f"{name}: {latency:.6g} ms")
 
 
 def set_random_seed(seed: int = 42) -> None:

@@ -1,5 +1,7 @@
 """Scalars, dynamic sizes, strides and raw addresses."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -31,6 +33,21 @@ def test_one_binary_serves_all_sizes(build, device):
         x = numbers(rows, columns)
         out = compiled(guarded(x, device), guarded(numbers(count), device))
         assert_exact(out, torch.nn.functional.pad(x, (0, 1)).repeat_interleave(2, 0) + 2 * count + columns)
+
+
+def test_sizes_solved_from_linear_forms(build, device):
+    segments, pairs = T.dynamic("segments, pairs")
+
+    @T.prim_func
+    def kernel(offsets: T.Tensor([segments + 1], torch.int32), x: T.Tensor([2 * pairs]), out: T.Tensor([segments, 2])):
+        with T.Kernel(segments, threads=32) as segment:
+            out[segment, 0] = x[offsets[segment + 1] - 1] - x[offsets[segment]]
+            out[segment, 1] = pairs
+
+    compiled = build(kernel, out_idx=-1)
+    for offsets in [0, 3, 4, 10], [0, 6], [0]:
+        out = compiled(guarded(torch.tensor(offsets).int(), device), guarded(numbers(offsets[-1]), device))
+        assert_exact(out, torch.tensor([[b - a - 1, offsets[-1] // 2] for a, b in pairwise(offsets)]).view(-1, 2))
 
 
 def test_scalar_parameters(build, device):

@@ -7,6 +7,7 @@ import operator
 import pytest
 import torch
 
+import tilecore
 import tilecore.language as T
 
 from .harness import assert_close, assert_exact, guarded, poisoned
@@ -150,6 +151,33 @@ def test_functions_of_the_user(build, device):
     build(kernel)(guarded(x, device), out)
     turned = x.flip(0, 1)
     assert_exact(out, torch.column_stack([turned, turned[:, 0] * torch.arange(32) + 0.5, turned[:, 2]]))
+
+
+@pytest.mark.needs("extern")
+@pytest.mark.parametrize(
+    ("layout", "panel"),
+    [
+        (tilecore.layout.make_full_bank_swizzled_layout, 128),
+        (tilecore.layout.make_half_bank_swizzled_layout, 64),
+        (tilecore.layout.make_quarter_bank_swizzled_layout, 32),
+    ],
+)
+def test_the_users_functions_see_the_swizzle_asked_for(build, device, layout, panel):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 64)), out: T.Tensor(512)):
+        with T.Kernel(1, threads=1, prelude="#define OFFSET 0"):
+            T.import_source(SOURCE)
+            tile = T.alloc_shared((8, 64), "float32")
+            T.annotate_layout({tile: layout(tile)})
+            T.copy(x, tile)
+            T.call_extern("handle", "reverse", T.access_ptr(tile), T.access_ptr(out, "w"), 512)
+
+    x, out = torch.arange(512.0).view(8, 64), poisoned(512, "float32", device)
+    build(kernel)(guarded(x, device), out)
+    # The hardware's definition: the bits from 7 up of a byte's address are XORed into those from 4 up.
+    address = torch.arange(512) * 4
+    address ^= (address >> 7) % (panel // 16) << 4
+    assert_exact(out, x.view(8, -1, panel // 4).transpose(0, 1).flatten()[address // 4].flip(0))
 
 
 @pytest.mark.parametrize("n", [0, 1])

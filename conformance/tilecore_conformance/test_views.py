@@ -116,8 +116,10 @@ def test_neighbouring_nibbles_stored_by_different_threads(build, device, dtype):
         lambda tile: T.Layout((24, 32), lambda i, j: [i * 33 + j]),
         lambda tile: T.Layout((24, 32), lambda i, j: [i, j ^ i]),
         tilecore.layout.make_swizzled_layout,
+        tilecore.layout.make_linear_layout,
+        tilecore.layout.make_half_bank_swizzled_layout,
     ],
-    ids=["transposed", "padded", "xor", "swizzled"],
+    ids=["transposed", "padded", "xor", "swizzled", "linear", "half_bank"],
 )
 def test_a_shared_layout_changes_no_value(build, device, layout):
     @T.prim_func

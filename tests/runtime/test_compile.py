@@ -1,5 +1,6 @@
 import importlib
 import logging
+import os
 
 import pytest
 import torch
@@ -50,6 +51,12 @@ def test_options():
     disabled, flags = frozenset({"tma", "warp_specialization", "clusters"}), ("--use_fast_math", "-O3")
     expected = Options(True, False, False, disabled, None, flags)
     assert parse_options(given, "--use_fast_math -O3") == (expected, ["tl.disable_fast_math"])
+    given = {keys.TL_DISABLE_WGMMA: True, "tl.enable_async_copy": False, keys.TL_DEVICE_COMPILE_FLAGS: ["-DN=1"]}
+    expected = Options(disabled=frozenset({"wgmma", "cp_async"}), compile_flags=("-O3", "-DN=1"))
+    assert parse_options(given | {keys.TL_DISABLE_VECTORIZE_256: True}, "-O3") == (
+        expected,
+        ["tl.disable_vectorize_256"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,6 +158,45 @@ def test_tilelangs_import_paths(monkeypatch):
     assert all(getattr(tilecore, name) is not None for name in tilecore.__all__)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("tilecore.carver.template")
+
+
+def test_tilelangs_longer_paths(monkeypatch, capfd):
+    from tilecore.autotuner.tuner import AutoTuner
+    from tilecore.cuda.intrinsics.layout.mma_layout import make_mma_swizzle_layout
+    from tilecore.profiler.bench import do_bench, suppress_stdout_stderr
+    from tilecore.tileop.base import GemmWarpPolicy
+    from tilecore.utils.device import get_current_device
+    from tilecore.utils.target import determine_target
+
+    monkeypatch.setenv("TILECORE_TARGET", "sm_80")
+    assert (AutoTuner, do_bench) == (tilecore.autotuner.AutoTuner, tilecore.profiler.do_bench)
+    assert make_mma_swizzle_layout is tilecore.cuda.intrinsics.make_mma_swizzle_layout
+    assert (GemmWarpPolicy, tilecore.layout.Layout, tilecore.layout.Fragment) == (
+        T.GemmWarpPolicy,
+        T.Layout,
+        T.Fragment,
+    )
+    assert (get_current_device() is None) != torch.cuda.is_available()
+    assert determine_target() == "sm_80"
+    assert tilecore.contrib.nvcc.get_target_compute_version(determine_target("sm_90", return_object=True)) == "9.0"
+    with suppress_stdout_stderr():
+        print("hidden")
+        os.write(2, b"hidden")
+    os.write(1, b"shown")
+    assert capfd.readouterr() == ("shown", "")
+
+
+def test_a_timing_script(capsys):
+    script = {"testing": tilecore.testing, "skipped": lambda: 1 / 0}
+    script["regression_one"] = lambda: tilecore.testing.process_func(lambda name: len(name) / 2, "one", name="abc")
+    exec("testing.regression(verbose=False)", script)
+    assert capsys.readouterr().out == "one: 1.5 ms\n"
+
+
+def test_the_language_takes_a_librarys_own_names(monkeypatch):
+    assert not hasattr(T, "gemm_v1")
+    monkeypatch.setattr(T, "gemm_v1", T.gemm, raising=False)
+    assert T.gemm_v1 is T.gemm
 
 
 def test_the_names_of_tvm():

@@ -153,13 +153,14 @@ def _check_sizes(program: ir.Program, inputs: list[Any]) -> None:
 
     known = {item for item in inputs if not isinstance(item, ir.Buffer)}
     tensors = [item for item in inputs if isinstance(item, ir.Buffer)]
-    known |= {size for tensor in tensors for size in sizes(tensor) if ir.op_of(size) == "var"}
+    known |= {source.size for source in ir.size_sources(tensors, known)}
 
     def require(exprs: Any, location: Location | None) -> None:
         for unknown in (variable for expr in exprs for variable in ir.free_vars(expr) - known):
             raise ShapeError(
-                f"the size {ir.name_of(unknown)} cannot be found from the arguments: it must stand alone as a "
-                "dimension or stride of some input (each T.dynamic call makes a new size, whatever its name)",
+                f"the size {ir.name_of(unknown)} cannot be found from the arguments: a dimension or stride of "
+                "some input must be the size itself, or a linear form such as 2 * n + 1 "
+                "(each T.dynamic call makes a new size, whatever its name)",
                 location,
             )
 

@@ -13,6 +13,7 @@ from ._launch import get_block_binding, get_thread_binding, get_thread_extent
 from ._trace import current, emit, here, in_kernel, launch, mistake, whole_block
 from ._values import INT64, UINT64, Integer, NotScalar, Scalar, Value, as_index, as_value, convert, exact, static_int
 from ._values import condition as as_condition
+from .layouts import expose
 
 
 def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
@@ -129,7 +130,10 @@ def _argument(thing: Any) -> Any:
         thing = thing.owner
     if isinstance(thing, NotScalar):
         thing = access_ptr(thing, "rw")  # type: ignore[arg-type]
-    return thing.place.ref(thing.mode) if isinstance(thing, Pointer) else exact(thing)
+    if not isinstance(thing, Pointer):
+        return exact(thing)
+    expose(thing.place.array)
+    return thing.place.ref(thing.mode)
 
 
 def call_extern(*arguments: Any, dtype: Any = None) -> Any:

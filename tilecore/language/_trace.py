@@ -90,6 +90,8 @@ class Annotations:
     """What the user has said about a kernel as a whole."""
 
     layouts: dict[ir.Buffer, ir.IndexMap | ir.ThreadMap] = field(default_factory=dict)
+    swizzles: dict[ir.Buffer, ir.IndexMap | ir.ThreadMap] = field(default_factory=dict)  # layouts, once exposed
+    exposed: set[ir.Buffer] = field(default_factory=set)  # the roots whose addresses T.call_extern is given
     safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
     cooperative: bool = False

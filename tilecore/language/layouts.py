@@ -5,18 +5,22 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import ir
 from ..errors import ShapeError
-from ._arrays import Array, is_same, shape_text
+from ._arrays import Array, Tile, as_slice, is_same, shape_text
 from ._memory import Shape, listed
 from ._trace import current, launch, mistake
 from ._values import Scalar, as_index, convert, describe, static_int, wrap
 
-__all__ = ["Fragment", "Layout", "annotate_layout", "annotate_safe_value", "make_swizzled_layout"]
+__all__ = [
+    "Fragment", "Layout", "annotate_layout", "annotate_safe_value", "make_full_bank_swizzled_layout",
+    "make_half_bank_swizzled_layout", "make_linear_layout", "make_quarter_bank_swizzled_layout", "make_swizzled_layout",
+]  # fmt: skip
 
 _MOST_ENUMERATED = 1 << 18
 
@@ -118,13 +122,60 @@ class Fragment(Layout):
         return self.for_shape(array.shape, array.name)
 
 
+@dataclass(frozen=True)
 class _Swizzled:
-    """Asks for what shared tiles get anyway."""
+    """Asks for what shared tiles get anyway. `exact` applies where `T.call_extern` can see the addresses."""
+
+    exact: Layout | None = None
 
 
 def make_swizzled_layout(buffer: Array, k_major: bool = True, allow_pad: bool = True) -> Any:
     """A shared layout free of bank conflicts. The compiler picks one for every tile, so this changes nothing."""
     return _Swizzled()
+
+
+def make_linear_layout(buffer_or_load_or_region: Tile) -> Layout:
+    """The row-major layout of a buffer, with no swizzle."""
+    array = as_slice(buffer_or_load_or_region, "the operand of make_linear_layout").array
+    return Layout(array.shape, lambda *indices: indices)
+
+
+def _bank_swizzled(buffer: Tile, panel_bytes: int) -> Any:
+    """Panels of columns, one after another. Within each 128 bytes, the 16-byte pieces are permuted by an XOR."""
+    array = as_slice(buffer, "the operand of a swizzled layout").array
+    piece, panel = (8 * size // array.dtype.bits for size in (16, panel_bytes))
+    if len(array.shape) < 2 or array.shape[-2] % 8 or array.shape[-1] % panel:
+        message = f"a {panel_bytes}-byte swizzle needs multiples of 8 rows and {panel} columns, unlike {array}"
+        raise mistake(message, ShapeError)
+
+    def position(*indices: Any) -> list[Any]:
+        *leading, row, column = indices
+        return [*leading, column // panel, row, column % panel ^ row % 8 // (128 // panel_bytes) * piece]
+
+    return _Swizzled(Layout(array.shape, position))
+
+
+def make_full_bank_swizzled_layout(buffer: Tile) -> Any:
+    """The 128-byte swizzle of TMA and WGMMA."""
+    return _bank_swizzled(buffer, 128)
+
+
+def make_half_bank_swizzled_layout(buffer: Tile) -> Any:
+    """The 64-byte swizzle of TMA and WGMMA."""
+    return _bank_swizzled(buffer, 64)
+
+
+def make_quarter_bank_swizzled_layout(buffer: Tile) -> Any:
+    """The 32-byte swizzle of TMA and WGMMA."""
+    return _bank_swizzled(buffer, 32)
+
+
+def expose(array: Array) -> None:
+    """The user's own code is given an address in this buffer, so a swizzle that was asked for must be kept."""
+    notes = current().annotations
+    notes.exposed.add(array.buffer.root)
+    for buffer in [buffer for buffer in notes.swizzles if buffer.root is array.buffer.root]:
+        notes.layouts[buffer] = notes.swizzles.pop(buffer)
 
 
 def _arrays(mapping: Any, operation: str) -> Mapping[Array, Any]:
@@ -138,11 +189,15 @@ def _arrays(mapping: Any, operation: str) -> Mapping[Array, Any]:
 
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     """Fix the layouts of buffers for this kernel: a `T.Fragment` for a fragment, else a `T.Layout` or its function."""
-    layouts = current("T.annotate_layout").annotations.layouts
+    notes = current("T.annotate_layout").annotations
     for array, layout in _arrays(layout_map, "T.annotate_layout").items():
         if isinstance(layout, _Swizzled):
             if array.buffer.scope == "global":
                 raise mistake(f"a swizzled layout is for shared memory, but {array.name} is global")
+            if layout.exact is not None:
+                notes.swizzles[array.use()] = layout.exact._for_array(array)
+                if array.buffer.root in notes.exposed:
+                    expose(array)
             continue
         if callable(layout):
             layout = Layout(array.shape, layout)
@@ -150,7 +205,7 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             raise mistake(f"the layout of {array.name} must be a T.Layout or a T.Fragment, not {describe(layout)}")
         fixed = layout._for_array(array)
         if array.buffer.scope != "local":
-            layouts[array.use()] = fixed
+            notes.layouts[array.use()] = fixed
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Scalar]) -> None:

@@ -21,15 +21,52 @@ class PassConfigKey(StrEnum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"  # False keeps automatic copies off cp.async
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"  # added to `compile_flags`
     TILECORE_DISABLE = "tilecore.disable"  # a list of the techniques to turn off
     TILECORE_TF32 = "tilecore.tf32"  # False keeps float32 products in full float32
     TILECORE_PERSISTENT_BLOCKS = "tilecore.persistent_blocks"  # the most that a persistent grid may launch
 
     # These are accepted, and `explain()` says that they have no effect.
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
+    TL_DISABLE_PRELOWER_SEMANTIC_CHECK = "tl.disable_prelower_semantic_check"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_ENABLE_FP32X2_REDUCTION = "tl.enable_fp32x2_reduction"
+    TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
+    TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
+    TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+    TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = "tl.enable_auto_warp_specialization"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
+    TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
     TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
     TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TIR_DISABLE_CSE = "tirx.disable_cse_tir"
+    TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
+    TIR_MERGE_STATIC_SMEM = "tirx.merge_static_smem"
+    TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
+
+
+# The keys that turn a technique off: its name, and the value that does so.
+_TURNS_OFF = {
+    PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", True),
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialization", True),
+    PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", True),
+    PassConfigKey.TL_ENABLE_ASYNC_COPY: ("cp_async", False),
+}
 
 
 def parse_options(
@@ -46,17 +83,19 @@ def parse_options(
         return bool(value)
 
     disabled = set(_strings(left.pop(PassConfigKey.TILECORE_DISABLE, None), "pass_configs['tilecore.disable']"))
-    if switch(PassConfigKey.TL_DISABLE_TMA_LOWER):
-        disabled.add("tma")
-    if switch(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED):
-        disabled.add("warp_specialization")
+    disabled |= {technique for key, (technique, off) in _TURNS_OFF.items() if switch(key, not off) == off}
     level = left.pop(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL, None)
     if level is not None and level not in range(11):
         raise ArgumentError(f"pass_configs['tl.ptxas_register_usage_level'] must be 0 to 10, not {level!r}")
     blocks = left.pop(PassConfigKey.TILECORE_PERSISTENT_BLOCKS, None)
     if blocks is not None and (type(blocks) is not int or not 0 < blocks < 1 << 16):
         raise ArgumentError(f"pass_configs['tilecore.persistent_blocks'] must be 1 to 65535, not {blocks!r}")
-    flags = tuple(word for flag in _strings(compile_flags, "compile_flags") for word in shlex.split(flag))
+    more_flags = _strings(
+        left.pop(PassConfigKey.TL_DEVICE_COMPILE_FLAGS, None), "pass_configs['tl.device_compile_flags']"
+    )
+    flags = tuple(
+        word for flag in (*_strings(compile_flags, "compile_flags"), *more_flags) for word in shlex.split(flag)
+    )
     options = Options(
         fast_math=switch(PassConfigKey.TL_ENABLE_FAST_MATH)
         or not {"--use_fast_math", "-use_fast_math"}.isdisjoint(flags),
