@@ -28,7 +28,7 @@ OF_HAND_SCHEDULING = """
     ws alloc_barrier barrier_arrive barrier_wait mbarrier_arrive mbarrier_wait_parity tma_copy wgmma_gemm wait_wgmma
     set_max_nreg ptx_cp_async cp_async_barrier_noinc fence_proxy_async mbarrier_arrive_expect_tx ptx_commit_group
     ptx_wait_group annotate_producer_reg_dealloc annotate_consumer_reg_alloc ClusterKernel alloc_cluster_barrier
-    block_rank_in_cluster clc_try_cancel PersistentTileScheduler alloc_tmem tcgen05_gemm mma_gemm_blockscaled
+    block_rank_in_cluster clc_try_cancel alloc_tmem tcgen05_gemm mma_gemm_blockscaled
     float4_e2m1_unpacked gemm_sp
 """.split()
 

@@ -154,6 +154,26 @@ def test_functions_of_the_user(build, device):
 
 
 @pytest.mark.needs("extern")
+def test_addresses_by_flat_offset(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 8), "int16"), out: T.Tensor((2, 4, 8), "int16")):
+        with T.Kernel(1, threads=4, prelude="#define OFFSET 0"):
+            T.import_source(SOURCE)
+            t, tile, pair = T.get_thread_binding(), T.alloc_shared((4, 8), "int16"), T.type_annotation("int32")
+            T.copy(x, tile)
+            T.call_extern("handle", "reverse", tile.access_ptr("r", offset=t * 8), out.access_ptr("w", offset=t * 8), 8)
+            source, target = (
+                T.tvm_access_ptr(pair, tile.data, t * 4, 4, 1),
+                T.tvm_access_ptr(pair, out.data, 16 + t * 4, 4, 2),
+            )
+            T.call_extern("handle", "reverse", source, target, 4)
+
+    x, out = integers(4, 8, dtype=torch.int16), poisoned((2, 4, 8), "int16", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.stack([x.flip(1), x.view(4, 4, 2).flip(1).view(4, 8)]))
+
+
+@pytest.mark.needs("extern")
 @pytest.mark.parametrize(
     ("layout", "panel"),
     [

@@ -21,6 +21,10 @@ def _is_shuffle(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Call) and stmt.name in ("shuffle", "shuffle_xor")
 
 
+def _is_barrier(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Barrier) or (isinstance(stmt, ir.Call) and stmt.name == "sync_warp")
+
+
 class _Serializer:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._threads, self._thread = kernel.threads, kernel.thread_var
@@ -34,7 +38,9 @@ class _Serializer:
     def _is_plain(self, stmt: ir.Stmt) -> bool:
         waits = self._threads > 1
         return not any(
-            isinstance(each, ir.Jump) or _is_shuffle(each) or (waits and isinstance(each, ir.Barrier))
+            isinstance(each, ir.Jump)
+            or _is_shuffle(each)
+            or (_is_barrier(each) and (waits or isinstance(each, ir.Call)))
             for each in ir.walk([stmt])
         )
 
@@ -82,7 +88,7 @@ class _Serializer:
 
     def _compound(self, stmt: ir.Stmt, mask: list[ir.Expr]) -> Sequence[ir.Stmt]:
         live = self._live(mask)
-        if isinstance(stmt, ir.Barrier):
+        if _is_barrier(stmt):
             return ()
         if isinstance(stmt, ir.Jump):
             return self._each(live, [store(self._halted, [], _HALTED_BY[stmt.kind])])

@@ -24,6 +24,7 @@ FUNCTIONS = {
 INSTRUCTIONS = {
     "shuffle": "(members: uint32, value, lane, width) -> the value in that lane of each group of `width` lanes",
     "shuffle_xor": "(members: uint32, value, distance) -> the value in the lane whose number is ours ^ distance",
+    "sync_warp": "(members: uint32) a barrier for those lanes of the warp",
     "sync_grid": "() a barrier for every thread of a cooperative kernel",
     "dp4a": "(a: Ref to 4 int8, b: Ref to 4 int8, c: Ref to an int32) adds the dot product to c",
     "assert": "(condition) [message] stops the kernel unless the condition holds",

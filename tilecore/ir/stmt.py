@@ -450,3 +450,4 @@ class Program:
     workspaces: tuple[Buffer, ...] = ()  # global scratch that each call allocates; shapes may be dynamic
     sources: tuple[str, ...] = ()  # the user's own device code, to go before the kernels
     location: Location | None = None
+    idle_hints: tuple[tuple[str, Location], ...] = ()  # what the user asked for that changes nothing here

@@ -4,10 +4,27 @@ from typing import TYPE_CHECKING
 
 from . import _unsupported, dtypes, fp8
 from ._atomics import atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store
+from ._control import Else, If, Select, Then, loop_break, thread_return
 from ._copies import clear, copy, fill, im2col, transpose
 from ._functions import macro, prim_func
+from ._lanes import (
+    get_lane_idx,
+    get_warp_group_idx,
+    get_warp_idx,
+    get_warp_idx_sync,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    shuffle_elect,
+    sync_warp,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+)
 from ._launch import (
     Kernel,
+    annotate_min_blocks_per_sm,
     disable_warp_group_reg_alloc,
     get_block_binding,
     get_block_bindings,
@@ -19,7 +36,7 @@ from ._launch import (
     no_set_max_nreg,
     use_swizzle,
 )
-from ._loops import Parallel, Persistent, Pipelined, parallel, serial, thread_binding, unroll, vectorized
+from ._loops import Parallel, Persistent, Pipelined, grid, parallel, serial, thread_binding, unroll, vectorized
 from ._memory import alloc_buffer, alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, reshape, view
 from ._parameters import (
     Buffer,
@@ -127,18 +144,21 @@ from ._threads import (
     rng_rand_float,
     sync_grid,
     sync_threads,
+    tvm_access_ptr,
+    type_annotation,
 )
+from ._tile_scheduler import PersistentTileScheduler
 from ._warps import (
     attr,
     comm_reducer,
     tvm_thread_allreduce,
-    tvm_warp_shuffle,
     warp_reduce_bitand,
     warp_reduce_bitor,
     warp_reduce_max,
     warp_reduce_min,
     warp_reduce_sum,
 )
+from ._ws_schedule import WSID, WSPipeline, WSRole, WSSchedule, WSScope, WSSync, annotate_ws_schedule, ws_op
 from .dtypes import (
     bfloat16,
     bool,
@@ -177,12 +197,15 @@ symbolic = dynamic
 c2d_im2col = im2col
 
 __all__ = [
+    "WSID",
     "And",
     "Buffer",
     "Cast",
+    "Else",
     "Fragment",
     "FragmentBuffer",
     "GemmWarpPolicy",
+    "If",
     "Kernel",
     "Layout",
     "LocalBuffer",
@@ -190,12 +213,20 @@ __all__ = [
     "Or",
     "Parallel",
     "Persistent",
+    "PersistentTileScheduler",
     "Pipelined",
     "Ref",
+    "Select",
     "Serial",
     "SharedBuffer",
     "StridedTensor",
     "Tensor",
+    "Then",
+    "WSPipeline",
+    "WSRole",
+    "WSSchedule",
+    "WSScope",
+    "WSSync",
     "abs",
     "access_ptr",
     "acos",
@@ -209,7 +240,9 @@ __all__ = [
     "alloc_shared",
     "alloc_var",
     "annotate_layout",
+    "annotate_min_blocks_per_sm",
     "annotate_safe_value",
+    "annotate_ws_schedule",
     "any_of",
     "asin",
     "assume",
@@ -280,9 +313,14 @@ __all__ = [
     "get_block_binding",
     "get_block_bindings",
     "get_block_extent",
+    "get_lane_idx",
     "get_thread_binding",
     "get_thread_bindings",
     "get_thread_extent",
+    "get_warp_group_idx",
+    "get_warp_idx",
+    "get_warp_idx_sync",
+    "grid",
     "half",
     "if_then_else",
     "im2col",
@@ -303,6 +341,7 @@ __all__ = [
     "log2",
     "log10",
     "long",
+    "loop_break",
     "macro",
     "make_tensor",
     "max",
@@ -334,9 +373,14 @@ __all__ = [
     "round",
     "rsqrt",
     "serial",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
     "shift_left",
     "shift_right",
     "short",
+    "shuffle_elect",
     "sigmoid",
     "sin",
     "sinh",
@@ -344,16 +388,22 @@ __all__ = [
     "symbolic",
     "sync_grid",
     "sync_threads",
+    "sync_warp",
     "tan",
     "tanh",
     "tfloat32",
     "thread_binding",
+    "thread_return",
     "transpose",
     "trunc",
     "truncdiv",
     "truncmod",
+    "tvm_access_ptr",
     "tvm_thread_allreduce",
     "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "type_annotation",
     "uint",
     "uint4",
     "uint8",
@@ -369,6 +419,7 @@ __all__ = [
     "warp_reduce_max",
     "warp_reduce_min",
     "warp_reduce_sum",
+    "ws_op",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name

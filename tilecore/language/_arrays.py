@@ -52,6 +52,19 @@ class Array(NotScalar):
     def scope(self) -> str:
         return {"fragment": "local.fragment", "shared": "shared.dyn"}.get(self.buffer.scope, self.buffer.scope)
 
+    def access_ptr(
+        self,
+        access_mask: int | str,
+        ptr_type: str = "handle",
+        content_lanes: int = 1,
+        offset: Integer = 0,
+        extent: Any = None,
+    ) -> Any:
+        """The address `offset` elements in, for `T.call_extern`. `access_mask` is "r", "w" or "rw"."""
+        from ._threads import flat_pointer
+
+        return flat_pointer(self, access_mask, offset)
+
     def christen(self, name: str) -> None:
         """Take the name of the first Python variable that holds it. No statement's meaning depends on a name."""
         if not self.is_named:

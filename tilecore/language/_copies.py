@@ -152,7 +152,7 @@ def copy(
             target.at(position).store(select(inside(source), value, convert(0, target.kind)))
 
 
-def fill(buffer: Tile, value: Scalar) -> None:
+def fill(buffer: Tile, value: Scalar, annotations: Mapping[str, Any] | None = None) -> None:
     """Set every element of a buffer or slice to `value`, converted to its dtype."""
     in_kernel("T.fill")
     box = as_slice(buffer, "what is filled").squeezed()
@@ -163,7 +163,7 @@ def fill(buffer: Tile, value: Scalar) -> None:
             box.at(position).store(filler)
 
 
-def clear(buffer: Tile) -> None:
+def clear(buffer: Tile, annotations: Mapping[str, Any] | None = None) -> None:
     """Set every element of a buffer or slice to 0."""
     fill(buffer, 0)
 

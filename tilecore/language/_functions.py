@@ -139,7 +139,7 @@ def _finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Pro
     inputs = [trace.parameters[name] for name in function.signature.parameters if name in trace.parameters]
     program = ir.Program(
         function.name, (*inputs, *outputs), tuple(trace.kernels), tuple(range(len(inputs), len(inputs) + len(outputs))),
-        tuple(trace.workspaces), tuple(trace.sources), function.location,
+        tuple(trace.workspaces), tuple(trace.sources), function.location, tuple(trace.idle_hints),
     )  # fmt: skip
     _check_sizes(program, inputs)
     return program

@@ -97,6 +97,7 @@ class Kernel:
         kernel = ir.Kernel(
             name, (x, y, z), state.block_vars, state.threads, state.thread_var, (*trace.root.body(), *body),
             state.frame.location, notes.layouts, notes.safe_values, notes.panel, self._cluster, notes.cooperative,
+            min_blocks=notes.min_blocks,
         )  # fmt: skip
         trace.kernels.append(kernel)
         trace.launch, trace.annotations = None, self._outer
@@ -158,6 +159,11 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
     direction: Literal["row", "column"] = "row" if order == "row" else "column"
     if enable:
         current("T.use_swizzle").annotations.panel = static_int(panel_size, "panel_size", 1), direction
+
+
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Limit the kernel's registers so that `n` of its blocks fit an SM. Results do not change."""
+    current("T.annotate_min_blocks_per_sm").annotations.min_blocks = static_int(n, "the number of blocks", 1)
 
 
 def no_set_max_nreg() -> None:

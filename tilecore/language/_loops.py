@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from .. import ir
@@ -21,7 +22,7 @@ from ._launch import (
 )
 from ._reducers import with_updates_combined
 from ._scalar import ceildiv, index_to_coordinates
-from ._trace import current, in_kernel, mistake
+from ._trace import current, in_kernel, mistake, without_effect
 from ._values import Integer, SoleIndex, Value, as_index, as_value, binary, describe, plain, select, static_int, wrap
 from .layouts import Fragment
 
@@ -108,10 +109,37 @@ def Pipelined(
 ) -> Loop:
     """A serial loop whose copies into shared memory may run ahead, in up to `num_stages` versions of each tile.
 
-    The compiler makes the schedule, so `order`, `stage`, `sync` and `group` are only hints.
+    `order` and `stage` give each statement, or each `group` of them, its place in a schedule. The compiler makes
+    its own, and takes from them only the number of stages.
     """
     stages = static_int(num_stages, "num_stages", 0)
-    return _Counted(start, stop, 1, "serial", stages or (max(stage) + 1 if stage else 0))
+    lists = {"order": order, "stage": stage, "group": group}
+    lengths = {name: len(entries) for name, entries in lists.items() if entries}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise mistake(f"the lists of T.Pipelined need one entry for each statement or group, but {found}")
+    if given := [*lengths, *["sync"] * bool(sync)]:
+        without_effect(f"{', '.join(given)} of T.Pipelined; the compiler orders the loop's statements itself")
+    last = max((static_int(each, "a stage", -1) for each in stage or ()), default=-1)
+    return _Counted(start, stop, 1, "serial", stages or last + 1)
+
+
+class _Grid(Loop):
+    def __init__(self, extents: Sequence[Any]) -> None:
+        if not extents:
+            raise mistake("T.grid needs at least one extent")
+        self.extents = [as_index(extent, "an extent of T.grid") for extent in extents]
+
+    def passes(self, names: Names) -> Iterator[Any]:
+        labels = index_names(names, [f"i{axis}" for axis in range(len(self.extents))], "T.grid")
+        extents = [extent.held() for extent in self.extents]
+        with ExitStack() as loops:
+            yield packed([loops.enter_context(counting(*each)) for each in zip(extents, labels, strict=True)])
+
+
+def grid(*extents: Integer) -> Loop:
+    """Serial loops within each other, one for each extent. The last runs fastest."""
+    return _Grid(extents)
 
 
 class _Parallel(Loop):
@@ -173,6 +201,23 @@ def parallel(start: Integer, stop: Integer | None = None, *, annotations: Hints 
     return _Parallel([start]) if stop is None else _Parallel([simplified(as_value(stop) - start)], start=start)
 
 
+def in_strips(
+    position: Value, rows: Integer, columns: Integer, strip: int, may_overrun: bool = False
+) -> tuple[Value, Value]:
+    """The row and column at a position, where strips of columns are taken in turn, each row by row.
+
+    The last strip is narrower where the strips do not divide the columns. With `may_overrun`, a position past the
+    end gives something, and never a division by zero.
+    """
+    area = binary("max", rows * strip, 1) if may_overrun else rows * strip
+    first, within = position // area * strip, position % area
+    if strip == 1 or as_value(columns % strip).constant == 0:
+        return within // strip, first + within % strip
+    width = binary("min", columns - first, strip)
+    width = binary("max", width, 1) if may_overrun else width
+    return within // width, first + within % width
+
+
 class _Persistent(Loop):
     def __init__(self, domain: Sequence[Any], workers: Any, worker: Any, strip: Any, stages: int) -> None:
         if not isinstance(domain, tuple | list) or not domain:
@@ -191,10 +236,8 @@ class _Persistent(Loop):
             if not leading or rows.constant == 0 or columns.constant == 0:
                 yield packed([position] * len(self.domain))
                 return
-            # The last strip is narrower where the strips do not divide the columns.
-            first, within = position // (rows * self.strip) * self.strip, position % (rows * self.strip)
-            width = self.strip if (columns % self.strip).constant == 0 else binary("min", columns - first, self.strip)
-            yield [*index_to_coordinates(within // width, leading), first + within % width]
+            row, column = in_strips(position, rows, columns, self.strip)
+            yield [*index_to_coordinates(row, leading), column]
 
 
 def Persistent(

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from .. import ir
+from ..errors import IndexingError
 from . import dtypes
 from ._arrays import Array, Element, Storage, Tile, as_element, as_slice
 from ._build import Outcome, each, instruction
 from ._launch import get_block_binding, get_thread_binding, get_thread_extent
+from ._memory import view
+from ._scalar import index_to_coordinates
 from ._trace import current, emit, here, in_kernel, launch, mistake, whole_block
-from ._values import INT64, UINT64, Integer, NotScalar, Scalar, Value, as_index, as_value, convert, exact, static_int
+from ._values import (
+    INT64,
+    UINT64,
+    Integer,
+    NotScalar,
+    Scalar,
+    Value,
+    as_index,
+    as_value,
+    convert,
+    describe,
+    exact,
+    static_int,
+)
 from ._values import condition as as_condition
 from .layouts import expose
 
@@ -123,6 +140,31 @@ def access_ptr(
 def address_of(element: Tile) -> Pointer:
     """The address of an element, for a `T.call_extern` that may read or write through it."""
     return access_ptr(element, "rw")
+
+
+def type_annotation(dtype: Any) -> dtypes.dtype:
+    """The `ptype` of `T.tvm_access_ptr`."""
+    return dtypes.dtype(dtype)
+
+
+def tvm_access_ptr(ptype: Any, data: Storage, offset: Integer, extent: Any, rw_mask: int | str) -> Pointer:
+    """The address `offset` elements of type `ptype` into `buffer.data`. `rw_mask`: 1 reads, 2 writes, 3 both."""
+    if not (isinstance(data, Storage) and isinstance(data.owner, Array)):
+        raise mistake(f"T.tvm_access_ptr takes a buffer's .data, not {describe(data)}")
+    array, kind = data.owner, dtypes.dtype(ptype)
+    if kind != array.dtype:
+        array = view(array, math.prod(array.shape) * array.dtype.bits // kind.bits, kind)
+    return flat_pointer(array, rw_mask, offset)
+
+
+def flat_pointer(array: Array, access_type: Any, offset: Integer) -> Pointer:
+    """The address of the element of that number, in row-major order."""
+    position = as_index(offset, "an offset").held()
+    if position.constant is not None and all(isinstance(extent, int) for extent in array.shape):
+        if not 0 <= position.constant < math.prod(array.shape):
+            raise mistake(f"the offset {position} is outside {array}", IndexingError)
+    indices = index_to_coordinates(position, array.shape) if array.shape else []
+    return access_ptr(array.at(*indices).load(), access_type)
 
 
 def _argument(thing: Any) -> Any:

@@ -95,6 +95,7 @@ class Annotations:
     safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
     cooperative: bool = False
+    min_blocks: int = 0
 
 
 @dataclass(eq=False)
@@ -125,6 +126,7 @@ class Trace:
         self.outputs: list[ir.Buffer] = []
         self.workspaces: list[ir.Buffer] = []
         self.sources: list[str] = []
+        self.idle_hints: list[tuple[str, Location]] = []
         self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
         self._operations = 0
         self._facts = ir.Facts()
@@ -219,3 +221,8 @@ def whole_block(what: str) -> Trace:
 
 def emit(stmt: ir.Stmt) -> None:
     in_kernel().add(stmt)
+
+
+def without_effect(hint: str) -> None:
+    """Have `explain()` say that a hint on the present line changes nothing."""
+    current().idle_hints.append((hint, here()))

@@ -21,7 +21,7 @@ _INSTEAD = {
     "wgmma_* tcgen05_*": "use T.gemm, which picks the target's best instruction",
     "alloc_tmem": "use T.alloc_fragment for the accumulator, and the compiler places it",
     "ClusterKernel alloc_cluster_barrier block_rank_in_cluster cluster_*": "use T.Kernel; the compiler forms clusters",
-    "clc_* PersistentTileScheduler": "use T.Persistent",
+    "clc_*": "use T.Persistent",
     "float4_e2m1_unpacked": "use T.float4_e2m1fn",
     "gemm_sp*": "expand the sparse operand and use T.gemm",
 }

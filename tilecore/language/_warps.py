@@ -29,8 +29,8 @@ from ._values import (
     wrap,
 )
 
-_WARP = 32
-_UINT32 = ir.dtype("uint32")
+WARP = 32
+UINT32 = ir.dtype("uint32")
 
 Combiner = Callable[[Value, Value], Any]
 
@@ -38,37 +38,28 @@ Combiner = Callable[[Value, Value], Any]
 def _lanes() -> Value:
     """How many threads this warp has. Only the block's last can have fewer than 32."""
     state = launch()
-    whole, rest = divmod(state.threads, _WARP)
-    return select(wrap(state.thread_var) < whole * _WARP, _WARP, rest) if whole and rest else as_value(rest or _WARP)
+    whole, rest = divmod(state.threads, WARP)
+    return select(wrap(state.thread_var) < whole * WARP, WARP, rest) if whole and rest else as_value(rest or WARP)
 
 
-def _members() -> Value:
-    return convert(-1, _UINT32) >> convert(_WARP - _lanes(), _UINT32)
+def members() -> Value:
+    """The mask of the lanes that this warp has."""
+    return convert(-1, UINT32) >> convert(WARP - _lanes(), UINT32)
 
 
-def _shuffle(members: Any, value: Any, lane: Any, width: int = _WARP) -> Value:
+def shuffle(lanes: Any, value: Any, lane: Any, width: int = WARP) -> Value:
     value = as_value(value)
-    args = convert(members, _UINT32).use(), exact(value), convert(lane, INT32).use(), ir.const(width)
+    args = convert(lanes, UINT32).use(), exact(value), convert(lane, INT32).use(), ir.const(width)
     return instruction("shuffle", args, (), value.kind)
 
 
-def _butterfly(members: Any, value: Value, combine: Combiner, stride: int, count: int) -> Value:
+def _butterfly(lanes: Any, value: Value, combine: Combiner, stride: int, count: int) -> Value:
     """Combines each group of `count` lanes that lie `stride` apart, both powers of two."""
     for step in reversed(range(count.bit_length() - 1)):
         value = value.named("partial")
-        args = convert(members, _UINT32).use(), exact(value), ir.const(stride << step)
+        args = convert(lanes, UINT32).use(), exact(value), ir.const(stride << step)
         value = convert(combine(value, instruction("shuffle_xor", args, (), value.kind)), value.kind)
     return value.named("combined")
-
-
-def tvm_warp_shuffle(
-    mask: Integer, value: Scalar, warp_id: Integer, width: int = _WARP, warp_size: int = _WARP
-) -> Value:
-    """The `value` of lane `warp_id`, within each group of `width` lanes. `mask` names the lanes that take part."""
-    launch("T.tvm_warp_shuffle")
-    if static_int(width, "width") not in (1, 2, 4, 8, 16, 32):
-        raise mistake(f"width must be a power of two up to 32, not {width}")
-    return _shuffle(convert(mask, _UINT32) & _members(), value, warp_id, int(width))
 
 
 def _warp_reduce(op: str, v: Scalar) -> Value:
@@ -79,13 +70,13 @@ def _warp_reduce(op: str, v: Scalar) -> Value:
         return binary("add" if op == "sum" else op, left, right)
 
     if lanes.constant is not None and lanes.constant.bit_count() == 1:
-        return _butterfly(_members(), value, combine, 1, lanes.constant)
-    lane = wrap(launch().thread_var) % _WARP
+        return _butterfly(members(), value, combine, 1, lanes.constant)
+    lane = wrap(launch().thread_var) % WARP
     for distance in (16, 8, 4, 2, 1):
         value = value.named("partial")
-        other = _shuffle(_members(), value, binary("min", lane + distance, lanes - 1))
+        other = shuffle(members(), value, binary("min", lane + distance, lanes - 1))
         value = convert(select(lane + distance < lanes, combine(value, other), value), value.kind)
-    return _shuffle(_members(), value, 0)
+    return shuffle(members(), value, 0)
 
 
 def warp_reduce_sum(v: Scalar) -> Value:
@@ -156,8 +147,8 @@ def tvm_thread_allreduce(
     stride, extent = math.prod(state.thread_shape[:axis]), state.thread_shape[axis]
 
     # Neighbours within a warp are combined by shuffles, and what remains through shared memory.
-    near = math.gcd(extent, _WARP // stride) if _WARP % stride == 0 else 1
-    own = _butterfly(_members(), own, reducer.combiner, stride, near)
+    near = math.gcd(extent, WARP // stride) if WARP % stride == 0 else 1
+    own = _butterfly(members(), own, reducer.combiner, stride, near)
     if near == extent:
         place.store(own)
         return

@@ -28,6 +28,8 @@ def explain(lowered: Lowered, target: Target, resources: Sequence[str], without_
     by_line: dict[Location | None, list[str]] = {}
     for note in dict.fromkeys(lowered.notes):
         by_line.setdefault(note.location, []).append(f"{note.topic}: {note.text}")
+    for hint, place in dict.fromkeys(lowered.program.idle_hints):
+        by_line.setdefault(place, []).append(f"no effect: {hint}")
     for location in sorted(by_line, key=lambda at: (at.file, at.line) if at else ("", 0)):
         if location is not None:
             lines += ["", f"{location}: {location.text}"]
