@@ -162,6 +162,11 @@ class Facts:
 
         return self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
 
+    def greatest_factor(self, expr: Expr) -> int:
+        """The greatest number that it is known to be a multiple of; 0 if it is 0."""
+        found = self._residue(expr)
+        return math.gcd(found.coeff, found.base)
+
     def is_multiple(self, expr: Expr | int, factor: int) -> bool:
         if isinstance(expr, int) or factor == 1:
             return factor == 1 or expr % factor == 0

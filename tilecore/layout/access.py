@@ -31,11 +31,16 @@ class IndexFunction:
 
     @classmethod
     def of(
-        cls, indices: Sequence[ir.Expr], axes: Sequence[ir.Var], thread: ir.Var, serial: Mapping[ir.Var, int]
+        cls, indices: Sequence[ir.Expr], axes: Sequence[ir.Var], thread: ir.Expr, serial: Mapping[ir.Var, int]
     ) -> IndexFunction:
-        names = {axis: placeholder("axis", number) for number, axis in enumerate(axes)} | {
-            thread: placeholder("thread")
-        }
+        """`thread` is a thread's rank in its team."""
+        names = {axis: placeholder("axis", number) for number, axis in enumerate(axes)}
+        if ir.op_of(thread) == "var":
+            names[thread] = placeholder("thread")
+        elif ir.op_of(thread) == "sub" and ir.op_of(ir.operands(thread)[0]) == "var":
+            variable, first = ir.operands(thread)
+            if ir.value_of(first) is not None:
+                names[variable] = placeholder("thread") + first
         used = set().union(*map(ir.free_vars, indices))
         serial_vars = tuple(variable for variable in serial if variable in used)
         names |= {variable: placeholder("serial", number) for number, variable in enumerate(serial_vars)}

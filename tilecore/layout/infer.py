@@ -6,7 +6,7 @@ It never fails. Where the layouts that it finds cannot serve an access, lowering
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import ir
@@ -14,7 +14,7 @@ from ..target import Target
 from .choose import Usage, free_layout, spread_replicas
 from .fit import from_thread_map, pull_back, push_forward
 from .fragment import Layout
-from .sites import Use, loop_of, replication_is_safe, units, uses_in
+from .sites import SerialLoops, Use, loop_of, replication_is_safe, uses_in
 
 MOST_REPLICATED_ELEMENTS = 32  # a fragment that plain statements index is kept whole in each thread up to this size
 
@@ -51,28 +51,30 @@ def usage_of(loop: ir.Parallel, target: Target) -> Usage:
 
 
 class Inference:
-    """Finds `fragments` and `loops`, the layout of each fragment and of each Parallel that touches one."""
+    """Finds `fragments` and `loops`: for one team, the layout of each fragment and of each Parallel that touches one."""
 
-    def __init__(self, kernel: ir.Kernel, anchors: dict[ir.Buffer, Layout], target: Target) -> None:
+    def __init__(
+        self, units: Mapping[ir.Stmt, SerialLoops], team: ir.Team, thread: ir.Var, anchors: dict[ir.Buffer, Layout], target: Target
+    ) -> None:
         self.fragments = dict(anchors)
         self.loops: dict[ir.Parallel, Layout] = {}
-        self._threads, self._target = kernel.threads, target
+        self._threads, self._target, rank = team.size, target, team.rank(thread)
         self._reductions: list[ir.Reduce] = []
         self._open: list[_Loop] = []
         self._read_plainly: list[ir.Buffer] = []
-        for stmt, serial in units(kernel.body, {}):
+        for stmt, serial in units.items():
             if isinstance(stmt, ir.Reduce):
                 self._reductions.append(stmt)
             elif isinstance(stmt, ir.Parallel | ir.Copy):
                 loop = loop_of(stmt) if isinstance(stmt, ir.Copy) else stmt
-                if uses := tuple(uses_in(loop.body, loop.vars, kernel.thread_var, serial)):
+                if uses := tuple(uses_in(loop.body, loop.vars, rank, serial)):
                     self._open.append(_Loop(loop, tuple(map(int, loop.extents)), uses, loop is not stmt))
             elif not isinstance(stmt, ir.Gemm):
-                self._read_plainly += [use.fragment for use in uses_in([stmt], (), kernel.thread_var, serial)]
+                self._read_plainly += [use.fragment for use in uses_in([stmt], (), rank, serial)]
         self._open.sort(key=lambda loop: -loop.size)
         self._all_loops = list(self._open)
         self._results = {reduction.dst.buffer for reduction in self._reductions}
-        self._all_fragments = [buffer for buffer in ir.buffers_in(kernel.body) if buffer.scope == "fragment"]
+        self._all_fragments = [buffer for buffer in ir.buffers_in(units) if buffer.scope == "fragment"]
         self._run()
 
     def _run(self) -> None:

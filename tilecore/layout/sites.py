@@ -69,8 +69,8 @@ def is_tile_operation(stmt: ir.Stmt) -> bool:
 
 
 def is_plain(stmt: ir.Stmt) -> bool:
-    """Whether each thread runs all of it alone: it holds no tile operation."""
-    return not any(map(is_tile_operation, ir.walk([stmt])))
+    """Whether each thread runs all of it alone: it holds no tile operation and no role."""
+    return not any(is_tile_operation(each) or isinstance(each, ir.Role) for each in ir.walk([stmt]))
 
 
 def units(body: Sequence[ir.Stmt], serial: SerialLoops) -> Iterator[tuple[ir.Stmt, SerialLoops]]:
@@ -81,6 +81,15 @@ def units(body: Sequence[ir.Stmt], serial: SerialLoops) -> Iterator[tuple[ir.Stm
         else:
             for inner in ir.bodies_of(stmt):
                 yield from units(inner, inside(stmt, serial))
+
+
+def teams_of_units(body: Sequence[ir.Stmt], team: ir.Team) -> dict[ir.Stmt, ir.Team]:
+    """The team that runs each of the `units`."""
+    teams = {stmt: team for stmt, _ in units(body, {})}
+    for role in ir.walk(body):
+        if isinstance(role, ir.Role):
+            teams |= {stmt: role.team for stmt, _ in units(role.body, {})}
+    return teams
 
 
 def rewrite_units(

@@ -11,6 +11,7 @@ from ..lowered import Lowered
 from ..target import Options, Target
 from .context import Context, Thrift
 from .memory import SharedMemoryExceeded
+from .natives import for_target
 from .passes import PASSES
 from .refusals import warn_of_unwritten_tiles
 from .switches import WatchedOptions
@@ -23,6 +24,7 @@ def lower(
 ) -> Lowered:
     contexts, histories, watched = [], [], WatchedOptions(**vars(options))
     for kernel in program.kernels:
+        kernel = for_target(kernel, target)
         if assume_ordinary:  # the second lowering of a program has nothing new to say
             warn_of_unwritten_tiles(kernel)
         if target.prefers_one_thread and kernel.threads <= target.max_threads and not _sees_its_threads(kernel):

@@ -53,6 +53,11 @@ def note_bank_conflicts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 if (offsets := evaluate(index)) is not None:
                     ways = _ways(offsets * buffer.dtype.bits // 8, is_active, size)
                     worst[location, buffer.name] = max(worst[location, buffer.name], ways)
+            if isinstance(stmt, ir.Role):
+                values[kernel.thread_var] = lanes + stmt.first // len(lanes) * len(lanes)
+                visit(stmt.body, np.isin(values[kernel.thread_var], sorted(stmt.team.members)), location)
+                values[kernel.thread_var] = lanes
+                continue
             taken = evaluate(stmt.condition) if isinstance(stmt, ir.If) else None
             for side, inner in enumerate(ir.bodies_of(stmt)):
                 lanes_here = is_active if taken is None else is_active & (taken.astype(bool) ^ bool(side))

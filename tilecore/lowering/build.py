@@ -99,6 +99,17 @@ def digits_of(digits: Sequence[Digit], number: Any) -> list[Any]:
     return [number // weight % digit.size for weight, digit in weighted(digits)]
 
 
+def completed(stmt: ir.Copy | ir.Gemm) -> ir.Body:
+    """What follows an operation that the program meant only to start, and that was done at once.
+
+    Its queue is one operation short of the program's count, so nothing may be left in it. And whichever thread arrives
+    at its barrier next speaks for the whole team.
+    """
+    if stmt.token:
+        return (ir.Wait(stmt.token, location=stmt.location),)
+    return (ir.Barrier(location=stmt.location),) if stmt.strategy else ()
+
+
 def tile_copy(src: ir.Region, dst: ir.Region, like: ir.Stmt) -> ir.Stmt:
     """A Copy if any layout serves it: between memories, or between memory and a whole fragment. Else a loop."""
     copy = replace(like, src=src, dst=dst) if isinstance(like, ir.Copy) else ir.Copy(src, dst, location=like.location)
@@ -145,8 +156,10 @@ def descend_knowing(stmt: ir.Stmt, facts: ir.Facts, change: Callable[[ir.Stmt], 
     if isinstance(stmt, ir.Role):  # the range is bound anew, since the analyzer makes less of a mere assumption
         thread, (first, last) = facts.thread, facts.bounds(facts.thread)
         facts.bind_range(thread, stmt.count, stmt.first)
+        outer, facts.team = facts.team, stmt.team
         role = ir.map_bodies(stmt, lambda inner: rewrite_knowing(inner, facts, change))
         facts.bind_range(thread, last + 1 - first, first)
+        facts.team = outer
         return role
     if isinstance(stmt, ir.For):
         if facts.bounds(stmt.extent)[1] <= 0:

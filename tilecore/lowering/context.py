@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 from .. import ir
@@ -51,6 +52,7 @@ class Context:
     alignments: dict[ir.Buffer, int] = field(default_factory=dict)
     requires: list[ir.Expr] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    budgets: dict[ir.Team, int] = field(default_factory=dict)  # the registers that the program gives its roles
     _registers: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -72,21 +74,50 @@ class Context:
         return [ir.make("eq", stride % per_vector, 0) for stride in dynamic if self.ordinary and per_vector > 1]
 
     @property
-    def threads(self) -> int:
-        """The user's threads. They are the first of the block, whatever others a schedule adds."""
-        return self.source.threads
+    def team(self) -> ir.Team:
+        """That of the operation at hand. Outside roles it is the user's threads, whatever others a schedule adds."""
+        return self.known.team or ir.Team.span(0, self.source.threads)
 
     @property
-    def thread(self) -> ir.Var:
-        return self.source.thread_var
+    def threads(self) -> int:
+        """How many the team has."""
+        return self.team.size
+
+    @property
+    def thread(self) -> ir.Expr:
+        """A thread's rank in the team. In one that starts the block, that is the kernel's thread variable."""
+        return self.team.rank(self.source.thread_var)
+
+    @property
+    def lanes(self) -> int:
+        """How many threads of consecutive ranks can shuffle among themselves."""
+        return self.target.warp_size if self.team.is_aligned(self.target.warp_size) else 1
+
+    @property
+    def team_registers(self) -> int:
+        """How many each thread of the team may use."""
+        return next((count for team, count in self.budgets.items() if self.team <= team), self.thread_registers)
 
     @property
     def spare_registers(self) -> int:
         """Those that a thread can keep tiles in."""
-        return self.thread_registers - _REGISTERS_FOR_ADDRESSES
+        return self.team_registers - _REGISTERS_FOR_ADDRESSES
+
+    @cached_property
+    def queues_by_hand(self) -> frozenset[str]:
+        """Those in which the program counts operations itself. Any other left in flight there would upset its count."""
+        tokens = (operand for stmt in ir.walk(self.source.body) for operand in ir.operands_of(stmt))
+        return frozenset(token.queue for token in tokens if isinstance(token, ir.Token) and token.by_hand)
+
+    def has_barrier(self, team: ir.Team) -> bool:
+        """Whether just these threads can wait for each other."""
+        if team.size in (1, self.source.threads):
+            return True
+        warp = self.target.warp_size
+        return "named_barriers" in self.target.features and (team.is_made_of(warp) or team.is_within(warp))
 
     def among_first(self, count: int) -> list[ir.Expr]:
-        """The conditions for `when` that pick the first so many of the user's threads."""
+        """The conditions for `when` that pick the first so many of the team's threads."""
         return [self.thread < count] if count < self.threads else []
 
     def facts(self, kernel: ir.Kernel | None = None) -> ir.Facts:

@@ -9,26 +9,31 @@ from .. import ir
 from ..layout.access import IndexFunction
 from ..layout.fragment import Layout
 from ..layout.infer import Inference
-from ..layout.sites import SerialLoops, Use, replication_is_safe, rewrite_units, uses_in
+from ..layout.sites import SerialLoops, Use, replication_is_safe, rewrite_units, teams_of_units, units, uses_in
 from .context import Context
 from .redirect import Place, redirect
 
 
 def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    inference = Inference(kernel, context.layouts, context.target)
-    context.layouts = inference.fragments
-    everyone = Layout.replicated((), kernel.threads)
+    teams, everything = teams_of_units(kernel.body, context.team), dict(units(kernel.body, {}))
+    loops: dict[ir.Parallel, Layout] = {}
+    for team in dict.fromkeys(teams.values()):
+        own = {stmt: serial for stmt, serial in everything.items() if teams[stmt] == team}
+        inference = Inference(own, team, kernel.thread_var, context.layouts, context.target)
+        context.layouts, loops = inference.fragments, loops | inference.loops
 
     def convert(stmt: ir.Stmt, serial: SerialLoops) -> Sequence[ir.Stmt]:
         if isinstance(stmt, ir.Copy | ir.Gemm | ir.Reduce):
             return [stmt]
+        team = teams[stmt]
+        rank = team.rank(kernel.thread_var)
         if isinstance(stmt, ir.Parallel):
-            if stmt not in inference.loops:
+            if stmt not in loops:
                 return [stmt]
-            layout, uses = inference.loops[stmt], list(uses_in(stmt.body, stmt.vars, context.thread, serial))
+            layout, uses = loops[stmt], list(uses_in(stmt.body, stmt.vars, rank, serial))
             stmt = replace(stmt, layout=layout)
         else:
-            layout, uses = everyone, list(uses_in([stmt], (), context.thread, serial))
+            layout, uses = Layout.replicated((), team.size), list(uses_in([stmt], (), rank, serial))
         unserved = [use for use in uses if not use.is_served(layout, context.layouts[use.fragment])]
         return _through_memory(stmt, uses, unserved, context) if unserved else [stmt]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,13 +17,13 @@ _MOST_CASES = 1 << 17
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """An access to memory that threads share, with the loops and conditions around it."""
+    """An access to memory that threads share, with the loops, conditions and roles around it."""
 
     access: ir.Access
     location: Location | None
     loops: Mapping[ir.Var, ir.Expr]
     conditions: tuple[ir.Expr, ...]
-    is_certain: bool  # the conditions are all that decides whether it happens
+    teams: tuple[ir.Team, ...] = ()  # of the roles, outermost first
 
     @property
     def root(self) -> ir.Buffer:
@@ -35,37 +35,54 @@ class Footprint:
 
 
 def own_footprints(
-    stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr], conditions: tuple[ir.Expr, ...] = (), certain: bool = True
+    stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr], conditions: tuple[ir.Expr, ...] = (), teams: tuple[ir.Team, ...] = ()
 ) -> list[Footprint]:
-    found = [a for a in ir.own_accesses(stmt) if a.buffer.scope not in ("local", "fragment") and a.mode]
-    if found and any(ir.op_of(e) in ("select", "and", "or") for x in ir.exprs_of(stmt) for e in ir.subexpressions(x)):
-        return [Footprint(each, stmt.location, loops, conditions, certain and each.writes) for each in found]
-    return [Footprint(each, stmt.location, loops, conditions, certain) for each in found]
+    found = (a for a in ir.own_accesses(stmt) if a.buffer.scope not in ("local", "fragment") and a.mode)
+    return [Footprint(each, stmt.location, loops, conditions, teams) for each in found]
 
 
 def footprints(
-    body: Iterable[ir.Stmt], loops: Mapping[ir.Var, ir.Expr], conditions: tuple[ir.Expr, ...] = (), certain: bool = True
+    body: Iterable[ir.Stmt],
+    loops: Mapping[ir.Var, ir.Expr],
+    conditions: tuple[ir.Expr, ...] = (),
+    teams: tuple[ir.Team, ...] = (),
 ) -> Iterator[Footprint]:
     for stmt in body:
-        yield from own_footprints(stmt, loops, conditions, certain)
+        yield from own_footprints(stmt, loops, conditions, teams)
         if isinstance(stmt, ir.If):
-            yield from footprints(stmt.then, loops, (*conditions, stmt.condition), certain)
-            yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), certain)
+            yield from footprints(stmt.then, loops, (*conditions, stmt.condition), teams)
+            yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), teams)
         elif isinstance(stmt, ir.For):
-            yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, certain)
+            yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, teams)
         else:
             for inner in ir.bodies_of(stmt):
-                yield from footprints(inner, loops, conditions, certain and not isinstance(stmt, ir.While))
+                yield from footprints(inner, loops, conditions, (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams)
+
+
+def started_by_hand(body: ir.Body) -> dict[ir.Access, ir.Token]:
+    """The accesses of the asynchronous operations that the program waits for itself."""
+    issues = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Block) and stmt.token and stmt.token.by_hand)
+    return {a: issue.token for issue in issues for a in ir.accesses([issue]) if a.indices is None and issue.token}
+
+
+@dataclass(frozen=True, eq=False)
+class _Axis:
+    """One index in each case. The true one is `base` further on, the same for the whole block.
+
+    It may be known only modulo some number: `thread + 128 * k` is `thread` modulo 128, whatever k is.
+    """
+
+    values: np.ndarray
+    base: Hashable
+    modulus: int  # 0 if it is known exactly
 
 
 @dataclass(frozen=True, eq=False)
 class _Touches:
-    """Which thread touches which element. The true element is `base` further on, the same for the whole block."""
+    """Which thread may touch which element."""
 
     threads: np.ndarray
-    elements: np.ndarray
-    base: Hashable
-    is_exact: bool  # otherwise some of these may not happen
+    axes: tuple[_Axis, ...]
 
 
 @dataclass(eq=False)
@@ -83,21 +100,28 @@ class Clashes:
         return cls(kernel.thread_var, threads, ir.vars_used(kernel.body) - defined - {kernel.thread_var})
 
     def between(self, first: Footprint, second: Footprint) -> bool | None:
-        """Whether two different threads touch one element of the same root. None if that cannot be told."""
-        if first.access.buffer is not second.access.buffer:
-            return None
+        """Whether two different threads touch one element of the same root, if their conditions allow it.
+
+        None if that cannot be told.
+        """
+        if first.access.buffer is not second.access.buffer or None in (first.access.indices, second.access.indices):
+            return False if first.teams and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1 else None
         ours, theirs = self._touches(first), self._touches(second)
-        if ours is None or theirs is None or ours.base != theirs.base:
+        if ours is None or theirs is None:
             return None
-        common = np.intersect1d(ours.elements, theirs.elements)
-        elements, threads = (
-            np.concatenate([ours.elements, theirs.elements]),
-            np.concatenate([ours.threads, theirs.threads]),
-        )
-        pairs = (elements * self.threads + threads)[np.isin(elements, common)]
-        if len(np.unique(pairs)) == len(common):
+        pairs = list(zip(ours.axes, theirs.axes, strict=True))
+        moduli = [math.gcd(a.modulus, b.modulus) if a.base == b.base else 1 for a, b in pairs]
+        # Numbering by a fixed radix gives the same numbers to both accesses, whatever the buffer's real shape.
+        radix, threads = 1 << 50 // max(len(pairs), 1), np.concatenate([ours.threads, theirs.threads])
+        indices = [np.concatenate([a.values, b.values]) for a, b in pairs]
+        position = [index % n if n else index + radix // 2 for index, n in zip(indices, moduli, strict=True)]
+        elements = np.broadcast_to(element_numbers(position, [radix] * len(position)), threads.shape)
+        if np.any(elements < 0):
+            return None
+        common = np.intersect1d(elements[: len(ours.threads)], elements[len(ours.threads) :])
+        if len(np.unique((elements * self.threads + threads)[np.isin(elements, common)])) == len(common):
             return False
-        return True if ours.is_exact and theirs.is_exact else None
+        return None if any(moduli) else True
 
     def _touches(self, footprint: Footprint) -> _Touches | None:
         if footprint not in self._known:
@@ -105,33 +129,46 @@ class Clashes:
         return self._known[footprint]
 
     def _enumerate(self, footprint: Footprint) -> _Touches | None:
-        indices = footprint.access.indices
-        if indices is None or not all(map(ir.is_index_arithmetic, indices)):
-            return None
         static = {v: ir.value_of(extent) for v, extent in footprint.loops.items() if ir.value_of(extent) is not None}
         countable = {self.thread: self.threads, **static}
-        tests = [c for c in footprint.conditions if ir.is_index_arithmetic(c) and ir.free_vars(c) <= countable.keys()]
-        used = set().union(*map(ir.free_vars, (*indices, *tests)))
+        conditions = (*footprint.conditions, *(team.holds(self.thread) for team in footprint.teams[-1:]))
+        tests = [c for c in conditions if ir.is_index_arithmetic(c) and ir.free_vars(c) <= countable.keys()]
+        parts = [self._parts(index, countable.keys()) for index in footprint.access.indices or ()]
+        used = set().union(*map(ir.free_vars, (*(known for known, _, _ in parts), *tests)))
         ranges = {variable: n for variable, n in countable.items() if variable in used or variable.same_as(self.thread)}
-        if not used <= self.fixed | ranges.keys() or math.prod(ranges.values()) > _MOST_CASES:
+        if math.prod(ranges.values()) > _MOST_CASES:
             return None
+        values = dict(zip(ranges, np.ix_(*map(np.arange, ranges.values())), strict=True))
+        happens = np.ones([max(n, 0) for n in ranges.values()], bool)
 
-        at_origin = dict.fromkeys(used & self.fixed, 0)
-        facts = ir.Facts()
-        bases = [facts.simplify(index - ir.substitute(index, at_origin)) for index in indices] if at_origin else []
-        if any(not ir.free_vars(base) <= self.fixed for base in bases):
-            return None
-        values = dict(zip(ranges, np.ix_(*map(np.arange, ranges.values())), strict=True)) | at_origin
+        def in_each_case(expr: ir.Expr) -> np.ndarray:
+            return np.broadcast_to(np.asarray(ir.evaluate(expr, values), np.int64), happens.shape)[happens]
+
         with np.errstate(divide="ignore"):
-            position = [np.asarray(ir.evaluate(index, values)) for index in indices]
-            happens = np.ones([max(n, 0) for n in ranges.values()], bool)
             for test in tests:
                 happens &= np.asarray(ir.evaluate(test, values), bool)
-        # Numbering by a fixed radix gives the same numbers to both accesses, whatever the buffer's real shape.
-        radix = 1 << 50 // max(len(indices), 1)
-        numbers = element_numbers([index + radix // 2 for index in position], [radix] * len(indices))
-        elements, threads = (np.broadcast_to(each, happens.shape)[happens] for each in (numbers, values[self.thread]))
-        if np.any(elements < 0):
-            return None
-        exact = footprint.is_certain and len(tests) == len(footprint.conditions) and len(static) == len(footprint.loops)
-        return _Touches(threads, elements, tuple(map(ir.key_of, bases)), exact)
+            return _Touches(in_each_case(self.thread), tuple(_Axis(in_each_case(known), *rest) for known, *rest in parts))
+
+    def _parts(self, index: ir.Expr, countable: Set[ir.Var]) -> tuple[ir.Expr, Hashable, int]:
+        """An index as what can be enumerated, plus a base, plus some multiple of a modulus."""
+        nothing = ir.const(0), None, 1
+        if not ir.is_index_arithmetic(index):
+            return nothing
+        if not (others := ir.free_vars(index) - countable):
+            return index, None, 0
+        if not divides_by_constants(index):  # or setting a variable to 0 might divide by it
+            return nothing
+        facts, modulus = ir.Facts(), 0
+        if unknown := others - self.fixed:
+            without = ir.substitute(index, dict.fromkeys(unknown, 0))
+            index, modulus = without, facts.greatest_factor(facts.simplify(index - without))
+        known = ir.substitute(index, dict.fromkeys(others, 0))
+        base = facts.simplify(index - known)
+        if modulus == 1 or not ir.free_vars(base) <= self.fixed:
+            return nothing
+        return known, None if ir.value_of(base) == 0 else ir.key_of(base), modulus
+
+
+def divides_by_constants(expr: ir.Expr) -> bool:
+    divisions = (e for e in ir.subexpressions(expr) if ir.op_of(e) in ("floordiv", "floormod", "div", "mod"))
+    return all(ir.value_of(ir.operands(each)[1]) for each in divisions)

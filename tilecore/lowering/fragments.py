@@ -9,9 +9,10 @@ from ..layout.fit import from_thread_map
 from ..layout.fragment import Layout
 from ..layout.infer import MOST_REPLICATED_ELEMENTS
 from ..layout.shared import flatten, unflatten
-from ..layout.sites import is_plain, units
+from ..layout.sites import is_plain, teams_of_units, units
 from .context import Context
 from .divergence import Divergence
+from .owners import users_of_fragments
 from .redirect import Place, redirect, swap_buffers
 
 
@@ -24,9 +25,15 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 reasons[access.buffer.root] = "it is viewed with another element width"
             elif access.atomic or (access.indices is None and access.region is None):
                 reasons[access.buffer.root] = "its address is taken"
-    for fragment, stays in _written_plainly(kernel, context).items():
+    teams = teams_of_units(kernel.body, context.team)
+    owners = {}
+    for fragment, users in users_of_fragments(teams).items():
+        owners[fragment] = teams[users[0]]
+        if other := next((teams[stmt] for stmt in users if teams[stmt] != owners[fragment]), None):
+            reasons[fragment] = f"it is used by {owners[fragment]}, and by {other}"
+    for fragment, stays in _written_plainly(kernel, owners, context).items():
         if stays and fragment not in reasons:
-            context.layouts[fragment] = Layout.replicated(fragment.static_shape, kernel.threads)
+            context.layouts[fragment] = Layout.replicated(fragment.static_shape, owners[fragment].size)
         else:
             reasons.setdefault(fragment, "single threads write its elements outside T.Parallel")
 
@@ -41,14 +48,14 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     for buffer, mapping in kernel.layouts.items():
         if isinstance(mapping, ir.ThreadMap) and buffer.base is None and buffer not in (*reasons, *context.layouts):
             layout = from_thread_map(mapping, buffer.static_shape)
-            if layout and layout.threads <= kernel.threads:
+            if layout and layout.threads <= owners.get(buffer, context.team).size:
                 context.layouts[buffer] = layout
             else:
                 context.note("conversion", f"the T.Fragment of {buffer.name} has no regular form; it is only a hint")
     return replace(kernel, body=swap_buffers(kernel.body, twins)) if twins else kernel
 
 
-def _written_plainly(kernel: ir.Kernel, context: Context) -> dict[ir.Buffer, bool]:
+def _written_plainly(kernel: ir.Kernel, owners: dict[ir.Buffer, ir.Team], context: Context) -> dict[ir.Buffer, bool]:
     """Fragments that plain statements write, and whether it will do for each thread to write a copy of its own."""
     plain = [stmt for stmt, _ in units(kernel.body, {}) if is_plain(stmt)]
     found = {
@@ -58,8 +65,8 @@ def _written_plainly(kernel: ir.Kernel, context: Context) -> dict[ir.Buffer, boo
         return found
     divergence = Divergence(kernel, context.facts())
     for access in ir.accesses(plain):
-        if access.writes and access.buffer.root in found and any(map(divergence.varies, access.indices or ())):
-            found[access.buffer.root] = False
+        if access.writes and (root := access.buffer.root) in found:
+            found[root] &= not any(divergence.varies(index, owners[root]) for index in access.indices or ())
     for branch in divergence.statements.intersection(ir.walk(plain)):
         inner = set(ir.accesses([branch]))
         for root in ir.roots_written([branch]) & found.keys():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from .. import ir
 from ..strategy import Decline
@@ -12,7 +13,13 @@ from .barriers import place_barriers
 from .context import Context, from_plugins
 from .conversions import infer_layouts
 from .deferral import defer_products
-from .divergence import seal_divergent_code
+from .sealing import seal_divergent_code
+from .barrier_ids import allocate_barrier_ids
+from .budgets import check_budgets
+from .owners import assign_fragments
+from .scheduled import in_forks, lower_forks, lower_signals
+from .teams import find_teams
+from .variables import name_settled_variables
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
 from .memory import plan_shared_memory
@@ -40,7 +47,7 @@ def _schedules(stage: str) -> Pass:
                 if isinstance(result, Decline):
                     context.note("schedule", f"{schedule.name} declined: {result.reason}", kernel.location)
                 elif result is not None:
-                    kernel = result
+                    kernel = replace(result, body=in_forks(result.body))
         return kernel
 
     return apply_schedules
@@ -58,7 +65,11 @@ def _storage(step: str) -> Pass:
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "drop_unlaunched_body": drop_unlaunched_body,
+    "name_settled_variables": name_settled_variables,
+    "find_teams": find_teams,
+    "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
+    "assign_fragments": assign_fragments,
     "place_fragments": place_fragments,
     "lay_out_memory": lay_out_memory,
     "stage_tile_operations": stage_tile_operations,
@@ -78,7 +89,10 @@ PASSES: dict[str, Pass] = {
     "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,
     "place_barriers": place_barriers,
+    "allocate_barrier_ids": allocate_barrier_ids,
+    "lower_signals": lower_signals,
     "vectorize": vectorize,
     "compute_addresses": compute_addresses,
     "note_bank_conflicts": note_bank_conflicts,
+    "lower_forks": lower_forks,
 }

@@ -38,7 +38,7 @@ class _Reduction:
         self.unroll = self.layout.slots * max(1, reduction.src.buffer.dtype.bits // 32) <= MOST_UNROLLED_SLOTS
         # Each thread digit on the axis is split into a part that shuffles reach, and the rest.
         self.spread = [
-            (weight, digit.size, shuffled_size(weight, digit, context.target.warp_size))
+            (weight, digit.size, shuffled_size(weight, digit, context.lanes))
             for weight, digit in weighted(self.layout.thread)
             if digit.axis == reduction.axis
         ]

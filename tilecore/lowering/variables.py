@@ -1,0 +1,39 @@
+"""An integer variable that is assigned once is only a name. As one, bounds, teams and pipelines can see through it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from .. import ir
+from .context import Context
+
+
+def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    writes = Counter(a.buffer.root for a in ir.accesses(kernel.body) if a.writes and not a.buffer.root.shape)
+    if not any(root.dtype in ("int32", "int64", "bool") for root in writes):
+        return kernel
+
+    def visit(body: ir.Body, known: dict[ir.Buffer, ir.Expr]) -> list[ir.Stmt]:
+        stores = Counter(stmt.buffer for stmt in body if isinstance(stmt, ir.Store))
+        # T.alloc_var itself makes the first of the two stores.
+        settled = {s.buffer for s in body if isinstance(s, ir.Declare) and 0 < writes[s.buffer] == stores[s.buffer] <= 2}
+        known, result = dict(known), []
+        for stmt in body:
+            if any(access.buffer in known for access in ir.own_accesses(stmt)):
+                stmt = ir.map_operands(stmt, lambda expr: ir.map_loads(expr, lambda buffer, _: known.get(buffer)))
+            if isinstance(stmt, ir.Store) and stmt.buffer in settled and stmt.buffer.dtype in ("int32", "int64", "bool"):
+                value = stmt.value
+                if ir.op_of(value) != "var" and not is_of_thread_alone(value, kernel.thread_var):
+                    value = ir.var(stmt.buffer.name, stmt.buffer.dtype)
+                    result.append(ir.Let(value, stmt.value, location=stmt.location))
+                known[stmt.buffer] = value
+                stmt = replace(stmt, value=value)
+            result.append(ir.map_bodies(stmt, lambda inner: visit(inner, known)))
+        return result
+
+    return replace(kernel, body=tuple(visit(kernel.body, {})))
+
+
+def is_of_thread_alone(expr: ir.Expr, thread: ir.Var) -> bool:
+    return ir.free_vars(expr) <= {thread} and ir.is_index_arithmetic(expr)
