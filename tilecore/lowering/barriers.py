@@ -1,17 +1,33 @@
-"""Places barriers and fences, so that statements take effect in program order across the block."""
+"""Places barriers and fences, so that statements take effect in program order across each team.
+
+The roles of one Fork are not ordered. Nor are those of consecutive Forks where the program orders them itself.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from .. import ir
+from ..errors import Location, ProgramError
 from .context import Context
-from .footprints import Clashes, Footprint, footprints, own_footprints
+from .footprints import Clashes, Footprint, footprints, own_footprints, started_by_hand
+from .hazards import is_one_access
+from .signals import Signals, signalled
 
 _MOST_OPEN = 64  # accesses that each new one is compared with; past that, a barrier is cheaper than the proof
+
+Loops = Mapping[ir.Var, ir.Expr]
+
+
+class _Unfenced(NamedTuple):
+    """An ordinary access to a shared tile, which asynchronous units are not ordered with until the team's fence."""
+
+    root: ir.Buffer
+    writes: bool
+    teams: tuple[ir.Team, ...]
 
 
 @dataclass(frozen=True)
@@ -19,48 +35,76 @@ class _Open:
     """What some thread may have done that the others cannot yet rely on."""
 
     accesses: frozenset[Footprint] = frozenset()  # since the last barrier
-    unfenced: frozenset[ir.Buffer] = frozenset()  # shared tiles with ordinary writes since the last fence
+    unfenced: frozenset[_Unfenced] = frozenset()
 
     def __or__(self, other: _Open) -> _Open:
         return _Open(self.accesses | other.accesses, self.unfenced | other.unfenced)
 
+    def only(self, is_kept: Callable[[Footprint | _Unfenced], bool]) -> _Open:
+        return _Open(frozenset(filter(is_kept, self.accesses)), frozenset(filter(is_kept, self.unfenced)))
+
 
 def _is_unit(stmt: ir.Stmt) -> bool:
-    """Whether it needs no barrier inside. A vectorised loop of one store is one wide statement."""
-    is_wide = isinstance(stmt, ir.For) and stmt.kind == "vectorized" and len(stmt.body) == 1
-    return isinstance(stmt, ir.Block) or (is_wide and isinstance(ir.bodies_of(stmt)[0][0], ir.Store))
+    """Whether it needs no barrier inside."""
+    return isinstance(stmt, ir.Block) or is_one_access(stmt)
+
+
+def _is_within(done: Footprint | _Unfenced, team: ir.Team) -> bool:
+    return bool(done.teams) and done.teams[-1] <= team
+
+
+def _signals_in(stmt: ir.Stmt, by_all: bool = True) -> Iterator[tuple[ir.Stmt, bool, ir.Team | None]]:
+    """Each signal, whether every thread gives it, and the outermost role that it is in."""
+    if not ir.bodies_of(stmt) and signalled([stmt]):
+        yield stmt, by_all, None
+    for inner in (each for body in ir.bodies_of(stmt) for each in body):
+        for signal, is_whole, team in _signals_in(inner, by_all and not isinstance(stmt, ir.If | ir.Role)):
+            yield signal, is_whole, stmt.team if isinstance(stmt, ir.Role) else team
 
 
 class _Placer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
         self._clashes = Clashes.in_kernel(kernel, context.threads)
-        self._issues = {stmt.token: stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block) and stmt.token}
+        blocks = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block)]
+        self._issues = {block.token: block for block in blocks if block.token}
         self._chains: dict[ir.Access, object] = {
-            access: token.queue
+            access: (token.queue, token.issuers)
             for token, issue in self._issues.items()
             if token.chains
             for access in ir.accesses([issue])
         }
         self._self_ordered = {
-            access
-            for stmt in ir.walk(kernel.body)
-            if isinstance(stmt, ir.Block) and stmt.orders
-            for access in ir.accesses([stmt])
-            if access.buffer.root in stmt.orders
+            a for block in blocks if block.orders for a in ir.accesses([block]) if a.buffer.root in block.orders
         }
+        self._fences = {access: block.fence for block in blocks if block.fence for access in ir.accesses([block])}
+        self._by_hand = started_by_hand(kernel.body)
+        everything = list(footprints(kernel.body, {})) if self._fences or self._by_hand else []
+        self._fenced = [each for each in everything if each.access in self._fences and each.root.scope == "shared"]
+        self._awaitable = [each for each in everything if each.access in self._by_hand]
+        self._has_signals = bool(signalled(kernel.body))
         self._written = ir.roots_written(kernel.body)
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}  # or nested ones take exponential time
         self._footprints: dict[ir.Stmt, list[Footprint]] = {}
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
+        self._roles: tuple[ir.Role, ...] = ()  # that we are in
 
-    def _of(self, stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr]) -> list[Footprint]:
+    @cached_property
+    def _signals(self) -> Signals:
+        return Signals(self._kernel)
+
+    @property
+    def _teams(self) -> tuple[ir.Team, ...]:
+        return tuple(role.team for role in self._roles)
+
+    def _mattering(self, found: Iterable[Footprint]) -> list[Footprint]:
+        return [each for each in found if each.root.scope != "global" or each.root in self._written]
+
+    def _of(self, stmt: ir.Stmt, loops: Loops) -> list[Footprint]:
         if stmt not in self._footprints:
-            found = footprints([stmt], loops) if _is_unit(stmt) else own_footprints(stmt, loops)
-            self._footprints[stmt] = [
-                each for each in found if each.root.scope != "global" or each.root in self._written
-            ]
+            find = partial(footprints, [stmt]) if _is_unit(stmt) else partial(own_footprints, stmt)
+            self._footprints[stmt] = self._mattering(find(loops, (), self._teams))
         return self._footprints[stmt]
 
     def _share_bytes(self, first: ir.Buffer, second: ir.Buffer) -> bool:
@@ -72,86 +116,177 @@ class _Placer:
             and offsets[second] < offsets[first] + layout(first).bytes
         )
 
+    def _is_left_to_a_role(self, earlier: Footprint | _Unfenced, later: Footprint) -> bool:
+        """Whether the role that makes the later access can order the two, with its own barrier."""
+        return len(later.teams) > len(self._roles) and _is_within(earlier, later.teams[len(self._roles)])
+
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
+        if not self._context.options.automatic_barriers and later.root not in self._context.movable:
+            return False  # but the program cannot order the tiles that it does not know of
         if earlier.root is not later.root:
-            return (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
+            overlap = (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
+            return overlap and not self._is_left_to_a_role(earlier, later)
         if not earlier.conflicts_with(later) or not self._self_ordered.isdisjoint((earlier.access, later.access)):
             return False
         if self._chains.get(earlier.access, 0) == self._chains.get(later.access, 1):
             return False
+        if self._is_left_to_a_role(earlier, later):
+            return False
+        if min(len(earlier.teams), len(later.teams)) > len(self._roles):
+            if self._signals.order(earlier.access, later.access):
+                return False
         if (earlier, later) not in self._verdicts:
             self._verdicts[earlier, later] = self._clashes.between(earlier, later) is not False
         return self._verdicts[earlier, later]
 
-    def _synchronise(
-        self, stmts: Iterable[ir.Stmt], coming: list[Footprint], state: _Open, out: list[ir.Stmt]
-    ) -> _Open:
-        """Emit what must precede these statements, whose accesses are `coming`."""
-        for block in stmts:
-            if isinstance(block, ir.Block) and block.fence:
-                tiles = {buffer.root for buffer in ir.buffers_in([block])}
-                if any(self._share_bytes(tile, dirty) for tile in tiles for dirty in state.unfenced):
-                    out += [block.fence, ir.Barrier(location=block.location)]
-                    return _Open()
-        if self._context.options.automatic_barriers:
-            for later in coming:
-                if any(self._need_order(earlier, later) for earlier in state.accesses):
-                    out.append(ir.Barrier(location=later.location))
-                    return _Open(unfenced=state.unfenced)
+    def _need_fence(self, earlier: _Unfenced, later: Footprint) -> bool:
+        return (earlier.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
+
+    def _meet(self, location: Location | None) -> list[ir.Stmt]:
+        if not self._roles or self._context.has_barrier((role := self._roles[-1]).team):
+            return [ir.Barrier(location=location)]
+        if any(isinstance(stmt, ir.Barrier) and stmt.threads for stmt in ir.walk(role.body)):
+            return []  # the program sees to it
+        raise ProgramError(
+            f"{role.team} need a barrier before this, and can have none while other roles wait for them; "
+            "give the role whole warps, or threads of one warp",
+            location or role.location,
+        )
+
+    def _synchronise(self, coming: list[Footprint], state: _Open, out: list[ir.Stmt]) -> _Open:
+        """Emit what must precede these accesses."""
+        for later in coming if state.unfenced else ():
+            if (fence := self._fences.get(later.access)) and any(
+                self._need_fence(earlier, later) and not self._is_left_to_a_role(earlier, later)
+                for earlier in state.unfenced
+            ):
+                out += [replace(fence, location=later.location), *self._meet(later.location)]
+                return _Open()
+        for later in coming:
+            if any(self._need_order(earlier, later) for earlier in state.accesses):
+                out += self._meet(later.location)
+                return _Open(unfenced=state.unfenced)
         return state
 
-    @staticmethod
-    def _left_open(stmt: ir.Stmt, own: list[Footprint]) -> _Open:
-        is_ordinary = not (isinstance(stmt, ir.Block) and stmt.fence)
-        dirty = {each.root for each in own if is_ordinary and each.access.writes and each.root.scope == "shared"}
-        return _Open(frozenset(own), frozenset(dirty))
+    def _publish(self, stmt: ir.Stmt, state: _Open, out: list[ir.Stmt]) -> _Open:
+        """A signal may start another role's asynchronous operation on a tile, so the fence must come before it."""
+        for signal, by_all, role in _signals_in(stmt) if state.unfenced and self._has_signals else ():
+            is_remote = isinstance(signal, ir.Arrive) and signal.block is not None
+            for earlier in state.unfenced:
+                if role and earlier.teams and (earlier.teams[-1] <= role or earlier.teams[-1].isdisjoint(role)):
+                    continue
+                for later in self._fenced:
+                    if (is_remote or later.teams[-1:] != earlier.teams[-1:]) and self._need_fence(earlier, later):
+                        out.append(replace(self._fences[later.access], location=signal.location))
+                        out += [] if by_all else self._meet(signal.location)
+                        return _Open(state.accesses if by_all else frozenset())
+        return state
 
-    def place(self, body: ir.Body, loops: Mapping[ir.Var, ir.Expr], state: _Open) -> tuple[ir.Body, _Open]:
+    def _left_open(self, found: Iterable[Footprint]) -> _Open:
+        found = frozenset(found)
+        ordinary = (each for each in found if each.root.scope == "shared" and each.access not in self._fences)
+        unfenced = {_Unfenced(each.root, each.access.writes, each.teams) for each in ordinary}
+        return _Open(found, frozenset(u for u in unfenced if any(self._need_fence(u, later) for later in self._fenced)))
+
+    def _awaited_by(self, wait: ir.Wait) -> list[Footprint]:
+        """The accesses that may have lasted until one of the program's own waits."""
+        return [
+            replace(each, teams=self._teams)
+            for each in self._awaitable
+            if self._by_hand[each.access].queue == wait.token.queue
+            and not (self._roles and each.teams and each.teams[-1].isdisjoint(self._roles[-1].team))
+        ]
+
+    def _lower_waits(self, stmt: ir.Stmt, state: _Open) -> tuple[ir.Body, _Open]:
+        """What they waited for lasted until now, whatever barriers there were meanwhile."""
+
+        def change(wait: ir.Stmt) -> ir.Body | None:
+            nonlocal state
+            if not isinstance(wait, ir.Wait):
+                return None
+            if not wait.token.by_hand:
+                state |= self._left_open(self._of(self._issues[wait.token], {}))
+                return wait.token.wait(wait.pending)
+            if wait not in self._footprints:
+                self._footprints[wait] = self._mattering(self._awaited_by(wait))
+            state |= self._left_open(found := self._footprints[wait])
+            tokens = dict.fromkeys(self._by_hand[each.access] for each in found)
+            code = (*wait.token.wait(wait.pending), *(each for token in tokens for each in token.settle))
+            return (ir.Block("", code, location=wait.location),) if found else ()
+
+        return ir.rewrite([stmt], change), state
+
+    def place(self, body: ir.Body, loops: Loops, state: _Open) -> tuple[ir.Body, _Open]:
         out: list[ir.Stmt] = []
         for stmt in body:
-            if isinstance(stmt, ir.Wait):  # its accesses lasted until now, whatever barriers there were meanwhile
-                out += stmt.token.wait(stmt.pending)
-                issue = self._issues[stmt.token]
-                state |= self._left_open(issue, self._of(issue, {}))
+            if isinstance(stmt, ir.Wait):
+                code, state = self._lower_waits(stmt, state)
+                out += code
                 continue
             own = self._of(stmt, loops)
             is_issue = isinstance(stmt, ir.Block) and stmt.token is not None  # a schedule may allow none before one
             is_loop = isinstance(stmt, ir.For | ir.While) and not _is_unit(stmt)
-            if is_loop and (state.accesses or state.unfenced):
-                # Better once before the loop than in each of its passes.
-                state = self._synchronise(ir.walk([stmt]), list(footprints([stmt], loops)), state, out)
-            if len(state.accesses) > _MOST_OPEN and own and not is_issue and self._context.options.automatic_barriers:
+            if (is_loop or isinstance(stmt, ir.Fork)) and (state.accesses or state.unfenced):
+                # For a loop, better once before it than in each of its iterations.
+                state = self._synchronise(list(footprints([stmt], loops, (), self._teams)), state, out)
+            if len(state.accesses) > _MOST_OPEN and own and not is_issue and self._may_add_a_barrier():
                 out.append(ir.Barrier(location=stmt.location))
                 state = _Open(unfenced=state.unfenced)
-            state = self._synchronise([stmt], own, state, out)
-            state |= self._left_open(stmt, own)
-            if isinstance(stmt, ir.Barrier) and stmt.threads is None:
-                state = _Open(unfenced=state.unfenced)
-            elif isinstance(stmt, ir.Jump):
-                self._jumped |= state
-            elif isinstance(stmt, ir.If):
-                (then, first), (otherwise, second) = (self.place(each, loops, state) for each in ir.bodies_of(stmt))
-                stmt, state = replace(stmt, then=then, otherwise=otherwise), first | second
-            elif is_loop:
-                if (stmt, state) not in self._loops:
-                    self._loops[stmt, state] = self._place_in_loop(stmt, loops, state)
-                stmt, state = self._loops[stmt, state]
-            elif isinstance(stmt, ir.Role):
-                stmt = _with_own_barrier(replace(stmt, body=self.place(stmt.body, loops, state)[0]))
-            out.append(stmt)
+            if not isinstance(stmt, ir.If):
+                state = self._publish(stmt, state, out)
+            state = self._synchronise(own, state, out)
+            state |= self._left_open(each for each in own if each.access not in self._by_hand)
+            placed, state = self._inside(stmt, is_loop, loops, state)
+            out += placed
         return tuple(out), state
 
-    def _place_in_loop(self, loop: Any, loops: Mapping[ir.Var, ir.Expr], state: _Open) -> tuple[ir.Stmt, _Open]:
-        """Grow what is open at the top of a pass until the end of a pass adds nothing to it."""
+    def _may_add_a_barrier(self) -> bool:
+        has_one = not self._roles or self._context.has_barrier(self._roles[-1].team)
+        return has_one and self._context.options.automatic_barriers
+
+    def _inside(self, stmt: ir.Stmt, is_loop: bool, loops: Loops, state: _Open) -> tuple[Iterable[ir.Stmt], _Open]:
+        if isinstance(stmt, ir.Barrier) and stmt.threads is None:
+            return self._meet(stmt.location), _Open(unfenced=state.unfenced)
+        if isinstance(stmt, ir.Call) and any(stmt.name == fence.name for fence in self._fences.values()):
+            state = _Open(state.accesses)
+        elif isinstance(stmt, ir.Jump):
+            self._jumped |= state
+        elif isinstance(stmt, ir.If):
+            (then, first), (otherwise, second) = (self.place(each, loops, state) for each in ir.bodies_of(stmt))
+            stmt, state = replace(stmt, then=then, otherwise=otherwise), first | second
+        elif is_loop:
+            if (stmt, state) not in self._loops:
+                self._loops[stmt, state] = self._place_in_loop(stmt, loops, state)
+            stmt, state = self._loops[stmt, state]
+        elif isinstance(stmt, ir.Fork):
+            stmt, state = self._place_in_roles(stmt, loops, state)
+        elif self._context.queues_by_hand:
+            return self._lower_waits(stmt, state)
+        return [stmt], state
+
+    def _place_in_roles(self, fork: ir.Fork, loops: Loops, state: _Open) -> tuple[ir.Stmt, _Open]:
+        """Each takes over what its own threads left open, and adds to the rest what it leaves open itself."""
+        roles, outer = [role for role in fork.body if isinstance(role, ir.Role)], self._roles
+        placed, after = [], state.only(lambda done: not any(_is_within(done, role.team) for role in roles))
+        for role in roles:
+            self._roles = (*outer, role)
+            body, left = self.place(role.body, loops, state.only(partial(_is_within, team=role.team)))
+            placed.append(replace(role, body=body))
+            after |= left
+        self._roles = outer
+        return replace(fork, body=tuple(placed)), after
+
+    def _place_in_loop(self, loop: Any, loops: Loops, state: _Open) -> tuple[ir.Stmt, _Open]:
+        """Grow what is open at the top of an iteration until the end of one adds nothing to it."""
         inner = {**loops, loop.var: loop.extent} if isinstance(loop, ir.For) else loops
         outer_jumps = self._jumped
         while True:
             self._jumped = _Open()
             body, after = self.place(loop.body, inner, state)
             after |= self._jumped
-            if isinstance(loop, ir.While) and self._of(loop, loops):  # the condition reads memory in each pass
+            if isinstance(loop, ir.While) and self._of(loop, loops):  # the condition reads memory in each iteration
                 tail: list[ir.Stmt] = []
-                self._synchronise([], self._of(loop, loops), after, tail)
+                self._synchronise(self._of(loop, loops), after, tail)
                 body = ir.rewrite(body, partial(_before_continue, extra=tail)) + tuple(tail)
             if state | after == state:
                 self._jumped = outer_jumps
@@ -163,16 +298,6 @@ def _before_continue(stmt: ir.Stmt, extra: list[ir.Stmt]) -> list[ir.Stmt] | Non
     if isinstance(stmt, ir.For | ir.While):
         return [stmt]
     return [*extra, stmt] if isinstance(stmt, ir.Jump) and stmt.kind == "continue" else None
-
-
-def _with_own_barrier(role: ir.Role) -> ir.Role:
-    """The user's threads meet at barrier 1. The whole block's would wait for ever for the other roles."""
-
-    def change(stmt: ir.Stmt) -> list[ir.Stmt] | None:
-        is_for_all = isinstance(stmt, ir.Barrier) and stmt.threads is None
-        return [ir.Barrier(1, role.count, location=stmt.location)] if is_for_all else None
-
-    return replace(role, body=ir.rewrite(role.body, change))
 
 
 def place_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:

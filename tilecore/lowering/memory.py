@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from .. import ir
 from ..errors import ProgramError
 from ..layout.shared import flatten
 from .context import Context, Thrift
+from .lives import Lives
 from .redirect import Place, redirect
 
 
@@ -17,50 +17,16 @@ class SharedMemoryExceeded(ProgramError):
     """Lowering catches this, and tries again more thriftily for as long as it can."""
 
 
-def _lives(kernel: ir.Kernel, context: Context) -> dict[ir.Buffer, tuple[int, int]]:
-    """The first and last moment at which each tile matters, counting statements in the order of the text."""
-    issues = {stmt.token: stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block) and stmt.token}
-    lasting = {buffer.root for buffer in ir.buffers_in(issues.values())}
-    lives: dict[ir.Buffer, tuple[int, int]] = {}
-    clock = itertools.count()
-
-    def extend(tiles: set[ir.Buffer], first: int, last: int) -> None:
-        for tile in tiles:
-            old = lives.get(tile, (first, last))
-            lives[tile] = min(old[0], first), max(old[1], last)
-
-    def visit(body: ir.Body) -> None:
-        for stmt in body:
-            first = next(clock)
-            is_unit = isinstance(stmt, ir.Block | ir.Wait)
-            whole = [issues[stmt.token] if isinstance(stmt, ir.Wait) else stmt]
-            accesses = [
-                a for a in (ir.accesses(whole) if is_unit else ir.own_accesses(stmt)) if a.buffer.scope == "shared"
-            ]
-            extend({access.buffer.root for access in accesses}, first, first)
-            extend({access.buffer.root for access in accesses if not access.mode}, 0, 1 << 30)  # hardware keeps them
-            for inner in () if is_unit else ir.bodies_of(stmt):
-                visit(inner)
-            tiles = {buffer.root for buffer in ir.buffers_in([stmt]) if buffer.scope == "shared"}
-            if isinstance(stmt, ir.For | ir.While):  # a tile may carry values from one pass to the next
-                extend(tiles - (context.scratch - lasting), first, next(clock))
-            if isinstance(stmt, ir.Role) and stmt.first > 0:  # it runs ahead of the user's threads from the start
-                extend(tiles, 0, 0)
-
-    visit(kernel.body)
-    return lives
-
-
 def _allocate(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:
-    lives = _lives(kernel, context)
+    lives = Lives(kernel, context)
     order = {buffer.root: place for place, buffer in enumerate(ir.buffers_in(kernel.body))}
-    sizes = {tile: context.shared_layout(tile).bytes for tile in lives}
+    sizes = {tile: context.shared_layout(tile).bytes for tile in lives.of}
     # Sharing bytes costs barriers, so small totals do without. Programs that place their own barriers get none.
     shares = context.options.automatic_barriers and sum(sizes.values()) > 4096
     offsets: dict[ir.Buffer, int] = {}
-    for tile in sorted(lives, key=lambda tile: (-sizes[tile], order[tile])):
-        (first, last), alignment, offset = lives[tile], context.shared_layout(tile).alignment, 0
-        rivals = [other for other in offsets if not shares or (lives[other][0] <= last and first <= lives[other][1])]
+    for tile in sorted(lives.of, key=lambda tile: (-sizes[tile], order[tile])):
+        alignment, offset = context.shared_layout(tile).alignment, 0
+        rivals = [other for other in offsets if not shares or lives.are_rivals(tile, other)]
         for other in sorted(rivals, key=offsets.__getitem__):
             if offset + sizes[tile] > offsets[other]:
                 offset = max(offset, -(-(offsets[other] + sizes[other]) // alignment) * alignment)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..layout.sites import is_plain, is_tile_operation, position_vars
-from .build import rewrite_knowing, tile_copy
+from .build import completed, rewrite_knowing, tile_copy
 from .context import Context
 from .extents import with_static_extents
 from .reduce import combine
@@ -55,7 +55,7 @@ def stage_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         if isinstance(stmt, ir.Copy):
-            return _staged_copy(stmt) if all(stmt.src.shape) else []
+            return _staged_copy(stmt) if all(stmt.src.shape) else completed(stmt)
         if isinstance(stmt, ir.Reduce):
             return _staged_reduction(stmt)
         if isinstance(stmt, ir.Parallel):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from .. import ir
 from ..layout.sites import position_vars
 from ..strategy import Operand, ProductOffer, ProductStrategy, reasons_in
-from .build import rewrite_knowing, tile_copy
+from .build import completed, rewrite_knowing, tile_copy
 from .context import Context, from_plugins
 from .fma import FmaProduct
 from .normalize import new_fragment
@@ -23,7 +23,10 @@ def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         ]
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
-        return _choose(stmt, strategies, context) if isinstance(stmt, ir.Gemm) else None
+        if not isinstance(stmt, ir.Gemm):
+            return None
+        # A plugin's strategy takes the ranks 0 to 31 for the lanes of one warp.
+        return _choose(stmt, strategies if context.team.is_aligned(context.target.warp_size) else strategies[:1], context)
 
     context.known = context.facts()
     return replace(kernel, body=rewrite_knowing(kernel.body, context.known, change))
@@ -38,7 +41,10 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
         context.note("product", f"the operands are scaled into bfloat16 tiles first{declined}", gemm.location)
         *scaling, plain = _scaled_first(gemm, context)
         return [*scaling, *_choose(plain, strategies, context)]
-    name = min(offers, key=lambda name: (offers[name].cycles + _staging_cycles(gemm, offers[name], context), name))
+    name = min(
+        offers,
+        key=lambda name: (name != gemm.strategy, offers[name].cycles + _staging_cycles(gemm, offers[name], context), name),
+    )
     offer = offers[name]
     remark = f" ({offer.remark})" if offer.remark else ""
     context.note("product", f"{'x'.join(map(str, gemm.mnk))} by {name}{remark}{declined}", gemm.location)
@@ -52,7 +58,12 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
     a, transpose_a = _staged(gemm, gemm.a, gemm.transpose_a, needs[0], before, context)
     b, transpose_b = _staged(gemm, gemm.b, gemm.transpose_b, needs[1], before, context)
     product = replace(gemm, a=a, b=b, c=c, transpose_a=transpose_a, transpose_b=transpose_b, offer=offer)
-    return [*before, product, *([] if c is gemm.c else [tile_copy(c, gemm.c, gemm)])]
+    after = [] if c is gemm.c else [tile_copy(c, gemm.c, gemm)]
+    if gemm.strategy and (before or after or name != gemm.strategy):
+        why = f"{gemm.strategy} does not take it" if name != gemm.strategy else "an operand had to be copied"
+        context.note("product", f"it is complete at once, since {why}", gemm.location)
+        product, after = replace(product, strategy="", token=None), [*after, *completed(gemm)]
+    return [*before, product, *after]
 
 
 def _scaled_first(gemm: ir.Gemm, context: Context) -> tuple[ir.Stmt, ir.Stmt, ir.Gemm]:

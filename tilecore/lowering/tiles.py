@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from .. import ir
+from ..errors import warn
 from ..layout.sites import SerialLoops, is_plain, loop_of, units
 from ..strategy import CopyOffer, CopyStrategy, reasons_in
-from .build import rewrite_knowing
+from .build import completed, rewrite_knowing
 from .context import Context, from_plugins
 from .loops import lower_loop, lower_plain, unroll_register_loops
 from .reduce import lower_reduction
@@ -43,15 +44,21 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _lower_copy(copy: ir.Copy, strategies: list[CopyStrategy], serial: SerialLoops, context: Context) -> ir.Body:
     def plainly() -> ir.Body:
         layout = context.layouts.get(copy.src.buffer) or context.layouts.get(copy.dst.buffer)
-        return (lower_loop(replace(loop_of(copy), layout=layout), serial, context),)
+        return (lower_loop(replace(loop_of(copy), layout=layout), serial, context), *completed(copy))
 
-    answers = {strategy.name: strategy.offer(copy, context) for strategy in strategies}
+    # Only the strategy that the program names need know of teams whose ranks are not their lanes.
+    asked = [each for each in strategies if each.name == copy.strategy] if copy.strategy else strategies
+    if not copy.strategy and not context.team.is_aligned(context.target.warp_size):
+        asked = []
+    answers = {strategy.name: strategy.offer(copy, context) for strategy in asked}
     offers = {name: answer for name, answer in answers.items() if isinstance(answer, CopyOffer)}
-    offers["plain"] = CopyOffer(plain_copy_cycles(copy), plainly)
+    offers["plain"] = CopyOffer(math.inf if copy.strategy else plain_copy_cycles(copy), plainly)
     name = min(offers, key=lambda name: (offers[name].cycles, name))
     context.note(
         "copy", f"{copy.src.buffer.name} to {copy.dst.buffer.name} by {name}{reasons_in(answers)}", copy.location
     )
+    if copy.strategy and name == "plain" and answers and context.ordinary:
+        warn(f"this copy is made by the threads, and is not asynchronous{reasons_in(answers)}", copy.location)
     return offers[name].lower()
 
 

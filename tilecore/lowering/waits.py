@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .. import ir
 from .build import when
@@ -37,8 +38,22 @@ def interfere(first: Iterable[ir.Access], second: Iterable[ir.Access]) -> bool:
     return any(each.mode and each.buffer.root in modes and (each.writes or modes[each.buffer.root]) for each in second)
 
 
+def _queue_of(token: ir.Token) -> tuple[str, int | None]:
+    """Operations that only some threads issue cannot be counted along with the others'."""
+    return token.queue, token.issuers
+
+
+def _may_hand_over(stmt: ir.Stmt) -> bool:
+    """Whether other threads may take from it that this one is done. A schedule's own signals say what they free."""
+    if isinstance(stmt, ir.Block) and stmt.releases:
+        return False
+    if isinstance(stmt, ir.Jump | ir.Arrive | ir.Fork) or (isinstance(stmt, ir.Barrier) and stmt.ids is None):
+        return True
+    return any(_may_hand_over(inner) for body in ir.bodies_of(stmt) for inner in body)
+
+
 def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
-    if any(isinstance(inner, ir.Jump | ir.Barrier) for inner in ir.walk([stmt])):
+    if _may_hand_over(stmt):
         return True
     lasting, touched = flight.lasting, list(ir.accesses([stmt]))
     used = {access.buffer.root for access in lasting}
@@ -53,7 +68,7 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
             return True
         if isinstance(stmt, ir.Block) and held.intersection(stmt.acquires):
             return True
-    if isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue == flight.token.queue and stmt.token.chains:
+    if isinstance(stmt, ir.Block) and stmt.token and _queue_of(stmt.token) == _queue_of(flight.token) and stmt.token.chains:
         ours, theirs = ({a.buffer for a in each if a.writes and a.indices is None} for each in (lasting, touched))
         lasting = [access for access in lasting if access.buffer not in ours & theirs]
     else:  # nothing else may even read the registers that it was lent
@@ -64,7 +79,7 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
 def _land(flights: list[_Flight], due: Sequence[_Flight], out: list[ir.Stmt]) -> None:
     """Wait for the flights that are due, and for older ones of their queues, which complete first anyway."""
     for flight in list(flights):
-        if any(each.token.queue == flight.token.queue for each in flights[flights.index(flight) :] if each in due):
+        if any(_queue_of(each.token) == _queue_of(flight.token) for each in flights[flights.index(flight) :] if each in due):
             out += [ir.Wait(flight.token, flight.younger), *flight.releases]
             flights.remove(flight)
 
@@ -75,15 +90,15 @@ def _place(body: ir.Body, flights: list[_Flight], overlaps: bool) -> list[ir.Stm
     for stmt in body:
         if isinstance(stmt, ir.Block) and stmt.releases:
             users = [n for n, each in enumerate(flights) if any(a.buffer.root in stmt.releases for a in each.lasting)]
-            if users and len({flights[n].token.queue for n in users}) == 1:
+            if users and len({_queue_of(flights[n].token) for n in users}) == 1:
                 flights[users[-1]] = replace(flights[users[-1]], releases=(*flights[users[-1]].releases, stmt))
                 continue
         _land(flights, [each for each in flights if not overlaps or _must_land_before(each, stmt)], out)
         if isinstance(stmt, ir.Block):
             out.append(stmt)
-            if stmt.token:
-                queue = stmt.token.queue
-                flights[:] = [replace(f, younger=f.younger + 1) if f.token.queue == queue else f for f in flights]
+            if stmt.token and not stmt.token.by_hand:
+                queue = _queue_of(stmt.token)
+                flights[:] = [replace(f, younger=f.younger + 1) if _queue_of(f.token) == queue else f for f in flights]
                 flights.append(_Flight(stmt, stmt.token))
         elif (
             overlaps and isinstance(stmt, ir.For) and not any(isinstance(each, ir.Jump) for each in ir.walk(stmt.body))
@@ -109,7 +124,7 @@ def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
     lent = {access.buffer for access in flight.lasting if access.buffer.scope == "local"}
     sums = {access.buffer for access in flight.lasting if access.writes} & lent
     for stmt in loop.body:
-        if isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue == flight.token.queue:
+        if isinstance(stmt, ir.Block) and stmt.token and _queue_of(stmt.token) == _queue_of(flight.token):
             lent = sums
         elif lent.intersection(ir.buffers_in([stmt])):
             return False
@@ -146,8 +161,18 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     return replace(loop, body=tuple(body), kind="rolled" if loop.stages else loop.kind)
 
 
+def _completed_at_once(stmt: ir.Stmt, context: Context) -> ir.Body | None:
+    """Left in flight, it would upset the program's own count of its queue."""
+    if isinstance(stmt, ir.Block) and (token := stmt.token) and token.queue in context.queues_by_hand:
+        own = replace(token, by_hand=True)
+        return (stmt,) if token.by_hand else (replace(stmt, token=own), ir.Wait(own, location=stmt.location))
+    return None
+
+
 def place_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     overlaps = context.options.allows("overlap")
+    if context.queues_by_hand:
+        kernel = replace(kernel, body=ir.rewrite(kernel.body, partial(_completed_at_once, context=context)))
 
     if not any(block.token for block in blocks_in(kernel.body)):
         return kernel
