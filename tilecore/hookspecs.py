@@ -7,7 +7,7 @@ then by name, so the order in which plugins load never decides anything.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -41,6 +41,14 @@ def tilecore_intrinsic(name: str, constants: tuple[Any, ...], target: Target) ->
     """The definition of an instruction (`ir.Call`) or a function (`ir.call`), or None if it is not this plugin's.
 
     What a definition is, the target's back end says. One that a plugin gives replaces the back end's own.
+    """
+
+
+@hookspec
+def tilecore_operations() -> Mapping[str, Callable[..., Any]]:  # type: ignore[empty-body]
+    """Functions that programs call as `T.name`. They are written with `tilecore.operations`.
+
+    The language's own names come first, and then those of a plugin that builds on another before that other's.
     """
 
 

@@ -87,6 +87,8 @@ class Tcgen05:
         depth, rows = DEPTH_BYTES * 8 // a.bits, _rows(m, n, context)
         if rows is None or context.threads % 32 or n % 16 or k % depth:
             return Decline(f"it takes whole warps, 4 or more, and M, N and K in multiples of 128, 16 and {depth}")
+        if context.threads < context.source.threads:
+            return Decline("it is for a whole block, not for a role")
         if _has_unusual_blocks(context.source) or not context.options.automatic_barriers:
             return Decline("the program returns early, or has its own grid, cluster or barriers")
         if _columns_needed(context) > COLUMNS:

@@ -76,13 +76,15 @@ class Queue:
         barriers = [call("mbarrier_init", ref(self.done, [n], ""), 1) for n in range(_MOST_IN_FLIGHT)]
         return (store(self.issued, [], 0), *by_one_lane([*barriers, call("mbarrier_init_fence")]))
 
-    def _all_but(self, pending: int) -> ir.Body:
+    def _all_but(self, pending: ir.Expr | int) -> ir.Body:
         number = ir.load(self.issued, []) - (pending + 1)
         barrier = ref(self.done, [number % _MOST_IN_FLIGHT], "")
         return when([number >= 0], [call("mbarrier_wait", barrier, number // _MOST_IN_FLIGHT % 2)])
 
-    def wait(self, pending: int) -> ir.Body:
-        return when([self.thread < 32], (*self._all_but(min(pending, _MOST_IN_FLIGHT - 1)), FENCE_AFTER, FENCE_BEFORE))
+    @property
+    def wait(self) -> ir.WaitCode:
+        older = self._all_but(ir.make("min", ir.PENDING, _MOST_IN_FLIGHT - 1))
+        return ir.WaitCode(when([self.thread < 32], (*older, FENCE_AFTER, FENCE_BEFORE)))
 
     def issue(self, products: ir.Body) -> ir.Body:
         count = ir.load(self.issued, [])

@@ -20,8 +20,9 @@ from tilecore.plugin import (
 COMMIT = call("copy_async_commit")
 
 
-def wait_for_groups(pending: int) -> ir.Body:
-    return (call("copy_async_wait", constants=[pending]),)
+QUEUE = "cp.async"
+wait_for_groups = ir.WaitCode((call("copy_async_wait", constants=[ir.PENDING]),))
+BY_HAND = ir.Token("copies", wait_for_groups, QUEUE, by_hand=True)
 
 
 def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
@@ -57,13 +58,16 @@ class AsyncCopy:
     def offer(self, copy: ir.Copy, context: Context) -> CopyOffer | Decline | None:
         if (copy.src.buffer.scope, copy.dst.buffer.scope) != ("global", "shared"):
             return None
-        if not context.options.automatic_barriers:
-            return Decline("the program places its own barriers")
-        if copy.hints.get("eviction_policy") == "evict_first":  # a hinted cp.async faults on an H100
-            return Decline("it takes no hint for the cache")
+        if not copy.token:
+            if not context.options.automatic_barriers:
+                return Decline("the program places its own barriers")
+            if QUEUE in context.queues_by_hand:
+                return Decline("the program counts its own groups of copies")
+            if copy.hints.get("eviction_policy") == "evict_first":  # a hinted cp.async faults on an H100
+                return Decline("it takes no hint for the cache")
         if isinstance(issue := issue_copy(copy, context), Decline):
             return issue
         block = ir.Block(
-            copy.label, (*issue, COMMIT), ir.Token(copy.label, wait_for_groups, "cp.async"), location=copy.location
+            copy.label, (*issue, COMMIT), copy.token or ir.Token(copy.label, wait_for_groups, QUEUE), location=copy.location
         )
         return CopyOffer(plain_copy_cycles(copy) * 0.9, lambda: (block,))

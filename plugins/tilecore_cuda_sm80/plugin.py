@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
@@ -11,6 +12,7 @@ from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from .async_copy import AsyncCopy
+from .async_loops import AsyncLoops
 from .instructions import BY_NAME
 from .mma import MMA
 from .pipeline import AsyncPipeline
@@ -30,6 +32,13 @@ def tilecore_intrinsic(name: str, constants: tuple[Any, ...]) -> DeviceFunction 
 
 
 @hookimpl
+def tilecore_operations() -> dict[str, Callable[..., Any]]:
+    from .operations import OPERATIONS
+
+    return {operation.__name__: operation for operation in OPERATIONS}
+
+
+@hookimpl
 def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
     return [MMA] if "ldmatrix" in target.features else []
 
@@ -41,4 +50,4 @@ def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
 
 @hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [AsyncPipeline()] if "cp.async" in target.features else []
+    return [AsyncLoops(), AsyncPipeline()] if "cp.async" in target.features else []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
-from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule
+from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule, StorageSpace
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
@@ -13,13 +14,22 @@ from tilecore_cuda_common.targets import cuda_target
 from . import instructions
 from .specialize import WarpSpecialization
 from .stmatrix import Stmatrix
-from .tma import TmaStore
+from .tma_copies import TmaCopy
+from .barrier_objects import BarrierObjects
 from .turns import Turns
 from .uniform import UniformDescriptors
 from .wgmma import Wgmma
 
 API_VERSION = 1
 REQUIRES = ("cuda_sm80",)
+
+# The core's barrier objects are mbarriers.
+_OF_THE_CORE = {
+    "barrier_arrive": "mbarrier_arrive",
+    "barrier_arrive_expect": "mbarrier_expect",
+    "barrier_arrive_remote": "mbarrier_arrive_remote",
+    "barrier_wait": "mbarrier_wait",
+}
 
 
 @hookimpl
@@ -29,7 +39,19 @@ def tilecore_targets() -> list[Target]:
 
 @hookimpl
 def tilecore_intrinsic(name: str, constants: tuple[Any, ...], target: Target) -> DeviceFunction | None:
-    return instructions.lookup(name, constants, target)
+    return instructions.lookup(_OF_THE_CORE.get(name, name), constants, target)
+
+
+@hookimpl
+def tilecore_operations() -> dict[str, Callable[..., Any]]:
+    from .operations import OPERATIONS
+
+    return {operation.__name__: operation for operation in OPERATIONS}
+
+
+@hookimpl
+def tilecore_storage_spaces(target: Target) -> list[StorageSpace]:
+    return [BarrierObjects()] if "mbarrier" in target.features else []
 
 
 @hookimpl
@@ -39,7 +61,7 @@ def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
 
 @hookimpl
 def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
-    strategies: dict[str, CopyStrategy] = {"tma": TmaStore(), "stmatrix": Stmatrix()}
+    strategies: dict[str, CopyStrategy] = {"tma": TmaCopy(), "stmatrix": Stmatrix()}
     return [strategy for feature, strategy in strategies.items() if feature in target.features]
 
 

@@ -1,4 +1,4 @@
-"""Copies between a tensor and a whole shared tile by the copy engine (TMA), one box to an instruction."""
+"""Copies between a tensor and a shared tile by the copy engine (TMA), one box to an instruction."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from tilecore.plugin import (
     ref,
     repeat,
     rewrite_knowing,
-    unflatten,
+    flatten,
+    SharedLayout,
     when,
 )
 from tilecore_cuda_common.tensor_map import TensorMap
@@ -26,6 +27,7 @@ from tilecore_cuda_common.tensor_map import TensorMap
 from .wgmma import ASYNC_PROXY_FENCE
 
 _MOST_BOX_EXTENT = 256
+_MOST_EXTENT = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +35,20 @@ class Transfer:
     """A tile cut into boxes: into panels along its rows, and into `bands` along its outermost axis."""
 
     tensor: ir.Region
-    tile: ir.Buffer
+    part: ir.Region  # of the shared tile
     map: TensorMap
     panel: int  # elements of a row in one box
     bands: int
     premises: tuple[ir.Expr, ...]  # on dynamic sizes
+    guard: tuple[ir.Expr, ...] = ()  # what must hold where a store is started
+
+    @property
+    def tile(self) -> ir.Buffer:
+        return self.part.buffer
 
     @property
     def bytes(self) -> int:
-        return self.tile.size * self.tile.dtype.bits // 8
+        return math.prod(self.part.shape) * self.tile.dtype.bits // 8
 
     @property
     def straddles_lines(self) -> bool:
@@ -65,17 +72,54 @@ class Transfer:
             position: list[Any] = [0] * len(shape)
             position[0] = (first + band) * (shape[0] // self.bands)
             position[-1] = position[-1] + panel * self.panel
-            *leading, last = (ir.cast(index, "int32") for index in self.tensor.at(position))
-            row = sum(index * math.prod(shape[axis + 1 : -1]) for axis, index in enumerate(position[:-1]))
-            in_tile = [*unflatten(ir.as_expr(row), self.tile.shape[:-1]), ir.as_expr(position[-1])]
-            return [issue(in_tile, [last // per_unit, *reversed(leading)])]
+            *leading, last = map(_coordinate, self.tensor.at(position))
+            return [issue(list(self.part.at(position)), [last // per_unit, *reversed(leading)])]
 
         return repeat(
             "band", count, lambda band: repeat("panel", shape[-1] // self.panel, lambda panel: box(band, panel))
         )
 
 
-def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1) -> Transfer | Decline:
+    def load(
+        self, barrier: ir.Ref, eviction: str | None, context: Context, mask: int = 0, bands: tuple[Any, int] | None = None
+    ) -> ir.Body:
+        """One thread's code to start it: for its own block, or as a multicast to the ranks in `mask`."""
+        # For sm_120, a load to the cluster's memory assembles to a system call. Naming the block's takes CUDA 12.8.
+        space = "cta" if context.target.version >= (12, 0) else "cluster"
+
+        def issue(at: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
+            ends, constants = (ref(self.tile, at, "w"), self.map, barrier), [len(coordinates), eviction]
+            if mask:
+                return call("tma_load_multicast", *ends, mask, *coordinates, constants=constants)
+            return call("tma_load", *ends, *coordinates, constants=[*constants, space])
+
+        return self.each_box(issue, bands)
+
+
+def _coordinate(index: ir.Expr) -> ir.Expr:
+    """In 32 bits. One that is further out than any tensor is long stays outside it."""
+    if ir.dtype_of(index) != "int32":
+        index = ir.make("min", ir.make("max", ir.cast(index, "int64"), -_MOST_EXTENT), _MOST_EXTENT)
+    return ir.cast(index, "int32")
+
+
+def _is_made_of_boxes(part: ir.Region, layout: SharedLayout, facts: ir.Facts) -> bool:
+    """Whether each panel of it is a dense run of rows, which starts where TMA can and where the swizzle does."""
+    tile, last, bits = part.buffer, len(part.origin) - 1, part.buffer.dtype.bits
+    if not part.shape or part.axes[-1] != last or layout.alignment < 128:
+        return False
+    if part.extents[part.axes[0] + 1 : last] != tile.shape[part.axes[0] + 1 : last]:
+        return False
+    if not layout.panel_bytes:
+        is_dense = len(part.shape) == 1 or part.shape[-1] == tile.shape[-1]
+        return is_dense and facts.is_multiple(facts.simplify(flatten(part.origin, tile.shape)), 1024 // bits)
+    panel, row = layout.panel_bytes * 8 // bits, facts.simplify(flatten(part.origin[:-1], tile.shape[:-1]))
+    in_panels = all(facts.is_multiple(each, panel) for each in (part.origin[-1], part.shape[-1]))
+    return tile.shape[-1] * bits == layout.row_bits and in_panels and facts.is_multiple(row, 8)
+
+
+def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1, any_origin: bool = False) -> Transfer | Decline:
+    """With `any_origin`, the caller sees to the transfer's `guard`."""
     is_store = copy.dst.buffer.scope == "global"
     tensor, tile = (copy.dst, copy.src) if is_store else (copy.src, copy.dst)
     buffer, layout, facts = tensor.buffer, context.shared_layout(tile.buffer), context.known
@@ -91,24 +135,18 @@ def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1) -> Tran
         or buffer in context.source.safe_values
     ):
         return Decline("the tensor's address, layout or value out of range is not an ordinary one")
-    if (
-        not tile.is_whole
-        or not shape
-        or shape[-1] != tile.buffer.shape[-1]
-        or (layout.panel_bytes and shape[-1] * bits != layout.row_bits)
-    ):
-        return Decline("it moves only whole tiles, in their own shape")
+    if not _is_made_of_boxes(tile, layout, facts):
+        return Decline("it moves whole rows or panels of a tile, from a multiple of 128 bytes and of the swizzle's 8 rows")
     if len(strides) > 5 or tensor.axes[-1] != len(strides) - 1 or ir.value_of(strides[-1]) != 1:
         return Decline("the tile's rows must be contiguous in a tensor of at most 5 dimensions")
     aligned = [*strides[:-1], tensor.origin[-1], shape[-1], *([buffer.shape[-1]] if is_store or bits < 8 else [])]
     if not all(facts.is_multiple(facts.simplify(each), per_chunk) for each in aligned):
         return Decline("rows must start and end at multiples of 16 bytes")
-    if any(ir.dtype_of(i) != "int32" for i in tensor.origin) or (
-        is_store and not all(facts.proves(i >= 0) for i in tensor.origin)
-    ):
+    guard = tuple(each for index in tensor.origin if is_store and not facts.proves(each := _coordinate(index) >= 0))
+    if not any_origin and (guard or any(ir.dtype_of(index) != "int32" for index in tensor.origin)):
         return Decline("the tile's origin may be negative, or beyond 32 bits")
     premises = [ir.as_expr(size > 0) for size in (*buffer.shape, *strides[:-1])]
-    premises += [ir.as_expr(extent < 1 << 30) for extent in buffer.shape]
+    premises += [ir.as_expr(extent < _MOST_EXTENT) for extent in buffer.shape]
     if not all(ir.value_of(each) or (ir.free_vars(each) and context.can_require(each)) for each in premises):
         return Decline("the tensor is empty, or too long")
 
@@ -141,7 +179,7 @@ def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1) -> Tran
         swizzle_bytes=layout.panel_bytes if layout.panel_bytes > 16 else 0,
     )
     return Transfer(
-        tensor, tile.buffer, tensor_map, panel, bands, tuple(each for each in premises if ir.free_vars(each))
+        tensor, tile, tensor_map, panel, bands, tuple(each for each in premises if ir.free_vars(each)), guard
     )
 
 
@@ -152,50 +190,6 @@ def signals_others(kernel: ir.Kernel) -> bool:
         or (isinstance(stmt, ir.Call) and stmt.name in ("extern", "sync_grid"))
         for stmt in ir.walk(kernel.body)
     )
-
-
-class TmaStore:
-    """One thread starts the store, and the block goes on until the tile is written again."""
-
-    name = "tma"
-
-    def offer(self, copy: ir.Copy, context: Context) -> CopyOffer | Decline | None:
-        if (copy.src.buffer.scope, copy.dst.buffer.scope) != ("shared", "global"):
-            return None
-        tensor, body = copy.dst.buffer.root, context.source.body
-        if sum(access.buffer.root is tensor for access in ir.accesses(body)) > 1:
-            return Decline(f"other statements use {tensor.name}, and would not be ordered with it")
-        if signals_others(context.source):
-            return Decline("the kernel may signal that its stores have landed")
-        if context.shared_layout(copy.src.buffer).alignment < 128:
-            return Decline("the tile is too small")
-        transfer = plan_transfer(copy, context)
-        if isinstance(transfer, Decline):
-            return transfer
-        # Stores of different passes of a loop may overlap, so each must be complete, not just read, before the next.
-        repeats = any(
-            isinstance(stmt, ir.For | ir.While) and tensor in ir.roots_written([stmt]) for stmt in ir.walk(body)
-        )
-        is_first = [ir.make("eq", context.thread, 0)]
-
-        def wait(pending: int) -> ir.Body:
-            return when(is_first, [call("tma_store_wait", constants=[pending, not repeats])])
-
-        def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
-            return call(
-                "tma_store", ref(transfer.tile, in_tile, "r"), transfer.map, *coordinates, constants=[len(coordinates)]
-            )
-
-        def lower() -> ir.Body:
-            transfer.rely_on_premises(context)
-            stores = when(is_first, (*transfer.each_box(issue), call("tma_store_commit")))
-            return (
-                ir.Block(
-                    copy.label, stores, ir.Token(copy.label, wait, "tma"), ASYNC_PROXY_FENCE, location=copy.location
-                ),
-            )
-
-        return CopyOffer(60 + plain_copy_cycles(copy) / 4, lower)
 
 
 def plan_streams(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
@@ -13,6 +13,7 @@ from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand,
 
 WARPGROUP = 128
 ROWS = 64
+QUEUE = "wgmma"
 ASYNC_PROXY_FENCE = call("fence_proxy_async")
 
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
@@ -87,9 +88,14 @@ class Wgmma:
         if context.threads < WARPGROUP or context.threads % 32 or m % ROWS or n % 8 or k % depth:
             return Decline(f"it takes whole warps, 4 or more, and M, N and K in multiples of 64, 8 and {depth}")
 
+        if not context.team.is_aligned(WARPGROUP):
+            return Decline(f"{context.team} do not start a warpgroup")
+
         # Sums can spill, but not those of one instruction. A producer's warpgroup may take its share of the registers.
         threads = min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, context.target.max_threads)
         registers = context.target.block_registers // threads // 8 * 8
+        if context.threads < context.source.threads or context.source.barriers or gemm.strategy:  # it gets no producer
+            registers = context.team_registers
         # Warpgroups that only wait leave what follows to the others. But a reduction across two costs more than that.
         reductions = (stmt for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.Reduce))
         idle_cost = 1 if any(each.src.buffer.root is gemm.c.buffer.root for each in reductions) else 1.6
@@ -162,7 +168,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     # The assembler does not know that the instruction goes on using its registers, so they are pinned around it.
     pinned = [(sums, "rw"), *([(held, "r")] if held else [])]
     pins = [call("keep_registers", ref(array, [0], mode), constants=[array.size]) for array, mode in pinned]  # type: ignore[arg-type]
-    body = (
+    body: ir.Body = (
         *(call("matrix_descriptor", m.start, constants=[m.strides[0]], result=name) for m, name in matrices.items()),
         *pins,
         call("wgmma_fence"),
@@ -172,12 +178,13 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     used = tiling.down * tiling.across * WARPGROUP
     takes_part = context.among_first(used)
 
-    def wait(pending: int) -> ir.Body:
-        """Warpgroups with no part wait too, which is harmless: the assembler must see a wait on every path."""
-        in_warpgroups = context.among_first(context.threads // WARPGROUP * WARPGROUP)
-        waiting = when(in_warpgroups, [call("wgmma_wait", constants=[pending])])
-        return *waiting, *when(takes_part, pins[:1])
-
-    # Operations that only some warpgroups issue cannot be counted along with the others'.
-    token = ir.Token(gemm.label, wait, f"wgmma of {used} threads", chains=True)
+    # Warpgroups with no part wait too, which is harmless: the assembler must see a wait on every path.
+    in_warpgroups = context.among_first(context.threads // WARPGROUP * WARPGROUP)
+    waiting, settle = when(in_warpgroups, [call("wgmma_wait", constants=[ir.PENDING])]), when(takes_part, pins[:1])
+    token = ir.Token(gemm.label, ir.WaitCode((*waiting, *settle)), QUEUE, chains=True, issuers=used)
+    if gemm.token:
+        token = replace(token, by_hand=True, settle=settle)
+        if takes_part:  # the program counts a group for each product, in every warpgroup
+            body = (*when(takes_part, body[:-1]), *when(in_warpgroups, body[-1:]))
+            takes_part = []
     return (ir.Block(gemm.label, when(takes_part, body), token, ASYNC_PROXY_FENCE, location=gemm.location),)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from . import _unsupported, dtypes, fp8
+from . import _supplied, dtypes, fp8
 from ._atomics import atomic_add, atomic_addx2, atomic_addx4, atomic_load, atomic_max, atomic_min, atomic_store
 from ._control import Else, If, Select, Then, loop_break, thread_return
 from ._copies import clear, copy, fill, im2col, transpose
@@ -67,6 +67,7 @@ from ._reductions import (
     reduce_min,
     reduce_sum,
 )
+from ._roles import ClusterKernel, named_barrier_arrive, sync_threads, ws
 from ._scalar import (
     And,
     Cast,
@@ -143,7 +144,6 @@ from ._threads import (
     rng_rand,
     rng_rand_float,
     sync_grid,
-    sync_threads,
     tvm_access_ptr,
     type_annotation,
 )
@@ -197,6 +197,9 @@ symbolic = dynamic
 c2d_im2col = im2col
 
 __all__ = [
+    "ClusterKernel",
+    "named_barrier_arrive",
+    "ws",
     "WSID",
     "And",
     "Buffer",
@@ -425,4 +428,4 @@ __all__ = [
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name):
-        raise _unsupported.missing(name, __all__)
+        return _supplied.look_up(name, __all__)

@@ -64,6 +64,9 @@ class Kernel:
                 raise mistake(f"a grid extent must be from 0 to {(1 << 31) - 1}, not {extent}", ShapeError)
         self._threads = _triple(128 if threads is None else threads, "threads")
         self._cluster = _triple(1 if cluster_dims is None else cluster_dims, "cluster_dims")
+        for extent, size in zip([*self._extents, *[as_index(1, "")] * 2], self._cluster, strict=False):
+            if (extent.constant or 0) % size:
+                raise mistake(f"clusters of {self._cluster} do not fill a grid with an extent of {extent}", ShapeError)
         self._prelude, self._name = prelude, name
         self.names: Names = None
 
@@ -81,10 +84,10 @@ class Kernel:
         thread = trace.counter("thread", math.prod(self._threads))
         self._outer = trace.annotations
         trace.annotations = dataclasses.replace(
-            self._outer, layouts=dict(self._outer.layouts), safe_values=dict(self._outer.safe_values)
+            self._outer, layouts=dict(self._outer.layouts), safe_values=dict(self._outer.safe_values), barriers={}
         )
         self._grid = grid
-        self._launch = trace.launch = Launch(trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread)
+        self._launch = trace.launch = Launch(trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread, math.prod(self._cluster))
         return packed(get_block_bindings())
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -97,7 +100,7 @@ class Kernel:
         kernel = ir.Kernel(
             name, (x, y, z), state.block_vars, state.threads, state.thread_var, (*trace.root.body(), *body),
             state.frame.location, notes.layouts, notes.safe_values, notes.panel, self._cluster, notes.cooperative,
-            min_blocks=notes.min_blocks,
+            notes.barriers, notes.starts_early, min_blocks=notes.min_blocks,
         )  # fmt: skip
         trace.kernels.append(kernel)
         trace.launch, trace.annotations = None, self._outer

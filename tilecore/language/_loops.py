@@ -143,13 +143,14 @@ def grid(*extents: Integer) -> Loop:
 
 
 class _Parallel(Loop):
-    def __init__(self, extents: Sequence[Any], layout: Fragment | None = None, start: Integer = 0) -> None:
+    def __init__(self, extents: Sequence[Any], layout: Fragment | None = None, start: Integer = 0, hints: Hints = None) -> None:
         if not extents:
             raise mistake("T.Parallel needs at least one extent")
         if layout is not None and not isinstance(layout, Fragment):
             raise mistake(f"loop_layout must be a T.Fragment, not {describe(layout)}")
         self.extents = [as_index(extent, "an extent of T.Parallel") for extent in extents]
         self.layout, self.start = layout, start
+        self.hints = {key: value for key, value in (hints or {}).items() if isinstance(value, bool | int | str)}
 
     def passes(self, names: Names) -> Iterator[Any]:
         trace = in_kernel("T.Parallel")
@@ -179,7 +180,7 @@ class _Parallel(Loop):
             return
         shape = [plain(wrap(extent)) for extent in extents]
         thread_map = None if self.layout is None else self.layout.for_shape(shape, "the loop")
-        with_updates_combined(ir.Parallel(tuple(counters), tuple(extents), body, thread_map, location=frame.location))
+        with_updates_combined(ir.Parallel(tuple(counters), tuple(extents), body, thread_map, hints=self.hints, location=frame.location))
 
 
 def Parallel(
@@ -193,7 +194,7 @@ def Parallel(
 
     `loop_layout` fixes which thread runs each iteration. The other keywords are hints.
     """
-    return _Parallel(extents, loop_layout)
+    return _Parallel(extents, loop_layout, hints=annotations)
 
 
 def parallel(start: Integer, stop: Integer | None = None, *, annotations: Hints = None) -> Loop:

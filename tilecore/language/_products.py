@@ -72,9 +72,7 @@ def gemm(
     trace = whole_block("T.gemm")
     if mbar is not None:
         raise mistake("T.gemm's mbar is not supported; leave it out, as the result is ready for the next statement")
-    if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
-        raise mistake(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
-    trace.add(_product(A, B, C, transpose_A, transpose_B, policy, clear_accum))
+    trace.add(traced_product(A, B, C, transpose_A, transpose_B, policy, clear_accum))
 
 
 def gemm_scaled(A: Tile, A_scales: Tile, B: Tile, B_scales: Tile, C: Tile, clear_accum: Scalar = False) -> None:
@@ -85,7 +83,7 @@ def gemm_scaled(A: Tile, A_scales: Tile, B: Tile, B_scales: Tile, C: Tile, clear
     MXFP8 and MXFP4 have uint8 scales for blocks of 32, and NVFP4 has float8_e4m3fn ones for blocks of 16.
     """
     trace = whole_block("T.gemm_scaled")
-    product = _product(A, B, C, False, True, GemmWarpPolicy.Square, clear_accum)
+    product = traced_product(A, B, C, False, True, GemmWarpPolicy.Square, clear_accum)
     (m, n, k), operands = product.mnk, (product.a.buffer, product.b.buffer)
     if any(not each.dtype.is_float or each.dtype.bits > 8 for each in operands):
         raise mistake(f"T.gemm_scaled takes 8- or 4-bit floats, but {operands[0].name} is {operands[0].dtype}")
@@ -100,9 +98,12 @@ def gemm_scaled(A: Tile, A_scales: Tile, B: Tile, B_scales: Tile, C: Tile, clear
     trace.add(replace(product, scales=(left, right)))
 
 
-def _product(
-    A: Tile, B: Tile, C: Tile, transpose_A: bool, transpose_B: bool, policy: GemmWarpPolicy, clear_accum: Scalar
+def traced_product(
+    A: Tile, B: Tile, C: Tile, transpose_A: bool, transpose_B: bool, policy: int, clear_accum: Scalar
 ) -> ir.Gemm:
+    """The `T.gemm` of these arguments, not yet recorded."""
+    if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
+        raise mistake(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
     a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
     c = _matrix(C, "C", ("fragment",))
     left, right, result = (box.region("T.gemm") for box in (a, b, c))

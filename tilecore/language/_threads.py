@@ -33,21 +33,6 @@ from ._values import condition as as_condition
 from .layouts import expose
 
 
-def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
-    """Wait for every thread of the block, or at barrier `barrier_id` for `arrive_count` threads.
-
-    The compiler places the barriers that shared memory needs, so few programs need this.
-    """
-    trace, threads = whole_block("T.sync_threads"), launch().threads
-    number = 0 if barrier_id is None else static_int(barrier_id, "barrier_id", 0)
-    count = None if arrive_count is None else static_int(arrive_count, "arrive_count", 1)
-    if number > 15:
-        raise mistake(f"barrier_id must be from 0 to 15, not {number}")
-    if count is not None and count != threads and (count > threads or count % 32):
-        raise mistake(f"arrive_count must be a multiple of 32 and at most the block's {threads} threads, not {count}")
-    trace.add(ir.Barrier(number, None if count == threads else count, location=here()))
-
-
 def sync_grid() -> None:
     """Wait for every thread of the grid. All its blocks must fit on the device at once."""
     trace = whole_block("T.sync_grid")

@@ -29,12 +29,17 @@ class NoProgramError(ProgramError):
     """A statement of the language was used while no function was being traced."""
 
 
+caller: ContextVar[Location | None] = ContextVar("caller", default=None)  # set while a plugin's operation runs
+
+
 def is_ours(file: str) -> bool:
     return file.startswith(_OUR_FILES)
 
 
 def here() -> Location:
     """The line that the user's code is at."""
+    if (known := caller.get()) is not None:
+        return known
     frame = sys._getframe(1)
     while frame.f_back is not None and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
@@ -95,6 +100,8 @@ class Annotations:
     safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     panel: tuple[int, Literal["row", "column"]] | None = None
     cooperative: bool = False
+    barriers: dict[ir.Buffer, tuple[int, ...]] = field(default_factory=dict)
+    starts_early: bool = False
     min_blocks: int = 0
 
 
@@ -107,6 +114,7 @@ class Launch:
     block_vars: tuple[ir.Var, ir.Var, ir.Var]
     thread_shape: tuple[int, int, int]
     thread_var: ir.Var
+    cluster_size: int
     has_rng: bool = False
 
     @property

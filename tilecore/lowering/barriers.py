@@ -212,7 +212,7 @@ class _Placer:
             state |= self._left_open(found := self._footprints[wait])
             tokens = dict.fromkeys(self._by_hand[each.access] for each in found)
             code = (*wait.token.wait(wait.pending), *(each for token in tokens for each in token.settle))
-            return (ir.Block("", code, location=wait.location),) if found else ()
+            return (ir.Block("", code, location=wait.location),)
 
         return ir.rewrite([stmt], change), state
 

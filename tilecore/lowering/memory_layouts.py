@@ -18,6 +18,10 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     accesses = list(ir.accesses(kernel.body))
     exposed = {access.buffer.root for access in accesses if access.indices is None and access.region is None}
     multiplied = ir.roots_read(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
+    # A swizzle repeats every 8 rows. An engine that the program names can only copy whole repeats.
+    started = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.strategy)
+    sides = (side for copy in started for side in (copy.src, copy.dst))
+    exposed |= {side.buffer.root for side in sides if math.prod(side.shape[:-1]) % 8} - multiplied
     for view, mapping in kernel.layouts.items():
         if not isinstance(mapping, ir.IndexMap) or view.scope not in ("shared", "global"):
             continue
@@ -27,6 +31,8 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         elif others:
             message = f"{view.name} has a T.Layout, so it cannot also be used with another element width"
             raise ProgramError(f"{message}, as {others[0].name} does", others[0].location or kernel.location)
+        elif view.scope == "shared" and all(map(ir.same, mapping.indices, mapping.position)) and len(mapping.indices) == len(mapping.position):
+            exposed.add(view.root)  # row-major
         else:
             context.index_maps[view.root] = view, mapping, _mapped_shape(view, mapping, context)
     for root in dict.fromkeys(access.buffer.root for access in accesses if access.buffer.scope == "shared"):

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -101,8 +101,20 @@ class Registry:
         return {name: answer for name, answer in answers if answer is not None}
 
     def intrinsic(self, target: Target, name: str, constants: tuple[Any, ...]) -> Any:
+        return self._winner(self._answers("tilecore_intrinsic", name=name, constants=constants, target=target))
+
+    @cached_property
+    def operations(self) -> dict[str, Any]:
+        """What plugins add to `T`, by name."""
+        answers = self._answers("tilecore_operations")
+        return {
+            name: self._winner({plugin: own[name] for plugin, own in answers.items() if name in own})
+            for names in answers.values()
+            for name in names
+        }
+
+    def _winner(self, found: Mapping[str, Any]) -> Any:
         """Of several definitions, that of a plugin which builds on another wins over that other's; then by name."""
-        found = self._answers("tilecore_intrinsic", name=name, constants=constants, target=target)
         overridden = {base for plugin in found for base in self.plugins[plugin].builds_on}
         return found[min(found.keys() - overridden)] if found else None
 

@@ -1,0 +1,42 @@
+"""The start of a kernel that has mbarriers, whether the program or the planner allocated them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilecore import ir
+from tilecore.plugin import Context, call, ref, when
+from tilecore_cuda_common.tensor_map import TensorMap
+
+from .roles import by_one_lane
+
+
+class BarrierObjects:
+    scope = "barrier"
+
+    def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        return kernel
+
+    def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        """One thread initialises them, while another warp fetches the tensor maps."""
+        used = set(ir.buffers_in(kernel.body)) if kernel.barriers else set()
+        barriers = [
+            replace(call("mbarrier_init", ref(array, [n], ""), count), location=array.location)
+            for array, counts in kernel.barriers.items()
+            if array in used
+            for n, count in enumerate(counts)
+        ]
+        if not barriers:
+            return kernel
+        set_up = (*barriers, call("mbarrier_init_fence"))
+        operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
+        fetches = [call("tma_prefetch_map", each) for each in dict.fromkeys(o for o in operands if isinstance(o, TensorMap))]
+        if kernel.threads < 64:
+            start: ir.Stmt = ir.Block("set up the barriers", when([ir.make("eq", context.thread, 0)], (*set_up, *fetches)))
+        else:
+            other = min(max(context.threads // 32, 1), kernel.threads // 32 - 1) * 32
+            roles = [ir.Role("set up the barriers", 0, 32, by_one_lane(set_up))]
+            roles += [ir.Role("fetch the tensor maps", other, 32, by_one_lane(fetches))] * bool(fetches)
+            start = ir.Fork(tuple(roles))
+        everyone = ir.Barrier() if kernel.cluster == (1, 1, 1) else call("cluster_sync")
+        return replace(kernel, body=(start, everyone, *kernel.body))

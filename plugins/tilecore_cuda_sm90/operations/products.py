@@ -1,0 +1,49 @@
+"""WGMMA products that the program waits for itself. On other targets each is complete at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilecore import ir
+from tilecore import operations as op
+from tilecore.plugin import call
+
+from ..wgmma import QUEUE, Wgmma
+
+_BY_HAND = ir.Token("products", ir.WaitCode((call("wgmma_wait", constants=[ir.PENDING]),)), QUEUE, by_hand=True)
+
+
+def wgmma_gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: int = 0,
+    clear_accum: Any = False,
+    annotations: Mapping[str, Any] | None = None,
+) -> None:
+    """Start a `T.gemm`, as one group for `T.wait_wgmma`. Until then only further such products may touch C."""
+    gemm = op.product(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+    op.native("T.wgmma_gemm", "wgmma", [replace(gemm, strategy=Wgmma.name, token=_BY_HAND)], [gemm])
+
+
+def wait_wgmma(id: int) -> None:
+    """Wait until at most the newest `id` products are unfinished."""
+    op.native("T.wait_wgmma", "wgmma", [ir.Wait(_BY_HAND, op.static_int(id, "id", 0))], [])
+
+
+def warpgroup_fence_operand(buffer_or_ptr: Any, offset: Any = 0, num_regs: Any = None, dtype: Any = None) -> None:
+    """Keep the compiler from moving uses of an accumulator across this place.
+
+    Every wait does that for fragments. So this matters only for a local array that the program's own CUDA multiplies.
+    """
+    array = op.pointer(getattr(buffer_or_ptr, "owner", buffer_or_ptr), "rw", "the operand").buffer
+    if array.scope == "local":
+        first = ir.Ref(array, (ir.const(0),) * len(array.shape), "rw")
+        op.native("T.warpgroup_fence_operand", "wgmma", [call("keep_registers", first, constants=[array.size])], [])
+
+
+OPERATIONS = wgmma_gemm, wait_wgmma, warpgroup_fence_operand

@@ -1,0 +1,106 @@
+"""The copy strategy for TMA: stores where they pay, and whatever the program asks for with `T.tma_copy`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from tilecore import ir
+from tilecore.errors import ProgramError
+from tilecore.plugin import Context, CopyOffer, Decline, call, plain_copy_cycles, ref, store, unflatten, when
+
+from .roles import by_one_lane
+from .tma import Transfer, plan_transfer, signals_others
+from .wgmma import ASYNC_PROXY_FENCE
+
+_QUEUE = "tma"
+_ON_A_BARRIER = ir.Token("loads", ir.WaitCode(()), "barrier", by_hand=True)
+
+
+def _wait(read_only: bool) -> ir.Call:
+    return call("tma_store_wait", constants=[ir.PENDING, read_only])
+
+
+@cache
+def stores_by_hand(read_only: bool) -> ir.Token:
+    return ir.Token("stores", ir.WaitCode((_wait(read_only),)), _QUEUE, by_hand=True)
+
+
+class TmaCopy:
+    """One thread starts the copy. After a store the team goes on until the tile is written again."""
+
+    name = "tma"
+
+    def offer(self, copy: ir.Copy, context: Context) -> CopyOffer | Decline | None:
+        if not copy.strategy:
+            if (copy.src.buffer.scope, copy.dst.buffer.scope) != ("shared", "global"):
+                return None
+            if signals_others(context.source):
+                return Decline("the kernel may signal that its stores have landed")
+        transfer = plan_transfer(copy, context, any_origin=True)
+        if not isinstance(transfer, Decline):
+            return CopyOffer(60 + plain_copy_cycles(copy) / 4, _Started(copy, transfer, context))
+        if copy.hints.keys() & {"cluster_mask", "leader_scope_threads"}:  # the threads would not copy the same
+            raise ProgramError(f"TMA cannot {copy.label}: {transfer.reason}", copy.location)
+        return transfer
+
+
+@dataclass(frozen=True)
+class _Started:
+    copy: ir.Copy
+    transfer: Transfer
+    context: Context
+
+    def __call__(self) -> ir.Body:
+        self.transfer.rely_on_premises(self.context)
+        token, body = (_ON_A_BARRIER, self._load(self.copy.barrier)) if self.copy.barrier else self._store()
+        return (ir.Block(self.copy.label, body, token, ASYNC_PROXY_FENCE, location=self.copy.location),)
+
+    def _leads(self, count: int) -> list[ir.Expr]:
+        """The conditions that pick the first so many threads of the team, or of each part that has a leader."""
+        scope, rank = self.copy.hints.get("leader_scope_threads", self.context.threads), self.context.thread
+        rank = rank % scope if scope < self.context.threads else rank
+        return [] if min(scope, self.context.threads) == count else [ir.make("eq", rank, 0) if count == 1 else rank < count]
+
+    def _by_the_leader(self, body: Iterable[ir.Stmt]) -> ir.Body:
+        if self.context.team.is_made_of(32):
+            return when(self._leads(32), by_one_lane(body))
+        return when(self._leads(1), body)
+
+    def _load(self, barrier: ir.Ref) -> ir.Body:
+        transfer, eviction = self.transfer, self.copy.hints.get("eviction_policy")
+        loads = transfer.load(barrier, eviction, self.context)
+        if (mask := self.copy.hints.get("cluster_mask", 0)) & mask - 1:
+            rank, lowest = ir.var("rank"), (mask & -mask).bit_length() - 1
+            is_outside = ir.make("eq", ir.make("shr", mask, rank) % 2, 0)
+            for_all = transfer.load(barrier, eviction, self.context, mask)
+            loads = call("cluster_rank", result=rank), ir.If(ir.make("eq", rank, lowest), for_all, when([is_outside], loads))
+        return self._by_the_leader((call("mbarrier_expect_bytes", barrier, transfer.bytes), *loads))
+
+    def _store(self) -> tuple[ir.Token, ir.Body]:
+        copy, transfer, context, is_first = self.copy, self.transfer, self.context, self._leads(1)
+        tensor, body = copy.dst.buffer.root, context.source.body
+        is_alone = sum(access.buffer.root is tensor for access in ir.accesses(body)) == 1
+
+        def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
+            return call("tma_store", ref(transfer.tile, in_tile, "r"), transfer.map, *coordinates, constants=[len(coordinates)])
+
+        # What threads have done to the tensor is not ordered with TMA's writes until this fence.
+        fence = [] if is_alone else [call("fence_proxy_async", constants=["all"])]
+        stores = (*fence, *transfer.each_box(issue))
+        if transfer.guard:
+            stores = (ir.If(ir.all_of(transfer.guard), stores, self._element_by_element()),)
+        started = when(is_first, (*stores, call("tma_store_commit")))
+        # Another store may overlap this one, which must then be complete, not just read, before it.
+        repeats = any(isinstance(s, ir.For | ir.While) and tensor in ir.roots_written([s]) for s in ir.walk(body))
+        wait = ir.WaitCode(when(is_first, [_wait(is_alone and not repeats)]))
+        return copy.token or ir.Token(copy.label, wait, _QUEUE), started
+
+    def _element_by_element(self) -> ir.Body:
+        """TMA cannot store a tile that starts before its tensor. That is rare, so this is short rather than fast."""
+        src, dst, number = self.copy.src, self.copy.dst, ir.var("element")
+        position = unflatten(number, src.shape)
+        element = store(dst.buffer, dst.at(position), ir.load(src.buffer, src.at(position)))
+        return (ir.For(number, ir.const(math.prod(src.shape)), (element,), "rolled"),)

@@ -1,0 +1,34 @@
+"""The names of `T` that plugins supply."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import _unsupported
+from ._trace import caller, here
+
+
+def look_up(name: str, own: Sequence[str]) -> Any:
+    if name.startswith("__"):  # Python's own tools ask for such names, and must not load the plugins
+        raise _unsupported.missing(name, own)
+    from ..runtime.plugins import registry
+
+    operations = registry().operations
+    if name not in operations:
+        raise _unsupported.missing(name, [*own, *operations])
+    return _at_the_users_line(operations[name])
+
+
+@functools.cache
+def _at_the_users_line(operation: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(operation)
+    def called(*arguments: Any, **keywords: Any) -> Any:
+        token = caller.set(here())
+        try:
+            return operation(*arguments, **keywords)
+        finally:
+            caller.reset(token)
+
+    return called
