@@ -78,6 +78,7 @@ def target(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> T
         if missing := sorted(set(mark.args) - chosen.features):
             pytest.skip(f"{chosen.name} lacks {', '.join(missing)}")
     monkeypatch.setenv("TILECORE_TARGET", chosen.name)
+    monkeypatch.setenv("TILECORE_VERIFY", "1")
     monkeypatch.setattr(cache, "_enabled", False)  # each case is to assemble a real binary
     return chosen
 

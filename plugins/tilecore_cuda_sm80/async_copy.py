@@ -68,6 +68,9 @@ class AsyncCopy:
         if isinstance(issue := issue_copy(copy, context), Decline):
             return issue
         block = ir.Block(
-            copy.label, (*issue, COMMIT), copy.token or ir.Token(copy.label, wait_for_groups, QUEUE), location=copy.location
+            copy.label,
+            (*issue, COMMIT),
+            copy.token or ir.Token(copy.label, wait_for_groups, QUEUE),
+            location=copy.location,
         )
         return CopyOffer(plain_copy_cycles(copy) * 0.9, lambda: (block,))

@@ -74,7 +74,9 @@ def _started(loop: ir.Parallel, context: Context) -> ir.Block | Decline:
     start = call("copy_async", ref(tile, store.indices, "w"), ref(tensor, source, "r"), exists, constants=[size])
 
     def piece(position: list[ir.Expr]) -> ir.Body:
-        return ir.substitute_in([*lets, replace(start, location=store.location)], dict(zip(loop.vars, position, strict=True)))
+        return ir.substitute_in(
+            [*lets, replace(start, location=store.location)], dict(zip(loop.vars, position, strict=True))
+        )
 
     label = f"start loading {tile.name}"
     return ir.Block(label, over_chunks(loop.extents, size * 8 // bits, piece, context), BY_HAND, location=loop.location)

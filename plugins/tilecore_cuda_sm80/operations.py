@@ -50,7 +50,9 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
 
     def element(offset: Any) -> list[ir.Stmt]:
         to, source = ([*end.indices[:-1], end.indices[-1] + offset] for end in (dst, src))
-        return [store(dst.buffer, to, ir.make("select", exists, ir.load(src.buffer, source), ir.const(0, src.buffer.dtype)))]
+        return [
+            store(dst.buffer, to, ir.make("select", exists, ir.load(src.buffer, source), ir.const(0, src.buffer.dtype)))
+        ]
 
     start = call("copy_async", replace(dst, span=count), replace(src, span=count), exists, constants=[bits // 8])
     op.native(name, _FEATURE, [ir.Block("", (start,), BY_HAND)], repeat("v", count, element, "vectorized"))

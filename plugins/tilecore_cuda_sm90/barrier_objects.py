@@ -30,9 +30,13 @@ class BarrierObjects:
             return kernel
         set_up = (*barriers, call("mbarrier_init_fence"))
         operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
-        fetches = [call("tma_prefetch_map", each) for each in dict.fromkeys(o for o in operands if isinstance(o, TensorMap))]
+        fetches = [
+            call("tma_prefetch_map", each) for each in dict.fromkeys(o for o in operands if isinstance(o, TensorMap))
+        ]
         if kernel.threads < 64:
-            start: ir.Stmt = ir.Block("set up the barriers", when([ir.make("eq", context.thread, 0)], (*set_up, *fetches)))
+            start: ir.Stmt = ir.Block(
+                "set up the barriers", when([ir.make("eq", context.thread, 0)], (*set_up, *fetches))
+            )
         else:
             other = min(max(context.threads // 32, 1), kernel.threads // 32 - 1) * 32
             roles = [ir.Role("set up the barriers", 0, 32, by_one_lane(set_up))]

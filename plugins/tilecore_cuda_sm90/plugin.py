@@ -12,10 +12,10 @@ from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
+from .barrier_objects import BarrierObjects
 from .specialize import WarpSpecialization
 from .stmatrix import Stmatrix
 from .tma_copies import TmaCopy
-from .barrier_objects import BarrierObjects
 from .turns import Turns
 from .uniform import UniformDescriptors
 from .wgmma import Wgmma

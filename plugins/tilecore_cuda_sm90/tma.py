@@ -10,21 +10,16 @@ from typing import Any
 from tilecore import ir
 from tilecore.plugin import (
     Context,
-    CopyOffer,
     Decline,
+    SharedLayout,
     Stream,
     call,
-    plain_copy_cycles,
+    flatten,
     ref,
     repeat,
     rewrite_knowing,
-    flatten,
-    SharedLayout,
-    when,
 )
 from tilecore_cuda_common.tensor_map import TensorMap
-
-from .wgmma import ASYNC_PROXY_FENCE
 
 _MOST_BOX_EXTENT = 256
 _MOST_EXTENT = 1 << 30
@@ -79,9 +74,13 @@ class Transfer:
             "band", count, lambda band: repeat("panel", shape[-1] // self.panel, lambda panel: box(band, panel))
         )
 
-
     def load(
-        self, barrier: ir.Ref, eviction: str | None, context: Context, mask: int = 0, bands: tuple[Any, int] | None = None
+        self,
+        barrier: ir.Ref,
+        eviction: str | None,
+        context: Context,
+        mask: int = 0,
+        bands: tuple[Any, int] | None = None,
     ) -> ir.Body:
         """One thread's code to start it: for its own block, or as a multicast to the ranks in `mask`."""
         # For sm_120, a load to the cluster's memory assembles to a system call. Naming the block's takes CUDA 12.8.
@@ -118,7 +117,9 @@ def _is_made_of_boxes(part: ir.Region, layout: SharedLayout, facts: ir.Facts) ->
     return tile.shape[-1] * bits == layout.row_bits and in_panels and facts.is_multiple(row, 8)
 
 
-def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1, any_origin: bool = False) -> Transfer | Decline:
+def plan_transfer(
+    copy: ir.Copy, context: Context, least_bands: int = 1, any_origin: bool = False
+) -> Transfer | Decline:
     """With `any_origin`, the caller sees to the transfer's `guard`."""
     is_store = copy.dst.buffer.scope == "global"
     tensor, tile = (copy.dst, copy.src) if is_store else (copy.src, copy.dst)
@@ -136,7 +137,9 @@ def plan_transfer(copy: ir.Copy, context: Context, least_bands: int = 1, any_ori
     ):
         return Decline("the tensor's address, layout or value out of range is not an ordinary one")
     if not _is_made_of_boxes(tile, layout, facts):
-        return Decline("it moves whole rows or panels of a tile, from a multiple of 128 bytes and of the swizzle's 8 rows")
+        return Decline(
+            "it moves whole rows or panels of a tile, from a multiple of 128 bytes and of the swizzle's 8 rows"
+        )
     if len(strides) > 5 or tensor.axes[-1] != len(strides) - 1 or ir.value_of(strides[-1]) != 1:
         return Decline("the tile's rows must be contiguous in a tensor of at most 5 dimensions")
     aligned = [*strides[:-1], tensor.origin[-1], shape[-1], *([buffer.shape[-1]] if is_store or bits < 8 else [])]

@@ -62,7 +62,11 @@ class _Started:
         """The conditions that pick the first so many threads of the team, or of each part that has a leader."""
         scope, rank = self.copy.hints.get("leader_scope_threads", self.context.threads), self.context.thread
         rank = rank % scope if scope < self.context.threads else rank
-        return [] if min(scope, self.context.threads) == count else [ir.make("eq", rank, 0) if count == 1 else rank < count]
+        return (
+            []
+            if min(scope, self.context.threads) == count
+            else [ir.make("eq", rank, 0) if count == 1 else rank < count]
+        )
 
     def _by_the_leader(self, body: Iterable[ir.Stmt]) -> ir.Body:
         if self.context.team.is_made_of(32):
@@ -76,7 +80,10 @@ class _Started:
             rank, lowest = ir.var("rank"), (mask & -mask).bit_length() - 1
             is_outside = ir.make("eq", ir.make("shr", mask, rank) % 2, 0)
             for_all = transfer.load(barrier, eviction, self.context, mask)
-            loads = call("cluster_rank", result=rank), ir.If(ir.make("eq", rank, lowest), for_all, when([is_outside], loads))
+            loads = (
+                call("cluster_rank", result=rank),
+                ir.If(ir.make("eq", rank, lowest), for_all, when([is_outside], loads)),
+            )
         return self._by_the_leader((call("mbarrier_expect_bytes", barrier, transfer.bytes), *loads))
 
     def _store(self) -> tuple[ir.Token, ir.Body]:
@@ -85,7 +92,9 @@ class _Started:
         is_alone = sum(access.buffer.root is tensor for access in ir.accesses(body)) == 1
 
         def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
-            return call("tma_store", ref(transfer.tile, in_tile, "r"), transfer.map, *coordinates, constants=[len(coordinates)])
+            return call(
+                "tma_store", ref(transfer.tile, in_tile, "r"), transfer.map, *coordinates, constants=[len(coordinates)]
+            )
 
         # What threads have done to the tensor is not ordered with TMA's writes until this fence.
         fence = [] if is_alone else [call("fence_proxy_async", constants=["all"])]

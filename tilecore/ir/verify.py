@@ -46,7 +46,7 @@ _INDEX_TYPES = ("int32", "int64")
 
 
 def verify(program: Program, *, flat: bool | None = None) -> None:
-    """Raise InternalError unless every variable is in scope, all dtypes and ranks agree, and the schedule is well formed.
+    """Raise InternalError unless every variable is in scope, dtypes and ranks agree, and the schedule is sound.
 
     An access has one index for each dimension, or with `flat`, as in thread IR, a single offset. None allows both.
     """

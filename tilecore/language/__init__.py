@@ -197,13 +197,11 @@ symbolic = dynamic
 c2d_im2col = im2col
 
 __all__ = [
-    "ClusterKernel",
-    "named_barrier_arrive",
-    "ws",
     "WSID",
     "And",
     "Buffer",
     "Cast",
+    "ClusterKernel",
     "Else",
     "Fragment",
     "FragmentBuffer",
@@ -351,6 +349,7 @@ __all__ = [
     "max_value",
     "min",
     "min_value",
+    "named_barrier_arrive",
     "no_set_max_nreg",
     "parallel",
     "popcount",
@@ -422,6 +421,7 @@ __all__ = [
     "warp_reduce_max",
     "warp_reduce_min",
     "warp_reduce_sum",
+    "ws",
     "ws_op",
 ]  # fmt: skip
 

@@ -87,7 +87,9 @@ class Kernel:
             self._outer, layouts=dict(self._outer.layouts), safe_values=dict(self._outer.safe_values), barriers={}
         )
         self._grid = grid
-        self._launch = trace.launch = Launch(trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread, math.prod(self._cluster))
+        self._launch = trace.launch = Launch(
+            trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread, math.prod(self._cluster)
+        )
         return packed(get_block_bindings())
 
     def __exit__(self, kind: object, *_: object) -> None:

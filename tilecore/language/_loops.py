@@ -143,7 +143,9 @@ def grid(*extents: Integer) -> Loop:
 
 
 class _Parallel(Loop):
-    def __init__(self, extents: Sequence[Any], layout: Fragment | None = None, start: Integer = 0, hints: Hints = None) -> None:
+    def __init__(
+        self, extents: Sequence[Any], layout: Fragment | None = None, start: Integer = 0, hints: Hints = None
+    ) -> None:
         if not extents:
             raise mistake("T.Parallel needs at least one extent")
         if layout is not None and not isinstance(layout, Fragment):
@@ -180,7 +182,9 @@ class _Parallel(Loop):
             return
         shape = [plain(wrap(extent)) for extent in extents]
         thread_map = None if self.layout is None else self.layout.for_shape(shape, "the loop")
-        with_updates_combined(ir.Parallel(tuple(counters), tuple(extents), body, thread_map, hints=self.hints, location=frame.location))
+        with_updates_combined(
+            ir.Parallel(tuple(counters), tuple(extents), body, thread_map, hints=self.hints, location=frame.location)
+        )
 
 
 def Parallel(

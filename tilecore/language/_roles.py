@@ -33,7 +33,9 @@ def _barrier(name: str, barrier_id: Integer | None, count: int | None, waits: bo
     count = None if count is None else static_int(count, "the count of threads", 1)
     if count is not None and count != threads and (count > threads or count % 32):
         raise mistake(f"the count must be a multiple of 32 and at most the block's {threads} threads, not {count}")
-    trace.add(ir.Barrier(number.use() if number.constant is None else number.constant, count, None, waits, location=here()))
+    trace.add(
+        ir.Barrier(number.use() if number.constant is None else number.constant, count, None, waits, location=here())
+    )
 
 
 def sync_threads(barrier_id: Integer | None = None, arrive_count: int | None = None) -> None:

@@ -27,7 +27,6 @@ from ._values import (
     convert,
     describe,
     exact,
-    static_int,
 )
 from ._values import condition as as_condition
 from .layouts import expose

@@ -51,10 +51,15 @@ def usage_of(loop: ir.Parallel, target: Target) -> Usage:
 
 
 class Inference:
-    """Finds `fragments` and `loops`: for one team, the layout of each fragment and of each Parallel that touches one."""
+    """Finds `fragments` and `loops`: for a team, the layout of each fragment and of each Parallel that uses one."""
 
     def __init__(
-        self, units: Mapping[ir.Stmt, SerialLoops], team: ir.Team, thread: ir.Var, anchors: dict[ir.Buffer, Layout], target: Target
+        self,
+        units: Mapping[ir.Stmt, SerialLoops],
+        team: ir.Team,
+        thread: ir.Var,
+        anchors: dict[ir.Buffer, Layout],
+        target: Target,
     ) -> None:
         self.fragments = dict(anchors)
         self.loops: dict[ir.Parallel, Layout] = {}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from .. import ir
+from ..errors import InternalError
 from ..lowered import Lowered
 from ..target import Options, Target
 from .context import Context, Thrift
@@ -64,12 +66,22 @@ def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
         try:
             for name, step in PASSES.items():
                 history[name] = kernel = step(kernel, context)
+                if os.environ.get("TILECORE_VERIFY") == "1":
+                    _verify(kernel, name, context)
         except SharedMemoryExceeded:
             if context.thrift is Thrift.EVICT:
                 raise
         else:
             break
     return context, history
+
+
+def _verify(kernel: ir.Kernel, after: str, context: Context) -> None:
+    workspaces = (*context.program.workspaces, *context.workspaces)
+    try:
+        ir.verify(replace(context.program, kernels=(kernel,), workspaces=workspaces))
+    except InternalError as failure:
+        raise InternalError(f"after {after}, {failure.args[0]}") from None
 
 
 def _ever_thriftier(context: Context) -> Iterator[Context]:

@@ -46,7 +46,7 @@ class Divergence:
 
             is_parallel = isinstance(stmt, ir.Parallel)
             inside = diverged or is_parallel or stmt in self.statements
-            taken = {stmt.kind: diverged} if isinstance(stmt, ir.Jump) else {}
+            taken: dict[str, bool] = {stmt.kind: diverged} if isinstance(stmt, ir.Jump) else {}
             for inner in ir.bodies_of(stmt):
                 own = stmt.team if isinstance(stmt, ir.Role) else team
                 for kind, by_some in self._visit(inner, own, inside, in_parallel or is_parallel).items():

@@ -35,7 +35,10 @@ class Footprint:
 
 
 def own_footprints(
-    stmt: ir.Stmt, loops: Mapping[ir.Var, ir.Expr], conditions: tuple[ir.Expr, ...] = (), teams: tuple[ir.Team, ...] = ()
+    stmt: ir.Stmt,
+    loops: Mapping[ir.Var, ir.Expr],
+    conditions: tuple[ir.Expr, ...] = (),
+    teams: tuple[ir.Team, ...] = (),
 ) -> list[Footprint]:
     found = (a for a in ir.own_accesses(stmt) if a.buffer.scope not in ("local", "fragment") and a.mode)
     return [Footprint(each, stmt.location, loops, conditions, teams) for each in found]
@@ -56,7 +59,9 @@ def footprints(
             yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, teams)
         else:
             for inner in ir.bodies_of(stmt):
-                yield from footprints(inner, loops, conditions, (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams)
+                yield from footprints(
+                    inner, loops, conditions, (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams
+                )
 
 
 def started_by_hand(body: ir.Body) -> dict[ir.Access, ir.Token]:
@@ -105,7 +110,9 @@ class Clashes:
         None if that cannot be told.
         """
         if first.access.buffer is not second.access.buffer or None in (first.access.indices, second.access.indices):
-            return False if first.teams and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1 else None
+            return (
+                False if first.teams and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1 else None
+            )
         ours, theirs = self._touches(first), self._touches(second)
         if ours is None or theirs is None:
             return None
@@ -147,7 +154,9 @@ class Clashes:
         with np.errstate(divide="ignore"):
             for test in tests:
                 happens &= np.asarray(ir.evaluate(test, values), bool)
-            return _Touches(in_each_case(self.thread), tuple(_Axis(in_each_case(known), *rest) for known, *rest in parts))
+            return _Touches(
+                in_each_case(self.thread), tuple(_Axis(in_each_case(known), base, n) for known, base, n in parts)
+            )
 
     def _parts(self, index: ir.Expr, countable: Set[ir.Var]) -> tuple[ir.Expr, Hashable, int]:
         """An index as what can be enumerated, plus a base, plus some multiple of a modulus."""

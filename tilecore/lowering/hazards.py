@@ -9,7 +9,9 @@ from .. import ir
 from .footprints import Clashes, Footprint, footprints, started_by_hand
 
 
-def _places(body: ir.Body, around: tuple[tuple[ir.Stmt, int], ...] = ()) -> Iterator[tuple[ir.Access, tuple[object, ...]]]:
+def _places(
+    body: ir.Body, around: tuple[tuple[ir.Stmt, int], ...] = ()
+) -> Iterator[tuple[ir.Access, tuple[object, ...]]]:
     """Each access, with the statements that hold it and which of their bodies it is in."""
     for stmt in body:
         yield from ((access, (*around, (stmt, -1))) for access in ir.own_accesses(stmt))

@@ -132,8 +132,12 @@ class Lockstep:
             step: ir.Body = ir.Let(loop.var, ir.load(counter, [])), store(counter, [], loop.var + 1)
         else:
             step, goes_on = (), loop.condition
-        leaves = self._only([*self._live(mask), ir.make("not", goes_on)], [store(self._halted, [], _HALTED_BY["break"])])
-        voting = ir.While(ir.const(True, "bool"), (*step, leaves, *self._vote(mask, loop), *body), location=loop.location)
+        leaves = self._only(
+            [*self._live(mask), ir.make("not", goes_on)], [store(self._halted, [], _HALTED_BY["break"])]
+        )
+        voting = ir.While(
+            ir.const(True, "bool"), (*step, leaves, *self._vote(mask, loop), *body), location=loop.location
+        )
         return entered, *start, voting, *resume("break")
 
     def _vote(self, mask: Mask, loop: ir.Stmt) -> ir.Body:

@@ -31,7 +31,11 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         elif others:
             message = f"{view.name} has a T.Layout, so it cannot also be used with another element width"
             raise ProgramError(f"{message}, as {others[0].name} does", others[0].location or kernel.location)
-        elif view.scope == "shared" and all(map(ir.same, mapping.indices, mapping.position)) and len(mapping.indices) == len(mapping.position):
+        elif (
+            view.scope == "shared"
+            and all(map(ir.same, mapping.indices, mapping.position))
+            and len(mapping.indices) == len(mapping.position)
+        ):
             exposed.add(view.root)  # row-major
         else:
             context.index_maps[view.root] = view, mapping, _mapped_shape(view, mapping, context)

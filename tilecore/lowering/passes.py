@@ -9,26 +9,26 @@ from .. import ir
 from ..strategy import Decline
 from .addresses import compute_addresses
 from .banks import note_bank_conflicts
+from .barrier_ids import allocate_barrier_ids
 from .barriers import place_barriers
+from .budgets import check_budgets
 from .context import Context, from_plugins
 from .conversions import infer_layouts
 from .deferral import defer_products
-from .sealing import seal_divergent_code
-from .barrier_ids import allocate_barrier_ids
-from .budgets import check_budgets
-from .owners import assign_fragments
-from .scheduled import in_forks, lower_forks, lower_signals
-from .teams import find_teams
-from .variables import name_settled_variables
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
 from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
+from .owners import assign_fragments
 from .products import choose_products
 from .refusals import refuse_mistakes
+from .scheduled import in_forks, lower_forks, lower_signals
+from .sealing import seal_divergent_code
+from .teams import find_teams
 from .tile_order import order_tiles
 from .tiles import lower_tile_operations
+from .variables import name_settled_variables
 from .vectorize import vectorize
 from .waits import place_waits
 

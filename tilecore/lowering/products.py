@@ -26,7 +26,9 @@ def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not isinstance(stmt, ir.Gemm):
             return None
         # A plugin's strategy takes the ranks 0 to 31 for the lanes of one warp.
-        return _choose(stmt, strategies if context.team.is_aligned(context.target.warp_size) else strategies[:1], context)
+        return _choose(
+            stmt, strategies if context.team.is_aligned(context.target.warp_size) else strategies[:1], context
+        )
 
     context.known = context.facts()
     return replace(kernel, body=rewrite_knowing(kernel.body, context.known, change))
@@ -43,7 +45,11 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
         return [*scaling, *_choose(plain, strategies, context)]
     name = min(
         offers,
-        key=lambda name: (name != gemm.strategy, offers[name].cycles + _staging_cycles(gemm, offers[name], context), name),
+        key=lambda name: (
+            name != gemm.strategy,
+            offers[name].cycles + _staging_cycles(gemm, offers[name], context),
+            name,
+        ),
     )
     offer = offers[name]
     remark = f" ({offer.remark})" if offer.remark else ""

@@ -61,7 +61,9 @@ def _refuse_updates_along(body: ir.Body, moving: set[ir.Var], read: set[object],
 
 def warn_of_unwritten_tiles(kernel: ir.Kernel) -> None:
     """Warn of each tile that is read before any statement can have written it."""
-    written: set[ir.Buffer] = set()
+    # Roles run side by side, so what one writes may come first wherever it stands.
+    roles = (s for s in ir.walk(kernel.body) if isinstance(s, ir.If) and kernel.thread_var in ir.free_vars(s.condition))
+    written = {a.buffer.root for a in ir.accesses(roles) if a.mode == "w" and a.buffer.scope == "shared"}
 
     def visit(body: ir.Body) -> None:
         for stmt in body:

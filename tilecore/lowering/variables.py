@@ -17,12 +17,19 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def visit(body: ir.Body, known: dict[ir.Buffer, ir.Expr]) -> list[ir.Stmt]:
         stores = Counter(stmt.buffer for stmt in body if isinstance(stmt, ir.Store))
         # T.alloc_var itself makes the first of the two stores.
-        settled = {s.buffer for s in body if isinstance(s, ir.Declare) and 0 < writes[s.buffer] == stores[s.buffer] <= 2}
-        known, result = dict(known), []
+        settled = {
+            s.buffer for s in body if isinstance(s, ir.Declare) and 0 < writes[s.buffer] == stores[s.buffer] <= 2
+        }
+        known = dict(known)
+        result: list[ir.Stmt] = []
         for stmt in body:
             if any(access.buffer in known for access in ir.own_accesses(stmt)):
                 stmt = ir.map_operands(stmt, lambda expr: ir.map_loads(expr, lambda buffer, _: known.get(buffer)))
-            if isinstance(stmt, ir.Store) and stmt.buffer in settled and stmt.buffer.dtype in ("int32", "int64", "bool"):
+            if (
+                isinstance(stmt, ir.Store)
+                and stmt.buffer in settled
+                and stmt.buffer.dtype in ("int32", "int64", "bool")
+            ):
                 value = stmt.value
                 if ir.op_of(value) != "var" and not is_of_thread_alone(value, kernel.thread_var):
                     value = ir.var(stmt.buffer.name, stmt.buffer.dtype)

@@ -68,7 +68,12 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
             return True
         if isinstance(stmt, ir.Block) and held.intersection(stmt.acquires):
             return True
-    if isinstance(stmt, ir.Block) and stmt.token and _queue_of(stmt.token) == _queue_of(flight.token) and stmt.token.chains:
+    if (
+        isinstance(stmt, ir.Block)
+        and stmt.token
+        and _queue_of(stmt.token) == _queue_of(flight.token)
+        and stmt.token.chains
+    ):
         ours, theirs = ({a.buffer for a in each if a.writes and a.indices is None} for each in (lasting, touched))
         lasting = [access for access in lasting if access.buffer not in ours & theirs]
     else:  # nothing else may even read the registers that it was lent
@@ -79,7 +84,9 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
 def _land(flights: list[_Flight], due: Sequence[_Flight], out: list[ir.Stmt]) -> None:
     """Wait for the flights that are due, and for older ones of their queues, which complete first anyway."""
     for flight in list(flights):
-        if any(_queue_of(each.token) == _queue_of(flight.token) for each in flights[flights.index(flight) :] if each in due):
+        if any(
+            _queue_of(each.token) == _queue_of(flight.token) for each in flights[flights.index(flight) :] if each in due
+        ):
             out += [ir.Wait(flight.token, flight.younger), *flight.releases]
             flights.remove(flight)
 

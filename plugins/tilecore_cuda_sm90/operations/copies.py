@@ -35,7 +35,9 @@ def tma_copy(
     copy = op.copy(src, dst, name)
     source, target = copy.src.buffer, copy.dst.buffer
     if {source.scope, target.scope} != {"global", "shared"} or source.dtype != target.dtype:
-        raise op.mistake(f"{name} copies between a tensor and a shared tile of its dtype, not from {source} to {target}")
+        raise op.mistake(
+            f"{name} copies between a tensor and a shared tile of its dtype, not from {source} to {target}"
+        )
     if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
         raise op.mistake(f"eviction_policy is 'evict_normal', 'evict_first' or 'evict_last', not {eviction_policy!r}")
     hints: dict[str, Any] = {"eviction_policy": eviction_policy} if eviction_policy else {}
@@ -46,7 +48,9 @@ def tma_copy(
     if cluster_mask is not None:
         hints["cluster_mask"] = mask = op.static_int(cluster_mask, "cluster_mask", 1)
         if mask >> op.cluster_size() or source.scope != "global":
-            raise op.mistake(f"cluster_mask is for loads, and for the ranks of {op.cluster_size()} block(s), not {mask:#b}")
+            raise op.mistake(
+                f"cluster_mask is for loads, and for the ranks of {op.cluster_size()} block(s), not {mask:#b}"
+            )
     started = replace(copy, hints=hints, strategy=TmaCopy.name)
     if source.scope == "shared":
         plain = None if leader_scope_threads else [copy]
