@@ -92,7 +92,7 @@ class Ring:
             arrive = when([ir.make("eq", lane, 0)] if self.by_warp else [], [call("mbarrier_arrive", barrier)])
         return ir.Block(
             f"release {self.name}",
-            (*self._advance("freed"), *arrive),
+            (*self._advance("freed"), *[call("fence_proxy_async")] * (not self.by_warp), *arrive),
             releases=self.tiles,
             location=self.last_reader.location,
         )
