@@ -172,7 +172,8 @@ def test_barriers_and_shuffles_that_some_threads_miss():
     sync = barrier()
     other = barrier()
     message = report([when(op("lt", tid, 32), sync)], threads=64)
-    assert "threads 0 to 31 of block 0: waiting for a barrier" in message and "32 to 63 of block 0: exited" in message
+    assert "threads 0 to 31 of block 0: waiting for the block's barrier (it lacks 32 of 64 threads)" in message
+    assert "threads 32 to 63 of block 0: exited" in message
     assert lines_in(message) == lines_of(sync)
     message = report([ir.If(op("lt", tid, 5), (sync,), (other,))])
     assert "divergent" in message and lines_in(message) == lines_of(sync, other)

@@ -100,7 +100,7 @@ def test_a_tma_store_stops_at_the_tensors_edge():
 @pytest.mark.parametrize(
     ("name", "nth", "report"),
     [
-        ("fence_proxy_async", 1, "a TMA store reads tile, but its writer ran no fence.proxy.async"),
+        ("fence_proxy_async", 1, "a proxy fence is missing on tile: a write comes before a read by a TMA store"),
         ("barrier", 0, "race on tile"),
         ("barrier", 1, "race on tile.*a read by a TMA store.* with no barrier"),
         ("tma_store_wait", 0, "race on tile.*a read by a TMA store comes before a write with no wait"),
@@ -113,10 +113,14 @@ def test_a_careless_tma_store_is_reported(name, nth, report):
         hopper(without(storing()[1], name, nth), threads=128).run()
 
 
-def test_a_proxy_fence_after_the_barrier_is_too_late():
-    write, fence, sync, *rest = storing()[1]
-    with pytest.raises(EmulationError, match=r"no fence\.proxy\.async"):
-        hopper([write, sync, fence, *rest], threads=128).run()
+def test_a_proxy_fence_serves_anywhere_between_the_two_accesses():
+    B, (write, fence, sync, store, *_) = storing()
+    third = when(op("eq", tid, 77), fence)
+    for between in ([sync, when(first_thread, fence)], [sync, third, barrier()]):
+        assert hopper([write, *between, store], threads=128).run()[B][24 + 17] == 17
+    for body in ([fence, write, sync, store], [write, third, sync, store], [write, sync, third, store]):
+        with pytest.raises(EmulationError, match="a proxy fence is missing on tile"):
+            hopper(body, threads=128).run()
 
 
 def test_waiting_for_a_stores_reads_does_not_complete_its_writes():
@@ -221,7 +225,7 @@ def test_wgmma(form):
 @pytest.mark.parametrize(
     ("name", "nth", "report"),
     [
-        ("fence_proxy_async", None, "a WGMMA reads Y_tile, but its writer ran no fence.proxy.async"),
+        ("fence_proxy_async", None, "a proxy fence is missing on Y_tile: a write comes before a read by a WGMMA"),
         ("barrier", None, "race on Y_tile.*a write comes before a read by a WGMMA"),
         ("wgmma_fence", None, "a WGMMA uses held with no fence"),
         ("wgmma_wait", None, "sums is touched while a WGMMA still uses it"),
@@ -320,8 +324,8 @@ def test_a_warp_specialised_pipeline_across_a_cluster(monkeypatch):
         ("mbarrier_wait", 1, "more than its 1 arrivals|race on (A|B)_ring"),
         ("wgmma_wait", 0, "race on (A|B)_ring.*a read by a WGMMA comes before a write by a TMA load"),
         ("mbarrier_arrive_remote", 0, r"(?s)deadlock.*thread 256 of block 0: waiting for mbarrier bars\[2\]"),
-        ("mbarrier_expect", 0, r"(?s)deadlock.*bars\[0\] \(phase 0 lacks 1 arrivals"),
-        ("tma_load", 0, r"(?s)deadlock.*lacks 0 arrivals and 16384 bytes"),
+        ("mbarrier_expect", 0, r"(?s)deadlock.*bars\[0\] with parity 0 \(phase 0 lacks 1 of 1 arrivals"),
+        ("tma_load", 0, r"(?s)deadlock.*lacks 0 of 1 arrivals and 16384 bytes.*wrong byte count"),
         ("mbarrier_init_fence", 0, "no fence followed its initialisation"),
         ("cluster_sync", 0, "race on bars|bars is used as an mbarrier, but was not initialised"),
         ("cluster_sync", 1, "a cluster barrier is missing"),
@@ -339,7 +343,7 @@ def test_asking_for_registers_that_nobody_gives_back_is_reported():
         clustered(body).run(given)
 
 
-def test_a_tile_that_was_only_read_needs_no_proxy_fence_before_the_next_load():
+def test_a_tile_that_was_read_needs_a_proxy_fence_before_the_next_load():
     A, out = array("global", "A", "int32", 64), array("global", "out", "int32", 64)
     tile, bars = array("shared", "tile", "int32", 32), array("shared", "bars", "uint64", 2)
     full, empty, described = ref(bars, 0, ""), ref(bars, 1, ""), tensor_map(A, (64,), (32,))
@@ -348,9 +352,12 @@ def test_a_tile_that_was_only_read_needs_no_proxy_fence_before_the_next_load():
         load = call("tma_load", ref(tile), described, full, i * 32, constants=(1, None))
         yield when(first_thread, call("mbarrier_wait", empty, 1 - i), call("mbarrier_expect", full, 128), load)
         yield from (call("mbarrier_wait", full, i), put(out, i * 32 + tid, get(tile, 31 - tid)))
-        yield call("mbarrier_arrive", empty)
+        yield from (call("fence_proxy_async"), call("mbarrier_arrive", empty))
 
-    built = hopper([initialise(bars, 1, 32), barrier(), loop(2, step)])
+    body = [initialise(bars, 1, 32), barrier(), loop(2, step)]
+    with pytest.raises(EmulationError, match=r"fence is missing on tile: a read .* a TMA load on bars\[0\]"):
+        hopper(without(body, "fence_proxy_async")).run()
+    built = hopper(body)
     built.assemble()
     np.testing.assert_array_equal(built.run({A: np.arange(64)})[out], np.arange(64).reshape(2, 32)[:, ::-1].reshape(-1))
 

@@ -21,7 +21,7 @@ namespace tma_model {
 // The box lies densely in shared memory, and is then swizzled in pieces of 16 bytes. For each piece, `visit` gets
 // its place on both sides, and how many of its bytes lie inside the tensor.
 template <class Visit>
-static int walk(const TensorMap& map, int rank, const int* origin, Address tile, Visit visit) {
+static void walk(const TensorMap& map, int rank, const int* origin, Address tile, Visit visit) {
   const int row = map.box[0] * map.element_bytes, width = map.swizzle_bytes ? map.swizzle_bytes : 16;
   if (rank != map.rank) emu::fail("a tensor map of %d dimensions is given %d coordinates", map.rank, rank);
   if (origin[0] * map.element_bytes % 16)
@@ -47,17 +47,18 @@ static int walk(const TensorMap& map, int rank, const int* origin, Address tile,
       visit(shared, Address{&map.tensor, offset + column}, bytes);
     }
   }
-  return rows * row;
 }
 
 static inline void load(Address tile, const TensorMap& map, Address barrier, int rank, const int* origin) {
   const emu::Operation load = emu::start("a TMA load", emu::kAsyncProxy);
-  const int total = walk(map, rank, origin, tile, [=](Address shared, Address global, int bytes) {
+  int total = map.element_bytes;
+  for (int axis = 0; axis < map.rank; ++axis) total *= map.box[axis];
+  emu::mbarrier_attach(barrier, load, total);
+  walk(map, rank, origin, tile, [=](Address shared, Address global, int bytes) {
     char piece[16] = {};
     if (bytes) emu::read(piece, global, bytes, 16, load);
     emu::write(shared, piece, 16, 16, load);
   });
-  emu::mbarrier_attach(barrier, load, total);
 }
 
 static inline void multicast(Address tile, const TensorMap& map, Address barrier, int blocks, int rank,

@@ -95,7 +95,7 @@ void write_nibble(Address at, int shift, Bits value);
 // complete: by a wait, or by synchronising with a thread that has waited. A clashing access before that is reported.
 
 enum Rules {
-  kAsyncProxy = 1,       // ordinary writes to shared memory need fence_proxy() before it reads them
+  kAsyncProxy = 1,       // earlier ordinary accesses to its shared memory need a fence_proxy() before it
   kRegisterFence = 2,    // ordinary accesses to registers need fence_registers() before it uses them
   kMayOutliveBlock = 4,  // the block need not wait for it before it exits
 };

@@ -29,6 +29,11 @@ static Rendezvous* meet(const char* what, int threads, unsigned members, void* m
 void gather(const char* what, int threads, unsigned members, void* mine, void (*run)(void* const*)) {
   if (Rendezvous* place = meet(what, threads, members, mine)) {
     run(place->lanes);
+    if (threads > 32 && self->block->cluster->mbarriers) {
+      Warp* const warps = &self->block->warps[self->index / threads * threads / 32];
+      for (int i = 0; i < threads / 32; ++i) warps[i].signal(self->warp->order);
+      for (int i = 0; i < threads / 32; ++i) warps[i].order.join(self->warp->order);
+    }
     wake(place->threads);
   }
 }
@@ -48,7 +53,11 @@ Bits shuffle(unsigned members, Bits value, int source_lane) {
 
 void pass(Barrier& barrier) {
   const Clock clock = barrier.meeting.publish();
-  for (Thread* thread : barrier.waiting) thread->acquire(clock);
+  const Warp* last = nullptr;
+  for (Thread* thread : barrier.waiting) {
+    thread->acquire(clock);
+    if (thread->warp != last) thread->warp->order.join(barrier.order), last = thread->warp;
+  }
   wake(barrier.waiting);
   barrier.arrived = barrier.warps = 0;
   barrier.meeting = {};
@@ -77,6 +86,7 @@ void barrier(int number, int threads, bool waits) {
   if (it.warps >> self->index / 32 & 1) fail("a warp arrives twice at barrier %d before the others come", number);
   it.expected = expected, it.arrived += 32, it.warps |= 1u << self->index / 32;
   for (Thread* thread : warp->threads) thread->release(it.meeting);
+  if (self->block->cluster->mbarriers) self->warp->signal(it.order);
   if (waits) {
     it.waiting.insert(it.waiting.end(), warp->threads.begin(), warp->threads.end());
     warp->threads.clear();
@@ -101,8 +111,9 @@ void cluster_arrive(bool relaxed) {
   if (self->cluster_arrivals++ != self->cluster_waits)
     fail("a thread arrives twice at the cluster barrier: a wait is missing");
   if (!relaxed) self->release(cluster.barrier.meeting);
-  else if (self->fenced_time)
-    cluster.barrier.meeting.add(self->fenced_clock, {self->block->number, self->index, self->fenced_time});
+  else if (const Fence& fence = self->init_fence; fence.time)
+    cluster.barrier.meeting.add(fence.clock, {self->block->number, self->index, fence.time});
+  self->warp->signal(cluster.barrier.order);
   ++cluster.barrier.arrived;
   pass_if_all_arrived(cluster);
 }
@@ -116,6 +127,7 @@ void cluster_wait() {
     park("a cluster barrier");
   }
   self->acquire(cluster.published);
+  self->warp->order.join(cluster.barrier.order);
   self->block->cluster_waits = self->cluster_waits;
 }
 
@@ -129,14 +141,24 @@ void leave_cluster() {
   pass_if_all_arrived(cluster);
 }
 
+// Any atomic may be a flag that another warp polls.
+void order_through_memory() {
+  Cluster& cluster = *self->block->cluster;
+  if (!cluster.mbarriers) return;
+  self->warp->signal(cluster.through_memory);
+  self->warp->order.join(cluster.through_memory);
+}
+
 void sync_grid() {
   const Launch& launch = state->launch;
   if (!launch.cooperative) fail("a grid barrier needs a cooperative launch");
   Barrier& barrier = state->grid_barrier;
+  order_through_memory();
   self->release(barrier.meeting);
   barrier.waiting.push_back(self);
   if (++barrier.arrived == 1l * launch.grid.x * launch.grid.y * launch.grid.z * launch.threads) pass(barrier);
   else park("a grid barrier");
+  order_through_memory();
 }
 
 }  // namespace emu

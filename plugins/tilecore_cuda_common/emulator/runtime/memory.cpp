@@ -57,8 +57,8 @@ static void check_released(const Array* array, unsigned stamp) {
   const Operation holder = stamp & ~(kHeld | kHeldToWrite);
   if (knows_complete(holder)) return;
   const OperationState& it = state->operations[holder];
-  fail("%s is touched while %s still uses it: a wait is missing\n  that started at {L%d}", name_of({array, 0}),
-       it.what, it.line);
+  fail("%s is touched while %s still uses it: a wait is missing%s\n  that started at {L%d}", name_of({array, 0}),
+       it.what, it.is_uncommitted ? ", and a commit before it" : "", it.line);
 }
 
 static void touch_local(Address address, long bytes, int kind, Operation by) {
@@ -233,6 +233,7 @@ Bits atomic(Address at, int shift, int bits, Order order, Bits (*combine)(Bits, 
     self->acquire(found->second.publish());
   access_bits(at, shift, bits, combine ? kAtomic | kWrite : kAtomic, value);
   if (order & kRelease && combine) self->release(state->releases[place]);
+  order_through_memory();
   if (value == old) poll();
   else ++state->changes, state->polls = 0;
   return old;

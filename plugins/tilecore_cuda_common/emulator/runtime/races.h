@@ -14,19 +14,24 @@ constexpr int kMostRecords = 16;
 
 class Detector {
  public:
-  Detector(Shadow& shadow, Memory* memory, Operation by) : shadow_(shadow), memory_(memory), by_(by) {}
+  Detector(Shadow& shadow, Memory* memory, Operation by) : shadow_(shadow), memory_(memory), by_(by) {
+    crosses_proxies_ = by && memory && !memory->name && state->operations[by].rules & kAsyncProxy;
+  }
 
   void visit(Word& word, Address address, uint8_t nibbles, int kind, bool same_value) {
     address_ = address, nibbles_ = nibbles, kind_ = kind;
     if (same_value && may_repeat(word)) return remember(word.reads, kUnchanging);
     for (unsigned i = word.writes; i; i = at(i).next) {
       const Record& write = at(i);
-      if (clashes(write) && (kind & kWrite || !repeated_before(word, write))) report(write);
-      if (by_ && kind == kRead && write.nibbles & nibbles) check_proxy_fence(write);
+      if (clashes(write) && (kind & kWrite || !repeated_before(word, write))) report(word, write);
+      if (kind == kRead) check_proxy_fence(write);
     }
     if (!(kind & kWrite)) return remember(word.reads, kind);
     for (unsigned i = word.reads; i; i = at(i).next)
-      if (clashes(at(i))) report(at(i));
+      if (clashes(at(i))) report(word, at(i));
+    if (crosses_proxies_)
+      for (unsigned list : {word.writes, word.reads})
+        for (unsigned i = list; i; i = at(i).next) check_proxy_fence(at(i));
     if (kind == kWrite) forget(word.writes), forget(word.reads);
     remember(word.writes, kind);
   }
@@ -75,15 +80,20 @@ class Detector {
     return !missing;
   }
 
-  void check_proxy_fence(const Record& write) {
-    if (!write.lanes || !memory_ || memory_->name || !(state->operations[by_].rules & kAsyncProxy)) return;
-    const unsigned thread = write.warp * 32 + __builtin_ctz(write.lanes);
-    const auto& fences = self->block->cluster->blocks[write.block % cluster_size()]->proxy_fences[thread];
-    auto fence = std::lower_bound(fences.begin(), fences.end(), write.time);
-    if (fence != fences.end() && knows({write.block, thread, *fence + 1})) return;
-    fail("%s reads %s, but its writer ran no fence.proxy.async between the write and the barrier\n"
-         "  a write by %s at {L%d}",
-         state->operations[by_].what, name_of(address_), describe_thread(write.block, thread).c_str(), write.line);
+  void check_proxy_fence(const Record& record) {
+    if (!crosses_proxies_ || !record.lanes || !(record.nibbles & nibbles_)) return;
+    const Times* fenced = times_of(behind_proxy_fences(by_), record.block);
+    for (unsigned lanes = record.lanes; lanes; lanes &= lanes - 1)
+      if (unsigned thread = record.warp * 32 + __builtin_ctz(lanes); time_in(fenced, thread) < record.time)
+        report_missing_fence(record, thread);
+  }
+
+  [[noreturn]] EMU_COLD void report_missing_fence(const Record& record, unsigned thread) {
+    const MBarrier* barrier = state->operations[by_].barrier;
+    stop(text("a proxy fence is missing on %s: %s comes before %s%s with no fence.proxy.async between them",
+              name_of(address_), describe(record.kind, 0).c_str(), describe(kind_, by_).c_str(),
+              barrier ? (" on " + barrier->name).c_str() : "") +
+         at_line(record.block, thread, record.line) + here());
   }
 
   static std::string describe(int kind, Operation by) {
@@ -91,13 +101,18 @@ class Detector {
     return by ? text("%s by %s", verb, state->operations[by].what) : verb;
   }
 
-  [[noreturn]] void report(const Record& record) {
+  [[noreturn]] EMU_COLD void report(const Word& word, const Record& record) {
     const Operation operation = record.lanes ? 0 : record.time;
     const OperationState& it = state->operations[operation];
     const unsigned thread = operation ? it.thread : record.warp * 32 + __builtin_ctz(unknown_lanes(record));
-    fail("race on %s: %s comes before %s with no %s between them\n  %s at {L%d}", describe_place(address_).c_str(),
-         describe(record.kind, operation).c_str(), describe(kind_, by_).c_str(),
-         operation && !it.complete ? "wait" : "barrier", describe_thread(record.block, thread).c_str(), record.line);
+    const Block& block = *self->block->cluster->blocks[record.block % cluster_size()];
+    const Side earlier = {block.number == record.block ? &block.threads[thread] : nullptr, operation,
+                          operation ? it.time : record.time, record.kind != kRead};
+    stop(text("race on %s: %s comes before %s with no %s between them", describe_place(address_).c_str(),
+              describe(record.kind, operation).c_str(), describe(kind_, by_).c_str(),
+              operation && !it.complete ? "wait" : "barrier") +
+         at_line(record.block, thread, record.line) + here() +
+         cause_of_race(earlier, {self, by_, self->time, bool(kind_ & kWrite)}, memory_, word.writes));
   }
 
   void unlink(unsigned& link) {
@@ -144,6 +159,7 @@ class Detector {
   Shadow& shadow_;
   Memory* memory_;  // null for global memory
   Operation by_;
+  bool crosses_proxies_;
   Address address_;
   uint8_t nibbles_;
   int kind_;

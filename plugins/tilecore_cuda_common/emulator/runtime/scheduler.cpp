@@ -1,10 +1,6 @@
 // Runs a launch: one fiber a thread, each until it has to wait, and one cluster of blocks after another.
-//
-// Reports hold marks that emulation.py fills in: {L7} is the user's place for line 7 of the generated source, {B7}
-// the buffer declared there, {S64} the shared buffer at byte 64, and {M7} the message of the assertion on line 7.
 #include <sys/mman.h>
 
-#include <cstdarg>
 #include <numeric>
 
 #include "state.h"
@@ -18,20 +14,6 @@ Thread* self;
 // A thread that polls memory may be waiting for a block that has not started.
 constexpr unsigned long kPollsBeforeAnotherCluster = 4096, kMostClusters = 256, kPollsBeforeDeadlock = 1 << 23;
 
-static std::string format_text(const char* format, va_list arguments) {
-  char buffer[2048];
-  vsnprintf(buffer, sizeof buffer, format, arguments);
-  return buffer;
-}
-
-std::string text(const char* format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  std::string result = format_text(format, arguments);
-  va_end(arguments);
-  return result;
-}
-
 static Dim coordinates(unsigned long number, Dim size) {
   return {unsigned(number % size.x), unsigned(number / size.x % size.y), unsigned(number / size.x / size.y)};
 }
@@ -39,31 +21,11 @@ static Dim coordinates(unsigned long number, Dim size) {
 static unsigned long volume(Dim size) { return 1ul * size.x * size.y * size.z; }
 
 // Blocks are numbered cluster by cluster.
-static Dim block_index(unsigned long number) {
+Dim block_index(unsigned long number) {
   Dim grid = state->launch.grid, size = state->launch.cluster;
   Dim outer = coordinates(number / volume(size), {grid.x / size.x, grid.y / size.y, grid.z / size.z});
   Dim inner = coordinates(number % volume(size), size);
   return {outer.x * size.x + inner.x, outer.y * size.y + inner.y, outer.z * size.z + inner.z};
-}
-
-static std::string describe_block(unsigned block) {
-  Dim index = block_index(block), grid = state->launch.grid;
-  if (grid.z > 1) return text("block (%u, %u, %u)", index.x, index.y, index.z);
-  return grid.y > 1 ? text("block (%u, %u)", index.x, index.y) : text("block %u", index.x);
-}
-
-std::string describe_thread(unsigned block, unsigned thread) {
-  return text("thread %u of %s", thread, describe_block(block).c_str());
-}
-
-void fail(const char* format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  state->failure = format_text(format, arguments);
-  va_end(arguments);
-  state->failure += text("\n  %s at {L%d}", describe_thread(self->block->number, self->index).c_str(), now.line);
-  self->fiber.switch_to(state->scheduler);
-  abort();
 }
 
 int cluster_rank() { return self->block->rank; }
@@ -103,13 +65,13 @@ static void check_block_exit(Block& block) {
   for (Operation operation : block.operations) {
     const OperationState& it = state->operations[operation];
     if (it.complete || it.rules & kMayOutliveBlock) continue;
-    now.line = it.line;
-    fail("the block exits while %s still uses its memory: a wait is missing", it.what);
+    stop(text("the block exits while %s still uses its memory: a wait is missing", it.what) +
+         (it.barrier ? " on " + it.barrier->name : "") + at_line(it.block, it.thread, it.line));
   }
   for (auto& [thread, visit] : block.visitors)
     if (block.cluster_waits <= visit.cluster_arrivals && !knows(block.exits.publish(), visit.moment))
-      fail("the block may exit before a peer reaches its shared memory: a cluster barrier is missing\n  %s at {L%d}",
-           describe_thread(visit.moment.block, visit.moment.agent).c_str(), visit.line);
+      stop(describe_block(block.number) + " may exit before a peer reaches its shared memory: " +
+           "a cluster barrier is missing" + at_line(*thread, visit.line));
   for (auto& [name, plugin] : block.states)
     if (plugin.at_exit) plugin.at_exit(plugin.bytes.data());
 }
@@ -161,11 +123,13 @@ static void start_cluster() {
     block.stacks = new_stacks();
     block.shared.reset(new Memory(&block, nullptr, launch.shared_bytes));
     block.threads.resize(launch.threads);
-    block.proxy_fences.resize(launch.threads);
+    block.warps.resize((launch.threads + 31) / 32);
     for (unsigned i = 0; i < launch.threads; ++i) {
       Thread& thread = block.threads[i];
       thread.block = &block;
       thread.index = i;
+      thread.warp = &block.warps[i / 32];
+      thread.warp->id = rank * block.warps.size() + i / 32;
       thread.fiber.prepare(block.stacks + i * stack_bytes(), stack_bytes(), thread_main);
       if (i % 32 == 0) warps.emplace_back();
       warps.back().push_back(&thread);
@@ -177,26 +141,6 @@ static void start_cluster() {
     if (launch.seed) std::shuffle(warp.begin(), warp.end(), state->random);
     state->ready.insert(state->ready.end(), warp.begin(), warp.end());
   }
-}
-
-static std::string describe_wait(const Thread& thread) {
-  if (thread.exited) return "exited";
-  std::string where = thread.waits_on.array ? describe_mbarrier(thread.waits_on) : thread.waits_at;
-  return text("waiting for %s at {L%d}", where.c_str(), thread.line);
-}
-
-static std::string describe_deadlock() {
-  std::string report = "deadlock: some threads wait for others that never come, as at a barrier under a branch";
-  int lines = 0;
-  for (auto& cluster : state->clusters)
-    for (auto& block : cluster->blocks)
-      for (unsigned first = 0, end; first < block->threads.size() && lines < 12; first = end, ++lines) {
-        std::string wait = describe_wait(block->threads[first]);
-        for (end = first + 1; end < block->threads.size() && describe_wait(block->threads[end]) == wait;) ++end;
-        report += end == first + 1 ? text("\n  thread %u", first) : text("\n  threads %u to %u", first, end - 1);
-        report += " of " + describe_block(block->number) + ": " + wait;
-      }
-  return report;
 }
 
 static void run() {
@@ -212,7 +156,7 @@ static void run() {
     }
     if (state->clusters.empty()) return;
     if (state->ready.empty()) {
-      state->failure = describe_deadlock();
+      state->failure = state->lapping.empty() ? describe_deadlock() : state->lapping;
       return;
     }
     self = state->ready.front();
@@ -221,9 +165,11 @@ static void run() {
     now.block = self->block->index;
     now.line = self->line;
     state->scheduler.switch_to(self->fiber);
-    if (Cluster* cluster = self->block->cluster; cluster->live == 0)
+    if (Cluster* cluster = self->block->cluster; cluster->live == 0) {
+      if (state->failure.empty()) state->failure = state->lapping;
       state->clusters.erase(std::find_if(state->clusters.begin(), state->clusters.end(),
                                          [&](auto& each) { return each.get() == cluster; }));
+    }
   }
 }
 

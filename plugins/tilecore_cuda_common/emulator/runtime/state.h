@@ -1,6 +1,7 @@
 // The state of a launch, shared by the parts of the runtime.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -14,12 +15,14 @@
 #include "../include/emulator.h"
 #include "clock.h"
 #include "fiber.h"
+#include "order.h"
 
 namespace emu {
 
 constexpr int kPoison = 0xff;  // NaN in every float type that has one
 
 struct Block;
+struct MBarrier;
 struct Thread;
 
 // ---- The race detector's memory
@@ -59,10 +62,13 @@ struct Memory {
 struct OperationState {
   const char* what;
   int rules, line;
-  unsigned block, thread;
+  unsigned block, thread, time;
+  unsigned started;     // by State::serial, as is `completed`
   Operation* pipeline;  // where the newest operation of its pipeline is kept
   Operation previous = 0, next = 0;
-  bool complete = false;
+  bool complete = false, is_uncommitted = false;
+  unsigned completed = 0;
+  MBarrier* barrier = nullptr;    // on which it completes
   Block* holds = nullptr;         // whose memory it uses
   std::vector<Moment> witnesses;  // to know any one of these is to know that it is complete
 };
@@ -72,8 +78,27 @@ struct OperationState {
 struct Barrier {
   int arrived = 0, expected = 0;
   unsigned warps = 0;
+  Progress order;
   Meeting meeting;
   std::vector<Thread*> waiting;
+};
+
+// What some lanes of one warp did to an mbarrier in one phase, at one line.
+struct Arrival {
+  Thread* thread;  // the first
+  unsigned lanes;
+  int count;
+  unsigned signal;  // the warp's
+  int line;
+};
+
+// A warp's wait until an mbarrier has completed some number of phases.
+struct Look {
+  Thread* thread;  // the first
+  unsigned phases, lanes;
+  unsigned signal;  // the warp's first after it passed
+  int line;
+  bool waits_for_nothing;  // the warp knew of those phases before
 };
 
 struct MBarrier {
@@ -84,7 +109,7 @@ struct MBarrier {
   std::string name;  // as in full[2]
   Block* block;
   Thread* initialiser;
-  unsigned agent;
+  unsigned agent, id;  // in a Clock and in a Progress
   int count, pending;
   long bytes = 0;
   unsigned phase = 0;
@@ -94,6 +119,35 @@ struct MBarrier {
   Meeting meeting;
   Clock published;
   std::vector<Thread*> waiting;
+
+  // The rest is for phases.cpp, which counts an operation's arrival when it is issued.
+  Progress arrived, arriving, order;  // before some arrival; before the current phase's end; before the last one's
+  unsigned long arrivals = 0;
+  mutable std::vector<Arrival> recent[4];
+  std::vector<Arrival> expectations;
+  std::vector<std::array<Look, 2>> looks;  // by warp and parity
+  unsigned most_awaited = 0;
+  std::string doubt;  // to be reported if a thread waits
+
+  std::vector<Arrival>& arrivals_in(unsigned phase) const { return recent[phase % std::size(recent)]; }
+};
+
+// A thread's arrival in a phase of an mbarrier, or its wait for that many phases. The latest are kept for reports.
+constexpr unsigned kEventsKept = 32;
+struct Event {
+  const MBarrier* barrier;
+  unsigned phases;
+  bool is_wait, is_repeated;
+  int line;
+  unsigned time, serial;
+
+  bool is_idle() const { return is_repeated || !phases; }
+};
+
+// The moment of a thread that ended with a fence, and what the thread knew then.
+struct Fence {
+  unsigned time;
+  Clock clock;
 };
 
 struct Rendezvous {
@@ -115,19 +169,21 @@ struct Queue {
 struct Thread {
   Fiber fiber;
   Block* block;
+  Warp* warp;
   unsigned index;
   unsigned time = 1;
   Clock clock;
   const Times* block_times = nullptr;  // the clock's row for the thread's own block
   unsigned register_fences = 0;
-  Clock fenced_clock;  // what it knew at its latest mbarrier_init_fence, and its moment then
-  unsigned fenced_time = 0;
+  Fence init_fence = {};  // its latest mbarrier_init_fence
+  std::vector<Fence> proxy_fences;
+  std::vector<Event> events;
   unsigned cluster_arrivals = 0, cluster_waits = 0;
   Operation known_complete[8] = {};
   std::vector<Queue> queues;
   int line = 0;
   const char* waits_at = nullptr;
-  Address waits_on = {};  // an mbarrier
+  const MBarrier* waits_on = nullptr;
   bool exited = false;
   unsigned long changes_seen = -1;
 
@@ -142,6 +198,8 @@ struct Cluster {
   Barrier barrier;
   unsigned phase = 0;  // of the barrier
   Clock published;     // by its latest phase
+  unsigned mbarriers = 0;
+  Progress through_memory;  // before some atomic, or the grid's barrier
 };
 
 struct PluginState {
@@ -164,7 +222,7 @@ struct Block {
   Cluster* cluster;
   char* stacks;
   std::vector<Thread> threads;
-  std::vector<std::vector<unsigned>> proxy_fences;  // by thread: the moments that ended with one
+  std::vector<Warp> warps;
   std::unique_ptr<Memory> shared;
   std::map<std::string, std::unique_ptr<Memory>> memories;
   std::map<std::string, PluginState> states;
@@ -203,6 +261,10 @@ struct State {
   Word* last_words = nullptr;
   std::unordered_map<const char*, Meeting> releases;  // by the address of the atomic
   unsigned long changes = 0, polls = 0;               // of global memory; and atomics since the last of those
+  unsigned serial = 0;                                // counts events, as this run happens to order them
+  Operation fenced_for = 0;                           // the latest question to behind_proxy_fences, and its answer
+  Clock fenced;
+  std::string lapping;  // the first report of a waiter that can be lapped
   std::string failure;
 };
 
@@ -226,17 +288,53 @@ inline bool knows(Moment moment) {
   return moment.agent == self->index || time_in(self->block_times, moment.agent) >= moment.time;
 }
 
-std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
-std::string describe_thread(unsigned block, unsigned thread);
-std::string describe_mbarrier(Address address);
-std::string describe_place(Address address);
+// ---- Running
+
+Dim block_index(unsigned long number);
 void park(const char* where);
 void wake(std::vector<Thread*>& threads);
 void poll();
 void pass(Barrier& barrier);
 void leave_cluster();
+void order_through_memory();
+Queue& queue_named(const char* name);
 bool knows_complete(Operation operation);
 void witness(Operation operation, Moment moment);
+const Clock& behind_proxy_fences(Operation by);  // the accesses that a fence orders before the operation being started
 char* access(Address address, long bytes, int alignment, int kind, Operation by = 0, const void* data = nullptr);
+
+void note_arrival(MBarrier& barrier);
+void note_expectation(MBarrier& barrier);
+Look& note_wait(MBarrier& barrier, unsigned phases);
+void check_no_waiter_is_lapped(const MBarrier& barrier);
+
+// ---- Reporting. Cold code is compiled for size, and sooner.
+
+#define EMU_COLD __attribute__((cold, noinline))
+
+// One of the two accesses of a race. The thread is null if it is in another cluster.
+struct Side {
+  const Thread* thread;
+  Operation operation;
+  unsigned time;
+  bool writes;
+};
+
+[[noreturn]] EMU_COLD void stop(const std::string& report);
+EMU_COLD std::string text(const char* format, ...) __attribute__((format(printf, 1, 2)));
+EMU_COLD std::string capitalised(std::string words);
+EMU_COLD std::string at_line(unsigned block, unsigned thread, int line);
+EMU_COLD std::string at_line(const Thread& thread, int line);
+EMU_COLD std::string here();
+EMU_COLD std::string describe_block(unsigned block);
+EMU_COLD std::string describe_threads(const std::vector<bool>& members);
+EMU_COLD std::string describe_place(Address address);
+EMU_COLD std::string describe_arrivals(const MBarrier& barrier, unsigned phase);
+EMU_COLD std::string describe_surplus_arrival(const MBarrier& barrier);
+EMU_COLD std::string describe_deadlock();
+EMU_COLD std::string because(const std::string& cause);
+EMU_COLD std::string blame_parity(const Thread& thread, const Event& wait);
+EMU_COLD std::string cause_of_race(const Side& earlier, const Side& later, bool is_shared, bool was_written);
+EMU_COLD const Event* latest_wait(const Thread& thread, unsigned time, const MBarrier* on = nullptr);
 
 }  // namespace emu
