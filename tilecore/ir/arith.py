@@ -76,8 +76,9 @@ def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
 class Facts:
     """What is known about variables at one place in a program. It assumes that no index overflows."""
 
-    def __init__(self, thread: Var | None = None) -> None:
+    def __init__(self, thread: Var | None = None, threads: int = 1024) -> None:
         self.thread = thread  # the kernel's thread index, whose range a Role narrows
+        self.threads = threads  # of the block
         self.team: Team | None = None  # that of the innermost Role
         self._analyzer = sym.Analyzer()
         self._lasting = ExitStack()

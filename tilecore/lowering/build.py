@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -154,12 +154,15 @@ def descend_knowing(stmt: ir.Stmt, facts: ir.Facts, change: Callable[[ir.Stmt], 
         same = (then, otherwise) == (stmt.then, stmt.otherwise)
         return stmt if same else replace(stmt, then=then, otherwise=otherwise)
     if isinstance(stmt, ir.Role):  # the range is bound anew, since the analyzer makes less of a mere assumption
-        thread, (first, last) = facts.thread, facts.bounds(facts.thread)
-        facts.bind_range(thread, stmt.count, stmt.first)
-        outer, facts.team = facts.team, stmt.team
-        role = ir.map_bodies(stmt, lambda inner: rewrite_knowing(inner, facts, change))
-        facts.bind_range(thread, last + 1 - first, first)
+        thread, outer = facts.thread, facts.team
+        # The analyzer would take a range of one for a constant, and never forget it. So that is only assumed.
+        facts.bind_range(thread, max(stmt.count, 2), stmt.first)
+        facts.team = stmt.team
+        with facts.assuming(ir.make("eq", thread, stmt.first)) if stmt.count == 1 else nullcontext():
+            role = ir.map_bodies(stmt, lambda inner: rewrite_knowing(inner, facts, change))
         facts.team = outer
+        first, count = (outer.first, outer.end - outer.first) if outer else (0, facts.threads)
+        facts.bind_range(thread, max(count, 2), first)
         return role
     if isinstance(stmt, ir.For):
         if facts.bounds(stmt.extent)[1] <= 0:

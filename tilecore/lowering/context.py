@@ -123,7 +123,7 @@ class Context:
     def facts(self, kernel: ir.Kernel | None = None) -> ir.Facts:
         """What holds throughout a kernel, by default the traced one."""
         kernel = kernel or self.source
-        facts = ir.Facts(kernel.thread_var)
+        facts = ir.Facts(kernel.thread_var, kernel.threads)
         for size in self._sizes:
             facts.bind_range(size, (1 << 31) - 1 if ir.dtype_of(size) == "int32" else 1 << 62)
         facts.bind_range(kernel.thread_var, kernel.threads)
