@@ -15,9 +15,8 @@ class Divergence:
         self._setters[kernel.thread_var].add((self._block, True))
         self.statements: set[ir.Stmt] = set()  # that the threads of their team go through differently
         self.exits: set[ir.Stmt] = set()  # in which only some of those threads may return
-        known = -1
-        while kernel.threads > 1 and known != (known := sum(map(len, self._setters.values())) + len(self.statements)):
-            self._visit(kernel.body, self._block, False, False)
+        if kernel.threads > 1:
+            self._visit(kernel.body, self._block, False, False, False)
 
     def varies(self, expr: ir.Expr, team: ir.Team) -> bool:
         names = (*ir.free_vars(expr), *(ir.buffer_of(load).root for load in ir.loads_in(expr)))
@@ -26,10 +25,20 @@ class Divergence:
             not team.isdisjoint(setter) and (disagree or not team <= setter) for setter, disagree in setters
         )
 
-    def _visit(self, body: ir.Body, team: ir.Team, diverged: bool, in_parallel: bool) -> dict[str, bool]:
-        """Returns the kinds of jump that leave the body, and for each whether only some threads may take it."""
+    def _known(self) -> int:
+        return sum(map(len, self._setters.values())) + len(self.statements)
+
+    def _visit(self, body: ir.Body, team: ir.Team, diverged: bool, in_parallel: bool, in_loop: bool) -> dict[str, bool]:
+        """Returns the kinds of jump that leave the body, and for each whether only some threads may take it.
+
+        Only in a loop does a statement see what a later one sets. So a variable that each role advances for itself
+        is still the same in all threads before the roles.
+        """
         jumps: dict[str, bool] = {}
         for stmt in body:
+            known = -1
+            while isinstance(stmt, ir.For | ir.While) and not in_loop and known != (known := self._known()):
+                self._visit((stmt,), team, diverged, in_parallel, True)
             varies = any(self.varies(expr, team) for expr in ir.exprs_of(stmt))
             if varies and isinstance(stmt, ir.If):
                 varies = self.varies(self._facts.simplify(stmt.condition), team)  # `tx < 128` may hold for all
@@ -49,7 +58,8 @@ class Divergence:
             taken: dict[str, bool] = {stmt.kind: diverged} if isinstance(stmt, ir.Jump) else {}
             for inner in ir.bodies_of(stmt):
                 own = stmt.team if isinstance(stmt, ir.Role) else team
-                for kind, by_some in self._visit(inner, own, inside, in_parallel or is_parallel).items():
+                repeats = in_loop or isinstance(stmt, ir.For | ir.While)
+                for kind, by_some in self._visit(inner, own, inside, in_parallel or is_parallel, repeats).items():
                     taken[kind] = taken.get(kind, False) or by_some or own != team
             if isinstance(stmt, ir.For | ir.While):
                 if any(taken.values()):
