@@ -32,8 +32,10 @@ _DROPPED_WITH_A_WORD = (
     "--generate-code",
 )
 _TAKES_A_WORD = (*_DROPPED_WITH_A_WORD, "-Xptxas", "--ptxas-options", "-maxrregcount", "--maxrregcount")
-# Flags that only nvcc knows, and those of the architecture, which the target decides.
-_DROPPED = re.compile(rf"-O\d|--?expt-.*|--?extended-lambda|({'|'.join(_DROPPED_WITH_A_WORD)})=.*")
+# Flags that only nvcc or the host's compiler knows, and those of the architecture, which the target decides.
+_DROPPED = re.compile(
+    rf"-O\d|-W(?:no-[\w-]+|all|extra)|--?expt-.*|--?extended-lambda|({'|'.join(_DROPPED_WITH_A_WORD)})=.*"
+)
 
 
 @dataclass(frozen=True)

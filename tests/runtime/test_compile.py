@@ -80,7 +80,10 @@ def test_what_a_kernel_shows():
     kernel = tilecore.compile(
         scale(),
         pass_configs=configs,
-        compile_flags="-O3 -Xcompiler -fPIC -Xptxas -O2 -arch sm_80 -gencode=arch=compute_75,code=sm_75",
+        compile_flags=[
+            "-O3 -Xcompiler -fPIC -Xptxas -O2 -arch sm_80",
+            "-gencode=arch=compute_75,code=sm_75 -Wno-unused",
+        ],
     )
     assert "__global__" in kernel.get_kernel_source()
     assert ".entry scaled" in kernel.get_ptx()
