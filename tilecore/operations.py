@@ -20,6 +20,7 @@ from .language._trace import here, in_kernel, launch, mistake, whole_block
 from .language._values import INT32, as_index, convert, static_int
 from .language._values import condition as _condition
 from .language._values import wrap as value
+from .language.layouts import Fragment
 
 __all__ = [
     "barrier", "cluster_size", "condition", "copy", "emit", "index", "mistake", "native", "new_barriers", "pointer",
@@ -62,11 +63,16 @@ def pointer(given: Any, mode: ir.Mode, what: str) -> ir.Ref:
     return ir.Ref(place.array.use(), tuple(each.held().use() for each in place.indices), mode)
 
 
-def copy(src: Any, dst: Any, name: str) -> ir.Copy:
-    """The `T.copy` of these operands, not yet recorded."""
+def copy(src: Any, dst: Any, name: str, loop_layout: Any = None) -> ir.Copy:
+    """The `T.copy` of these operands, not yet recorded. `loop_layout` is a `T.Fragment` of the copy's shape."""
     whole_block(name)
     source, target = paired(src, dst, name)
-    return ir.Copy(source.region(name), target.region(name))
+    found = ir.Copy(source.region(name), target.region(name))
+    if loop_layout is None:
+        return found
+    if not isinstance(loop_layout, Fragment):
+        raise mistake(f"loop_layout must be a T.Fragment, not a {type(loop_layout).__name__}")
+    return replace(found, thread_map=loop_layout.for_box(found.src.shape, f"what {name} copies"))
 
 
 def new_barriers(counts: Sequence[int], name: str) -> Array:

@@ -18,7 +18,7 @@ from .lowering.build import (
     when,
 )
 from .lowering.context import Context, Thrift
-from .lowering.loops import over_chunks
+from .lowering.loops import over_chunks, over_own_chunks
 from .lowering.streams import Stream, find_streams, foreseeable_in, in_pass, in_version, replay, versioned_tile
 from .lowering.tile_order import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
@@ -71,6 +71,7 @@ __all__ = [
     "name_coordinates",
     "over_chunks",
     "over_digits",
+    "over_own_chunks",
     "panel_coordinates",
     "place_value",
     "plain_copy_cycles",

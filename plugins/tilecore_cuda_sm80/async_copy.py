@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tilecore import ir
 from tilecore.plugin import (
@@ -12,7 +13,7 @@ from tilecore.plugin import (
     aligned_run,
     call,
     in_bounds,
-    over_chunks,
+    over_own_chunks,
     plain_copy_cycles,
     ref,
 )
@@ -38,18 +39,17 @@ def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
         whole = all(facts.is_multiple(facts.simplify(n), count) for n in (*lengths, *src.buffer.element_strides[:-1]))
         return whole and all(aligned_run(side.buffer, side.origin, count, facts, context) for side in (dst, src))
 
-    bits = src.buffer.dtype.bits
-    size = next((size for size in (16, 8, 4) if size * 8 >= bits and fits(size * 8 // bits)), None)
-    if size is None:
-        return Decline("rows must start and end at multiples of 4 bytes")
-    count = size * 8 // bits
-
-    def piece(position: list[ir.Expr]) -> list[ir.Stmt]:
+    def piece(size: int, position: list[ir.Expr]) -> list[ir.Stmt]:
         exists = ir.all_of(in_bounds(src.buffer, src.at(position), facts))
         ends = ref(dst.buffer, dst.at(position), "w"), ref(src.buffer, src.at(position), "r")
         return [replace(call("copy_async", *ends, exists, constants=[size]), location=copy.location)]
 
-    return over_chunks(src.shape, count, piece, context)
+    for size in 16, 8, 4:
+        if (count := size * 8 // src.buffer.dtype.bits) and fits(count):
+            if (body := over_own_chunks(copy, count, partial(piece, size), context)) is not None:
+                return body
+    what = "rows, and each thread's runs in loop_layout," if copy.thread_map else "rows"
+    return Decline(f"{what} must start and end at multiples of 4 bytes")
 
 
 class AsyncCopy:

@@ -28,8 +28,11 @@ def async_copy(
     annotations: Mapping[str, Any] | None = None,
     loop_layout: Any = None,
 ) -> None:
-    """Start a `T.copy` from a tensor to shared memory, as one group for `T.ptx_wait_group`. The keywords are hints."""
-    copy = op.copy(src, dst, "T.async_copy")
+    """Start a `T.copy` from a tensor to shared memory, as one group for `T.ptx_wait_group`.
+
+    `loop_layout` says which thread copies each element, so that it can read its own after a wait, with no barrier.
+    """
+    copy = op.copy(src, dst, "T.async_copy", loop_layout)
     _check_sides("T.async_copy", copy.src.buffer, copy.dst.buffer)
     op.native("T.async_copy", _FEATURE, [replace(copy, strategy=AsyncCopy.name, token=BY_HAND)], [copy])
 

@@ -237,6 +237,7 @@ class Copy(Stmt):
     strategy: str = ""
     token: Token | None = None
     barrier: Ref | None = None
+    thread_map: ThreadMap | None = None  # the user's `loop_layout`, on a copy between memories that is only started
 
     @property
     def label(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -115,6 +115,15 @@ class Fragment(Layout):
             span = f"{tables[0].min()} to {tables[0].max()}"
             raise mistake(f"the layout of {subject} uses threads {span}, but the block has {threads}", ShapeError)
         return found
+
+    def for_box(self, shape: Sequence[int], subject: str) -> ir.ThreadMap:
+        """The same for a shape that has lost its extents of 1."""
+        if [size for size in self.shape if size != 1] != list(shape):
+            self._check_shape(shape, subject)
+        found = self.for_shape(self.shape, subject)
+        dropped = {index: 0 for index, size in zip(found.indices, self.shape, strict=True) if size == 1}
+        kept = tuple(index for index in found.indices if index not in dropped)
+        return replace(found, indices=kept, thread=ir.substitute(found.thread, dropped))
 
     def _for_array(self, array: Array) -> ir.ThreadMap:
         if array.buffer.scope != "fragment":

@@ -113,7 +113,7 @@ def loop_of(copy: ir.Copy) -> ir.Parallel:
     position = [variables[axis] for axis in whole[0].axes] if whole else variables
     value = ir.cast(ir.load(copy.src.buffer, copy.src.at(position)), copy.dst.buffer.dtype)
     store = ir.Store(copy.dst.buffer, copy.dst.at(position), value, location=copy.location)
-    return ir.Parallel(variables, extents, (store,), label=copy.label, location=copy.location)
+    return ir.Parallel(variables, extents, (store,), copy.thread_map, label=copy.label, location=copy.location)
 
 
 def position_vars(rank: int) -> tuple[ir.Var, ...]:

@@ -140,6 +140,31 @@ def over_chunks(
     return (ir.For(counter, rounds, one(counter)),)
 
 
+def over_own_chunks(
+    copy: ir.Copy, vector: int, body: Callable[[list[ir.Expr]], Iterable[ir.Stmt]], context: Context
+) -> ir.Body | None:
+    """`over_chunks`, but as the copy's `thread_map` says. None unless that gives each thread whole runs."""
+    if copy.thread_map is None:
+        return over_chunks(copy.src.shape, vector, body, context)
+    layout = from_thread_map(copy.thread_map, copy.src.shape)
+    if layout is None or layout.threads > context.threads:
+        return None
+    along_rows = (len(layout.shape) - 1, 1)
+    steps = [vector if (digit.axis, digit.stride) == along_rows else 1 for digit in layout.slot]
+    if math.prod(steps) != vector or any(digit.size % step for digit, step in zip(layout.slot, steps, strict=True)):
+        return None
+
+    def one(digits: list[Any]) -> ir.Body:
+        slot = [value * step for value, step in zip(digits, steps, strict=True)]
+        position = [ir.as_expr(index) for index in layout.coordinates(context.thread, slot)]
+        exists = [position[axis] < extent for axis, extent in enumerate(layout.shape) if layout.is_padded(axis)]
+        return when(exists, body(position))
+
+    takes_part = context.among_first(layout.threads) + layout.is_first_replica(context.thread)
+    chunks = [replace(digit, size=digit.size // step) for digit, step in zip(layout.slot, steps, strict=True)]
+    return when(takes_part, over_digits(chunks, one))
+
+
 def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
     """A loop that touches no fragment needs no layout."""
     usage = usage_of(loop, context.target)
