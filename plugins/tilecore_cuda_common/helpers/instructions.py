@@ -15,6 +15,11 @@ BARRIER = _define(
     'asm volatile("bar.sync %0, %1;" :: "r"(number), "r"(threads) : "memory");',
     "emu::barrier(number, threads, true);",
 )
+BARRIER_ARRIVE = _define(
+    "void barrier_pass(int number, int threads)",
+    'asm volatile("bar.arrive %0, %1;" :: "r"(number), "r"(threads) : "memory");',
+    "emu::barrier(number, threads, false);",
+)
 SYNC_WARP = _define("void sync_warp(unsigned members = ~0u)", "__syncwarp(members);", "emu::sync_warp(members);")
 
 # The shuffle tells the compiler that all lanes agree, so what depends on it can stay in uniform registers.

@@ -200,11 +200,12 @@ class KernelPrinter(Expressions):
 
     def _print_barrier(self, barrier: ir.Barrier) -> None:
         self._communicates = True
-        if barrier.number == 0 and barrier.threads in (None, self._kernel.threads):
+        if ir.value_of(barrier.number) == 0 and barrier.threads in (None, self._kernel.threads) and barrier.waits:
             self._emit(f"{self.library.call(instructions.SYNC_THREADS)};")
         else:  # the hardware counts a partial warp as a whole one
             threads = -(-(barrier.threads or self._kernel.threads) // 32) * 32
-            self._emit(f"{self.effect(instructions.BARRIER, str(barrier.number), str(threads))};")
+            function = instructions.BARRIER if barrier.waits else instructions.BARRIER_ARRIVE
+            self._emit(f"{self.effect(function, self.value(barrier.number), str(threads))};")
 
     def _print_if(self, branch: ir.If, opening: str = "") -> None:
         self._emit(f"{opening}if ({self.print(branch.condition)}) {{")
