@@ -118,6 +118,10 @@ class BulkEngine(ABC):
         """Why the kernel cannot be given more threads."""
 
     @abstractmethod
+    def awaits_previous_kernel(self, stmt: ir.Stmt) -> bool:
+        """Whether it is the wait of a kernel that starts early. The producer then runs it too."""
+
+    @abstractmethod
     def resources(self, kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resources: ...
 
     @abstractmethod

@@ -19,8 +19,9 @@ from .lowering.build import (
 )
 from .lowering.context import Context, Thrift
 from .lowering.loops import over_chunks, over_own_chunks
-from .lowering.streams import Stream, find_streams, foreseeable_in, in_pass, in_version, replay, versioned_tile
-from .lowering.tile_order import name_coordinates, panel_coordinates
+from .lowering.planner.epilogue import OTHER_REGISTERS
+from .lowering.streams import Stream, find_streams, foreseeable_in, in_iteration, in_version, replay, versioned_tile
+from .lowering.tile_scheduler import name_coordinates, panel_coordinates
 from .lowering.tiles import plain_copy_cycles
 from .lowering.vectorize import aligned_run
 from .strategy import (
@@ -35,53 +36,14 @@ from .strategy import (
     StorageSpace,
 )
 
+in_pass = in_iteration  # its name when the API was released
+
 __all__ = [
-    "Background",
-    "BulkEngine",
-    "BulkLoad",
-    "Context",
-    "CopyOffer",
-    "CopyStrategy",
-    "Decline",
-    "Digit",
-    "Layout",
-    "LoadEngine",
-    "Operand",
-    "ProductOffer",
-    "ProductStrategy",
-    "QueueEngine",
-    "RegisterEngine",
-    "Resources",
-    "Schedule",
-    "SharedLayout",
-    "StorageSpace",
-    "Stream",
-    "Thrift",
-    "WarpStore",
-    "aligned_run",
-    "call",
-    "digits_of",
-    "find_streams",
-    "flatten",
-    "foreseeable_in",
-    "in_bounds",
-    "in_pass",
-    "in_version",
-    "local",
-    "name_coordinates",
-    "over_chunks",
-    "over_digits",
-    "over_own_chunks",
-    "panel_coordinates",
-    "place_value",
-    "plain_copy_cycles",
-    "ref",
-    "repeat",
-    "replay",
-    "rewrite_knowing",
-    "store",
-    "unflatten",
-    "vector_widths",
-    "versioned_tile",
-    "when",
+    "OTHER_REGISTERS", "Background", "BulkEngine", "BulkLoad", "Context", "CopyOffer", "CopyStrategy", "Decline",
+    "Digit", "Layout", "LoadEngine", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine", "RegisterEngine",
+    "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "WarpStore",
+    "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "in_bounds", "in_iteration",
+    "in_pass", "in_version", "local", "name_coordinates", "over_chunks", "over_digits", "over_own_chunks",
+    "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat", "replay", "rewrite_knowing", "store",
+    "unflatten", "vector_widths", "versioned_tile", "when",
 ]  # fmt: skip

@@ -45,9 +45,9 @@ def test_a_plain_matmul_takes_the_best_instructions(build, device, target, machi
         ("tma", "tma", "TMA"),
         ("tma", "warp_specialization", "producer"),
         ("wgmma", "persistent", "persistent"),
-        ("wgmma", "clusters", "clusters"),
+        ("wgmma", "multicast", "clusters"),
         ("wgmma", "wgmma", "by wgmma"),
-        ("mma.m8n8k4", "prefetch", "one pass ahead"),
+        ("mma.m8n8k4", "prefetch", "one iteration ahead"),
         ("mma.m16n8k8", "tensor_cores", "mma|tcgen05"),
     ],
 )
@@ -66,7 +66,7 @@ def test_a_technique_is_used_unless_it_is_turned_off(build, device, target, feat
     [
         *(
             ("wgmma", name)
-            for name in ("warp_stores", "deepen", "overlap", "turns", "setmaxnreg", "uniform_descriptors")
+            for name in ("warp_stores", "deepen", "overlap", "ping_pong", "setmaxnreg", "uniform_descriptors")
         ),
         ("mma.m8n8k4", "skip_masks"),
         ("cp.async", "schedules"),

@@ -1,11 +1,11 @@
-"""Blocks that take several tiles in turn, and the work that passes from one tile or block to the next."""
+"""CTAs that take several tiles in turn, and the work that passes from one tile or CTA to the next."""
 
 import pytest
 import torch
 
 import tilecore.language as T
 
-from .harness import assert_exact, guarded, poisoned
+from .harness import assert_exact, guarded, poisoned, whole
 from .kernels import check_layer, check_matmul, layer, matmul
 
 pytestmark = pytest.mark.needs("wgmma")
@@ -23,7 +23,7 @@ def is_asynchronous(kernel):
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ((380, 520, 64, WIDE), {}),  # fewer passes than pieces
+        ((380, 520, 64, WIDE), {}),  # fewer iterations than pieces
         ((256, 768, 576, WIDE), {"end": "late shift", "stages": 3}),
         ((384, 256, 256, WIDE), {"start": "load", "out_dtype": "float32"}),  # the registers hold half of the tile
         ((384, 256, 256, (128, 256, 128)), {"dtype": "int8", "out_dtype": "int32", "start": "first"}),
@@ -34,7 +34,7 @@ def is_asynchronous(kernel):
 def test_stores_trail_into_the_next_tile(build, device, sizes, options):
     kernel = build(layer(*sizes, **options), pass_configs=on_blocks(2))
     check_layer(kernel, device, *sizes, **options)
-    assert "trail" in kernel.explain() and is_asynchronous(kernel)
+    assert "pieces trail" in kernel.explain() and is_asynchronous(kernel)
 
 
 def test_stores_trail_with_dynamic_sizes_unless_that_is_turned_off(build, device):
@@ -42,7 +42,7 @@ def test_stores_trail_with_dynamic_sizes_unless_that_is_turned_off(build, device
         kernel = build(matmul(*T.dynamic("M N K"), tile=WIDE), pass_configs=on_blocks(2, *disabled))
         for sizes in (300, 264, 72), (130, 520, 320), (1, 8, 8):
             check_matmul(kernel, device, *sizes)
-        assert ("trail" in kernel.explain()) != bool(disabled)
+        assert ("pieces trail" in kernel.explain()) != bool(disabled)
 
 
 @pytest.mark.parametrize(
@@ -53,23 +53,23 @@ def test_stores_trail_with_dynamic_sizes_unless_that_is_turned_off(build, device
         ((128, 768, 6656, (128, 256, 128)), 2, {"dtype": "int8", "out_dtype": "int32", "end": "add"}),
     ],
 )
-def test_blocks_relay_the_last_tiles(build, device, sizes, blocks, options):
+def test_stream_k_shares_the_last_tiles(build, device, sizes, blocks, options):
     kernel = build(layer(*sizes, **options), pass_configs=on_blocks(blocks))
     check_layer(kernel, device, *sizes, **options)
-    assert "blocks relay" in kernel.explain() and is_asynchronous(kernel)
+    assert "with stream-K" in kernel.explain() and is_asynchronous(kernel)
 
 
-def test_a_relay_changes_no_bit(build, device):
+def test_stream_k_changes_no_bit(build, device):
     M, N, K = 384, 256, 3328
     x, w = (guarded(torch.randn(rows, K).half(), device) for rows in (M, N))
     results = []
-    for disabled in [], ["relay"]:
+    for disabled in [], ["stream_k"]:
         kernel = build(
             matmul(M, N, K, tile=WIDE, staged=False, out_dtype="float32"), pass_configs=on_blocks(2, *disabled)
         )
         results.append(poisoned((M, N), "float32", device))
         kernel(x, w, results[-1])
-        assert ("blocks relay" in kernel.explain()) != bool(disabled)
+        assert ("with stream-K" in kernel.explain()) != bool(disabled)
     assert_exact(*results)
     torch.testing.assert_close(results[0].double(), x.double() @ w.double().T, rtol=0, atol=1e-2)
 
@@ -78,7 +78,7 @@ def test_an_effect_before_the_loop_is_not_repeated(build, device):
     sizes = 384, 256, 3328, WIDE
     kernel = build(layer(*sizes, start="count"), pass_configs=on_blocks(2))
     check_layer(kernel, device, *sizes, start="count")
-    assert "relay declined" in kernel.explain()
+    assert "stream_k declined: what precedes the loop" in kernel.explain()
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,10 @@ def test_an_effect_before_the_loop_is_not_repeated(build, device):
         ({"end": "late shift", "start": "load"}, [], True),
         ({"start": "in place"}, [], False),
         ({"start": "count"}, [], False),
-        ({}, ["stand_ins"], False),
+        ({}, ["cluster_padding"], False),
     ],
 )
-def test_a_stand_in_completes_an_odd_row_of_clusters(build, device, options, disabled, has_clusters):
+def test_a_cta_pads_an_odd_row_of_clusters(build, device, options, disabled, has_clusters):
     sizes = 600, 300, 136, SQUARE
     kernel = build(layer(*sizes, **options), pass_configs=on_blocks(4, *disabled))
     check_layer(kernel, device, *sizes, **options)
@@ -105,12 +105,46 @@ def test_a_stand_in_completes_an_odd_row_of_clusters(build, device, options, dis
         ((250, 504, 448, WIDE), {}, ["staggered_finish"], False),
         ((256, 256, 456, WIDE), {"start": "load", "end": "late shift", "stages": 3}, ["deepen"], True),  # in a cluster
         ((128, 256, 256, WIDE), {"start": "first", "end": "early shift", "stages": 3}, ["overlap"], True),
-        ((128, 256, 192, WIDE), {}, [], False),  # no more passes than the lead
+        ((128, 256, 192, WIDE), {}, [], False),  # no more iterations than the lead
         ((128, 128, 448, SQUARE), {"end": "twin"}, [], False),
     ],
 )
 def test_warpgroups_finish_a_single_wave_in_turn(build, device, sizes, options, disabled, is_staggered):
     kernel = build(layer(*sizes, **options), pass_configs=on_blocks(4, *disabled))
     check_layer(kernel, device, *sizes, **options)
-    assert ("passes early" in kernel.explain()) == is_staggered
-    assert "trail" not in kernel.explain() and is_asynchronous(kernel)
+    assert ("iterations early" in kernel.explain()) == is_staggered
+    assert "pieces trail" not in kernel.explain() and is_asynchronous(kernel)
+
+
+@pytest.mark.parametrize("second", ["multicast", "private"])
+def test_a_cta_that_pads_a_cluster_leaves_no_peer_waiting(build, device, second):
+    """It skips what follows the first loop, so a second loop whose loads the pair shares rules the padding out."""
+    rows, depth = 7 * 64, 88
+
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((2, rows, depth), "float16"), w: T.Tensor((2, 64, depth), "float16"), out: T.Tensor((rows, 64))
+    ):
+        with T.Kernel(1, 7, threads=128) as (_, row):
+            xs, ws = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(x[0, row * 64, step * 64], xs)
+                T.copy(w[0, 0, step * 64], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(x[1, row * 64, step * 64], xs)
+                if second == "multicast":
+                    T.copy(w[1, 0, step * 64], ws)
+                T.gemm(xs, ws if second == "multicast" else xs, acc, transpose_B=True)
+            T.copy(acc, out[row * 64, 0])
+
+    x, w = whole((2, rows, depth), "float16"), whole((2, 64, depth), "float16", seed=1)
+    compiled, out = build(kernel, pass_configs=on_blocks(4)), poisoned((rows, 64), "float32", device)
+    compiled(guarded(x, device), guarded(w, device), out)
+    tiles = x[1].double().view(7, 64, depth)
+    later = x[1].double() @ w[1].double().T if second == "multicast" else (tiles @ tiles.mT).view(rows, 64)
+    assert_exact(out, x[0].double() @ w[0].double().T + later)
+    assert ("cluster_padding declined: it could deadlock" in compiled.explain()) == (second == "multicast")
+    assert ("in clusters of 2" in compiled.explain()) == (second == "private")

@@ -59,7 +59,7 @@ def test_attention(build, device, length, causal, options):
 
 
 @pytest.mark.parametrize("stages", [0, 1, 2, 4])
-def test_a_tile_carried_from_pass_to_pass(build, device, stages):
+def test_a_tile_carried_between_iterations(build, device, stages):
     @T.prim_func
     def kernel(x: T.Tensor((6, 256), "int32"), out: T.Tensor((256,), "int32")):
         with T.Kernel(1, threads=128):
@@ -163,6 +163,62 @@ def test_two_products_that_read_one_tile(build, device, stages):
     assert_exact(out, q @ kv.T @ kv)
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("threads", [128, 256])
+def test_a_last_product_that_needs_nothing_of_the_work_before_it(build, device, stages, threads):
+    """It can stay in flight into the next iteration, but its tile must be released before the producer needs that."""
+    rows = threads // 2
+
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((rows, 32), "float16"), w: T.Tensor((5, 2, 32, 32), "float16"), out: T.Tensor((2, rows, 32))
+    ):
+        with T.Kernel(1, threads=threads):
+            xs = T.alloc_shared((rows, 32), "float16")
+            gate, up = (T.alloc_shared((32, 32), "float16") for _ in range(2))
+            part, squares, total = (T.alloc_fragment((rows, 32), "float32") for _ in range(3))
+            T.copy(x, xs)
+            T.clear(squares)
+            T.clear(total)
+            for step in T.Pipelined(5, num_stages=stages):
+                T.copy(w[step, 0, :, :], gate)
+                T.gemm(xs, gate, part, clear_accum=True)
+                for i, j in T.Parallel(rows, 32):
+                    squares[i, j] += part[i, j] * part[i, j]
+                T.copy(w[step, 1, :, :], up)
+                T.gemm(xs, up, total)
+            T.copy(squares, out[0, :, :])
+            T.copy(total, out[1, :, :])
+
+    x, w = whole((rows, 32), "float16"), whole((5, 2, 32, 32), "float16", seed=1)
+    out, products = poisoned((2, rows, 32), "float32", device), x.double() @ w.double()
+    build(kernel)(guarded(x, device), guarded(w, device), out)
+    assert_exact(out, torch.stack([products[:, 0].square().sum(0), products[:, 1].sum(0)]))
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_pipelined_loop_in_a_while_loop_that_computes_its_start(build, device, target, stages):
+    @T.prim_func
+    def kernel(x: T.Tensor((12, 256), "int32"), out: T.Tensor(256, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            count = T.alloc_var("int32", 1)
+            T.clear(acc)
+            while count < 9:
+                start = count
+                for step in T.Pipelined(4, num_stages=stages):
+                    T.copy(x[start + step, :], tile)
+                    for i in T.Parallel(256):
+                        acc[i] += tile[255 - i] * (step + 1)
+                count *= 2
+            T.copy(acc, out)
+
+    x, out, compiled = whole((12, 256), "int32", 1000), poisoned(256, "int32", device), build(kernel)
+    compiled(guarded(x, device), out)
+    assert_exact(out, sum(x[start + step].flip(0) * (step + 1) for start in (1, 2, 4, 8) for step in range(4)))
+    assert "cp.async" not in target.features or f"cp.async loads tile, {stages} deep" in compiled.explain()
+
+
 ADD_ROW = """
 __device__ void add_row(const int* row, int* sums) {
   for (int i = threadIdx.x; i < 512; i += blockDim.x) sums[i] += row[i];
@@ -188,7 +244,7 @@ def test_the_users_own_code_sees_the_block_that_the_program_asked_for(build, dev
     assert_exact(out, x.sum(0))
 
 
-def test_each_pass_loads_from_another_raw_address(build, device):
+def test_each_iteration_loads_from_another_raw_address(build, device):
     @T.prim_func
     def kernel(table: T.Tensor(4, T.ptr), out: T.Tensor(256, "int32")):
         with T.Kernel(1, threads=128):
@@ -206,22 +262,22 @@ def test_each_pass_loads_from_another_raw_address(build, device):
     assert_exact(out, (x.flip(1) * torch.arange(1, 5)[:, None]).sum(0))
 
 
-def scatter_products(rows, dtype, way="tile", passes=3):
+def scatter_products(rows, dtype, way="tile", steps=3):
     """out[n] += x[block] @ w[n].T for each n, by three blocks."""
     operands, sums = ("int8", "int32") if dtype == "int32" else ("float16", "float32")
 
     @T.prim_func
     def kernel(
         x: T.Tensor((3, 128, 64), operands),
-        w: T.Tensor((passes, 128, 64), operands),
-        out: T.Tensor((passes, rows, 128), dtype),
+        w: T.Tensor((steps, 128, 64), operands),
+        out: T.Tensor((steps, rows, 128), dtype),
         done: T.Tensor((1,), "int32"),
     ):
         with T.Kernel(3, threads=256) as block:
             xs, ws = T.alloc_shared((128, 64), operands), T.alloc_shared((128, 64), operands)
             part = T.alloc_fragment((128, 128), sums)
             T.copy(x[block, 0, 0], xs)
-            for n in T.Pipelined(passes - block if way == "uneven" else passes, num_stages=2):
+            for n in T.Pipelined(steps - block if way == "uneven" else steps, num_stages=2):
                 T.copy(w[n, 0, 0], ws)
                 T.gemm(xs, ws, part, transpose_B=True, clear_accum=True)
                 if way in ("tile", "uneven", "signal"):
@@ -243,7 +299,7 @@ def scatter_products(rows, dtype, way="tile", passes=3):
         *((128, "float32", way) for way in ("loop", "uneven", "transposed", "reversed", "folded", "signal")),
     ],
 )
-def test_products_are_added_to_a_tensor_in_each_pass(build, device, target, rows, dtype, way):
+def test_products_are_added_to_a_tensor_in_each_iteration(build, device, target, rows, dtype, way):
     operands = "int8" if dtype == "int32" else "float16"
     x, w = whole((3, 128, 64), operands, 1), whole((3, 128, 64), operands, 1, seed=1)
     start = whole((3, rows, 128), dtype)

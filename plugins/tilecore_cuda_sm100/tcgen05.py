@@ -7,7 +7,7 @@ from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import Background, Context, Decline, Operand, ProductOffer, call, local, ref, repeat, store, when
-from tilecore_cuda_sm90.matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand
+from tilecore_cuda_sm90.matrix import DEPTH_BYTES, SharedMatrix, shared_operand
 from tilecore_cuda_sm90.wgmma import ASYNC_PROXY_FENCE
 
 from .tensor_memory import COLUMNS, FENCE_AFTER, FENCE_BEFORE, LANES, Queue, Rows, new_tile
@@ -113,7 +113,7 @@ class Tcgen05:
 
 
 @dataclass(frozen=True, eq=False)
-class Product(ReadsDescriptors):
+class Product:
     kind: str
     rows: Rows
     width: int

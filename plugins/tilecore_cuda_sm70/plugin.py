@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
-from tilecore.plugin import ProductStrategy, Schedule
+from tilecore.plugin import LoadEngine, ProductStrategy, RegisterEngine
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from .mma import VOLTA_PRODUCT, mma_sync_sm70
-from .prefetch import RegisterPrefetch
 
 API_VERSION = 1
 REQUIRES = ("cuda_common",)
@@ -33,5 +32,5 @@ def tilecore_product_strategies(target: Target) -> list[ProductStrategy]:
 
 
 @hookimpl
-def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [RegisterPrefetch()] if target.backend == "cuda" and "cp.async" not in target.features else []
+def tilecore_load_engines(target: Target) -> list[LoadEngine]:
+    return [RegisterEngine("prefetch", registers=48)] if target.backend == "cuda" else []

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
-from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule
+from tilecore.plugin import CopyStrategy, LoadEngine, ProductStrategy, Schedule
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from .async_copy import AsyncCopy
 from .async_loops import AsyncLoops
+from .engine import AsyncCopyEngine
 from .instructions import BY_NAME
 from .mma import MMA
-from .pipeline import AsyncPipeline
 
 API_VERSION = 1
 REQUIRES = ("cuda_sm70",)  # whose pipelining sm_75 uses
@@ -50,4 +50,9 @@ def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
 
 @hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [AsyncLoops(), AsyncPipeline()] if "cp.async" in target.features else []
+    return [AsyncLoops()] if "cp.async" in target.features else []
+
+
+@hookimpl
+def tilecore_load_engines(target: Target) -> list[LoadEngine]:
+    return [AsyncCopyEngine()] if "cp.async" in target.features else []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from tilecore import ir
@@ -9,6 +10,10 @@ from tilecore.plugin import Context, call, ref, when
 from tilecore_cuda_common.tensor_map import TensorMap
 
 from .roles import by_one_lane
+
+
+def _only_names_a_value(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Assume) or (isinstance(stmt, ir.Call) and stmt.name == "shuffle")
 
 
 class BarrierObjects:
@@ -43,4 +48,5 @@ class BarrierObjects:
             roles += [ir.Role("fetch the tensor maps", other, 32, by_one_lane(fetches))] * bool(fetches)
             start = ir.Fork(tuple(roles))
         everyone = ir.Barrier() if kernel.cluster == (1, 1, 1) else call("cluster_sync")
-        return replace(kernel, body=(start, everyone, *kernel.body))
+        named = tuple(itertools.takewhile(_only_names_a_value, kernel.body))  # their latency hides under the set-up
+        return replace(kernel, body=(*named, start, everyone, *kernel.body[len(named) :]))

@@ -10,19 +10,11 @@ from tilecore import ir
 from tilecore.plugin import Context, Operand, SharedLayout, ref
 
 DEPTH_BYTES = 32  # of K in one instruction, whatever the dtype
-_PRODUCT_BITS_A_CYCLE = 2048 * 16  # multiply-adds of one processor, times the bits of an operand
-
-
-class ReadsDescriptors:
-    """Marks the `lower` of an offer whose tensor cores fetch their operands from shared memory themselves."""
-
-
-def reads_descriptors(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, ReadsDescriptors)
+_PRODUCT_BITS_A_CYCLE = 2048 * 16  # multiply-adds of one SM, times the bits of an operand
 
 
 def tensor_cycles(gemm: ir.Gemm) -> float:
-    """How long a product keeps the tensor cores of one processor busy."""
+    """How long a product keeps the tensor cores of one SM busy."""
     return math.prod(gemm.mnk) * gemm.a.buffer.dtype.bits / _PRODUCT_BITS_A_CYCLE
 
 

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
-from tilecore.plugin import CopyStrategy, ProductStrategy, Schedule, StorageSpace
+from tilecore.plugin import CopyStrategy, LoadEngine, ProductStrategy, Schedule, StorageSpace
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
 from .barrier_objects import BarrierObjects
-from .specialize import WarpSpecialization
+from .engine import TmaEngine
 from .stmatrix import Stmatrix
 from .tma_copies import TmaCopy
-from .turns import Turns
 from .uniform import UniformDescriptors
 from .wgmma import Wgmma
 
@@ -66,5 +65,11 @@ def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
 
 
 @hookimpl
+def tilecore_load_engines(target: Target) -> list[LoadEngine]:
+    """Multicast has been measured only beside WGMMA."""
+    return [TmaEngine(multicasts="wgmma" in target.features)] if "tma" in target.features else []
+
+
+@hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [WarpSpecialization(), Turns(), UniformDescriptors()] if "tma" in target.features else []
+    return [UniformDescriptors()] if "tma" in target.features else []

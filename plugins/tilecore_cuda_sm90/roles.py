@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from tilecore import ir
 from tilecore.plugin import call
 
-CONSUMERS = "consumers"  # the name of the role of the user's threads
-
 
 def by_one_lane(body: Iterable[ir.Stmt]) -> ir.Body:
     """Unlike under `lane == 0`, the assembler knows that a single thread runs this, and uses uniform registers."""

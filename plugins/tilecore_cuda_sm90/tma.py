@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,10 @@ from tilecore.plugin import (
     Context,
     Decline,
     SharedLayout,
-    Stream,
     call,
     flatten,
     ref,
     repeat,
-    rewrite_knowing,
 )
 from tilecore_cuda_common.tensor_map import TensorMap
 
@@ -193,18 +191,3 @@ def signals_others(kernel: ir.Kernel) -> bool:
         or (isinstance(stmt, ir.Call) and stmt.name in ("extern", "sync_grid"))
         for stmt in ir.walk(kernel.body)
     )
-
-
-def plan_streams(
-    kernel: ir.Kernel, streams: Sequence[Stream], context: Context, bands: int
-) -> dict[Stream, Transfer | Decline]:
-    by_copy = {stream.copy: stream for stream in streams}
-    plans: dict[Stream, Transfer | Decline] = {}
-
-    def visit(stmt: ir.Stmt) -> None:
-        if isinstance(stmt, ir.Copy) and stmt in by_copy:
-            plans[by_copy[stmt]] = plan_transfer(stmt, context, bands)
-
-    context.known = context.facts(kernel)
-    rewrite_knowing(kernel.body, context.known, visit)
-    return plans

@@ -11,6 +11,10 @@ from tilecore.plugin import Context, call
 from .wgmma import WARPGROUP
 
 
+def _is_wgmma(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name == "wgmma"
+
+
 class UniformDescriptors:
     """Takes the warpgroup's number from a shuffle, which tells the assembler that descriptors are the same in a warp.
 
@@ -26,7 +30,7 @@ class UniformDescriptors:
         warpgroup, thread = ir.var("warpgroup"), kernel.thread_var
 
         def change(stmt: ir.Stmt) -> ir.Body | None:
-            is_issue = isinstance(stmt, ir.Block) and stmt.token and stmt.token.queue.startswith("wgmma")
+            is_issue = isinstance(stmt, ir.Block) and stmt.token and any(map(_is_wgmma, ir.walk(stmt.body)))
             return ir.substitute_in([stmt], {thread: warpgroup * WARPGROUP}) if is_issue else None
 
         if context.threads < 2 * WARPGROUP or warpgroup not in ir.vars_used(body := ir.rewrite(kernel.body, change)):

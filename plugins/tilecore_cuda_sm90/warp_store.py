@@ -6,16 +6,19 @@ whole staged tile would take goes to the pipeline.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import (
     Context,
+    Decline,
     Digit,
     Layout,
+    SharedLayout,
     call,
     digits_of,
     local,
@@ -24,15 +27,18 @@ from tilecore.plugin import (
     when,
 )
 
+from .instructions.tma import ADDED_TYPES
 from .roles import by_one_lane
-from .tma import Transfer
+from .tma import Transfer, plan_transfer, signals_others
 from .wgmma import ASYNC_PROXY_FENCE
 
 ROWS = 16  # of a piece, which is one TMA box
 
 
 @dataclass(frozen=True, eq=False)
-class WarpStore:
+class TmaWarpStore:
+    """A `tilecore.plugin.WarpStore`."""
+
     copy: ir.Copy  # from the fragment to the tensor
     transfer: Transfer  # of the first piece
     staging: ir.Buffer  # for each warp, the pieces that it can have under way
@@ -53,13 +59,14 @@ class WarpStore:
 
     @property
     def per_thread(self) -> int:
-        """The elements of one piece that a thread holds."""
         return ROWS * self.columns // 32
 
     @property
     def pieces(self) -> int:
-        """Of each warp."""
         return self.layout.slots // self.per_thread
+
+    def rely_on_premises(self, context: Context) -> None:
+        self.transfer.rely_on_premises(context)
 
     def _offset(self, number: Any) -> list[Any]:
         """Where a warp's piece lies, from its first. The slot digits that reach beyond a piece tell them apart."""
@@ -73,7 +80,6 @@ class WarpStore:
         return [sum(n * d.stride for d, n in zip(outer, values, strict=True) if d.axis == axis) for axis in (0, 1)]
 
     def pack(self, number: Any, packed: ir.Buffer, start: Any, context: Context) -> ir.Body:
-        """Convert a thread's part of a piece into `packed[start:]`."""
         held, (row, column) = context.registers(self.copy.src.buffer), self._offset(number)
 
         def move(pair: Any) -> list[ir.Stmt]:
@@ -86,7 +92,6 @@ class WarpStore:
         return (warp * self.depth + number % self.depth) * ROWS
 
     def stage(self, number: Any, packed: ir.Buffer, start: Any, warp: ir.Var, context: Context) -> ir.Body:
-        """Write what `pack` left at `packed[start:]` to shared memory."""
         top, lane = self._top(number, warp), context.thread % 32
 
         def matrices(group: Any) -> list[ir.Stmt]:
@@ -102,7 +107,6 @@ class WarpStore:
         return repeat("pair", self.columns // 4, pairs)
 
     def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
-        """Wait for room, run `staging`, and start to store that piece of the tile which goes to `place`."""
         first = self.layout.coordinates(warp * 32, [0] * len(self.layout.slot))
         corner = place.at(list(map(operator.add, first, self._offset(number))))
         coordinates = [ir.cast(index, "int32") for index in reversed(corner)]
@@ -119,15 +123,13 @@ class WarpStore:
         )
 
     def block(self, label: str, body: Callable[[ir.Var], Iterable[ir.Stmt]], context: Context) -> ir.Block:
-        """Code for the warps that hold the fragment, which is made from the warp's number."""
         warp = ir.var("warp")
         start = call("warp_index", result=warp), ir.Assume(ir.make("and", warp >= 0, warp < self.warps))
         code = when(context.among_first(self.layout.threads), (*start, *body(warp)))
-        tensor = self.copy.dst.buffer.root  # a block's tiles were different blocks in the program, and have no order
+        tensor = self.copy.dst.buffer.root  # a CTA's tiles were different CTAs' in the program, and have no order
         return ir.Block(label, code, orders=(tensor,), location=self.copy.location)
 
     def lower(self, pieces: int, context: Context) -> ir.Body:
-        """Store the first so many pieces."""
         packed = local(f"{self.copy.src.buffer.name}_packed", self.staging.dtype, self.per_thread)
 
         def piece(number: Any, warp: ir.Var) -> ir.Body:
@@ -139,6 +141,41 @@ class WarpStore:
 
         label = f"add {self.copy.src.buffer.name} to {self.copy.dst.buffer.name}" if self.adds else self.copy.label
         return (self.block(label, every_piece, context),) if pieces else ()
+
+
+def _columns_in_a_warp(layout: Layout) -> int:
+    """How many neighbouring columns of 16 rows each warp holds, with its lanes as tensor cores leave them."""
+    if len(layout.shape) != 2 or layout.replicas > 1 or layout.is_padded(0) or layout.is_padded(1):
+        return 0
+    sizes = {(digit.axis, digit.stride): digit.size for digit in layout.slot}
+    has_lanes = layout.thread[:2] == (Digit(4, 1, 2), Digit(8, 0, 1)) and layout.slot[:1] == (Digit(2, 1, 1),)
+    return 8 * sizes.get((1, 8), 1) if has_lanes and sizes.get((0, 8), 1) % 2 == 0 else 0
+
+
+def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Context) -> TmaWarpStore | Decline:
+    fragment, tensor = copy.src.buffer, copy.dst.buffer
+    layout, bits = context.layouts[fragment], tensor.dtype.bits
+    columns = math.gcd(_columns_in_a_warp(layout) or 1, 1024 // bits)
+    if bits < 8 or columns < 8 or columns * bits < 256 or layout.slots > 256 or copy.src.shape != layout.shape:
+        return Decline("each warp must hold whole pieces of 16 rows by 32 bytes or more, as tensor cores leave them")
+    if adds and tensor.dtype not in ADDED_TYPES:
+        return Decline(f"TMA does not add {tensor.dtype}")
+    if signals_others(context.source):
+        return Decline("the kernel may signal that its stores have landed")
+    piece = ir.Buffer(fragment.name, (ROWS, columns), tensor.dtype, "shared")
+    context.shared_layouts[piece] = SharedLayout.swizzled(piece)
+    transfer = plan_transfer(
+        replace(copy, src=ir.Region.whole(piece), dst=replace(copy.dst, shape=(ROWS, columns))), context
+    )
+    if isinstance(transfer, Decline):
+        return transfer
+    if adds:
+        transfer = replace(transfer, map=replace(transfer.map, element=tensor.dtype, mode="rw"))
+    # Two pieces take turns, which an odd number of them would upset from one tile to the next.
+    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, most_depth)
+    staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * ROWS, columns))
+    context.shared_layouts[staging] = SharedLayout.swizzled(staging)
+    return TmaWarpStore(copy, transfer, staging, layout, adds)
 
 
 FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", constants=[0, True])]))

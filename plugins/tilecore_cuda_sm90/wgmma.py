@@ -9,7 +9,7 @@ from typing import Any
 from tilecore import ir
 from tilecore.plugin import Background, Context, Decline, Digit, Layout, Operand, ProductOffer, call, ref, repeat, when
 
-from .matrix import DEPTH_BYTES, ReadsDescriptors, SharedMatrix, shared_operand, tensor_cycles
+from .matrix import DEPTH_BYTES, SharedMatrix, shared_operand, tensor_cycles
 
 WARPGROUP = 128
 ROWS = 64
@@ -29,7 +29,7 @@ _SWIZZLE_CODES = {16: 0, 128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True)
-class Tiling(ReadsDescriptors):
+class Tiling:
     """How an m x n accumulator is cut: among warpgroups, `down` by `across`, and into instructions `width` wide."""
 
     m: int

@@ -58,6 +58,14 @@ def _shifts(kernel: ir.Kernel, context: Context, allocator: _Allocator) -> dict[
     }
 
 
+def _shifted(number: int | ir.Expr, first: int) -> int | ir.Expr:
+    """A choice between two numbers stays one instruction."""
+    if ir.is_expr(number) and ir.op_of(number) == "select":
+        condition, *choices = ir.operands(number)
+        return ir.make("select", condition, *(choice + first for choice in choices))
+    return number + first
+
+
 def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     allocator, warp = _Allocator(), context.target.warp_size
     has_names = any(isinstance(s, ir.Barrier) and s.threads and not s.ids for s in ir.walk(kernel.body))
@@ -66,7 +74,7 @@ def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def numbered(barrier: ir.Barrier, team: ir.Team) -> ir.Body:
         if barrier.ids:
             first = allocator.first_of(barrier.ids, barrier.ids.count, barrier.location)
-            return (replace(barrier, number=barrier.number + first, ids=None),)
+            return (replace(barrier, number=_shifted(barrier.number, first), ids=None),)
         if barrier.threads is not None:
             return (replace(barrier, number=barrier.number + shifts.get(barrier, 0)),)
         if team.size == kernel.threads:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import ir
 from ..errors import Location
@@ -15,6 +15,9 @@ from ..layout.fragment import Layout
 from ..layout.shared import SharedLayout
 from ..lowered import Note
 from ..target import Options, Target
+
+if TYPE_CHECKING:
+    from .planner import Plan
 
 # Below this many elements a tensor's offsets stay in 32 bits, even where a tile hangs over its end.
 MOST_ELEMENTS_FOR_32_BITS = 1 << 30
@@ -48,6 +51,7 @@ class Context:
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     movable: set[ir.Buffer] = field(default_factory=set)  # shared tiles that the user did not ask for
     scratch: set[ir.Buffer] = field(default_factory=set)  # those of them that `new_scratch` made
+    plan: Plan | None = None
     workspaces: list[ir.Buffer] = field(default_factory=list)
     alignments: dict[ir.Buffer, int] = field(default_factory=dict)
     requires: list[ir.Expr] = field(default_factory=list)

@@ -14,19 +14,19 @@ from .barriers import place_barriers
 from .budgets import check_budgets
 from .context import Context, from_plugins
 from .conversions import infer_layouts
-from .deferral import defer_products
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
 from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
 from .owners import assign_fragments
+from .planner import order_loops, pace_groups, plan_after_layouts, plan_before_layouts
 from .products import choose_products
 from .refusals import refuse_mistakes
 from .scheduled import in_forks, lower_forks, lower_signals
 from .sealing import seal_divergent_code
 from .teams import find_teams
-from .tile_order import order_tiles
+from .tile_scheduler import lower_tile_loops, rasterize_grid
 from .tiles import lower_tile_operations
 from .variables import name_settled_variables
 from .vectorize import vectorize
@@ -76,15 +76,19 @@ PASSES: dict[str, Pass] = {
     "choose_evictions": choose_evictions,
     "seal_divergent_code": seal_divergent_code,
     "schedule_source": _schedules("source"),
+    "plan_before_layouts": plan_before_layouts,
     "choose_products": choose_products,
     "resolve_fragment_views": resolve_fragment_views,
     "infer_layouts": infer_layouts,
     "place_storage": _storage("place"),
     "schedule_tiles": _schedules("tiles"),
-    "order_tiles": order_tiles,
+    "plan": plan_after_layouts,
+    "rasterize_grid": rasterize_grid,
+    "order_tiles": lower_tile_loops,
     "lower_tile_operations": lower_tile_operations,
-    "defer_products": defer_products,
+    "order_loops": order_loops,
     "place_waits": place_waits,
+    "pace_groups": pace_groups,
     "schedule_blocks": _schedules("blocks"),
     "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,

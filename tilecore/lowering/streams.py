@@ -1,12 +1,14 @@
-"""Finds the copies that may run ahead of the code that reads their tiles. Pipelining schedules build on this."""
+"""Finds the copies that may run ahead of the code that reads their tiles. The planner builds on this."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import ir
+from ..strategy import Decline
 from .context import Context
 
 
@@ -20,46 +22,94 @@ class Stream:
     copy: ir.Copy
     around: tuple[ir.Stmt, ...]  # the loops and branches that hold it, outermost first
     readers: ir.Body  # the later statements of the copy's own body that read what it wrote
+    why_not_from_the_start: Decline | None = None  # its place is known within its loop, but not from the kernel's start
 
     @property
     def loop(self) -> ir.For | None:
         """The innermost pipelined loop around it."""
-        return next((each for each in reversed(self.around) if isinstance(each, ir.For) and each.stages), None)
+        return _pipelined_loop(self.around)
+
+    def team(self, kernel: ir.Kernel) -> ir.Team:
+        roles = (stmt.team for stmt in reversed(self.around) if isinstance(stmt, ir.Role))
+        return next(roles, ir.Team.span(0, kernel.threads))
+
+
+def _pipelined_loop(around: Sequence[ir.Stmt]) -> ir.For | None:
+    return next((each for each in reversed(around) if isinstance(each, ir.For) and each.stages), None)
 
 
 def find_streams(kernel: ir.Kernel) -> list[Stream]:
-    """The streams whose place and source can be worked out ahead of time, by `replay`."""
+    """The streams whose place and source can be worked out from the kernel's start, by `replay`."""
+    found = survey_loads(kernel).values()
+    return [each for each in found if isinstance(each, Stream) and not each.why_not_from_the_start]
+
+
+def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
+    """Each copy from a tensor, as a stream or with the reason why it is none."""
+    loads = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global")
+    found: dict[ir.Copy, Stream | Decline] = {copy: Decline("it does not fill a whole shared tile") for copy in loads}
     lives = list(_lives_of_tiles(kernel.body, ()))
-    if not lives or not all(_keeps_its_jumps(stmt) for stmt in kernel.body):
-        return []
-    written, foreseeable = _changing(kernel), foreseeable_in(kernel)
-
-    def is_foreseeable(stmt: ir.Stmt) -> bool:
-        return isinstance(stmt, ir.Copy | ir.For | ir.If) and all(map(foreseeable, ir.exprs_of(stmt)))
-
-    covered = [
+    if not any(copy in found for copy, _, _ in lives):
+        return found
+    changing, everywhere = _changing(kernel), _Foresight(kernel.body, kernel, {kernel.thread_var})
+    covered = Counter(
         access
         for copy, _, rest in lives
         for access in ir.accesses([copy, *rest])
         if access.buffer.root is copy.dst.buffer.root
-    ]
+    )
     # A tile qualifies if each of its accesses belongs to exactly one life: nothing is carried from one to another.
-    shared_out = {
-        a.buffer.root for a in ir.accesses(kernel.body) if a.buffer.scope == "shared" and covered.count(a) != 1
-    }
-    streams = []
-    for copy, around, rest in lives:
-        tile = copy.dst.buffer.root
+    carried = {a.buffer.root for a in ir.accesses(kernel.body) if a.buffer.scope == "shared" and covered[a] != 1}
+
+    def judge(copy: ir.Copy, around: tuple[ir.Stmt, ...], rest: ir.Body) -> Stream | Decline:
+        tile, tensor = copy.dst.buffer.root, copy.src.buffer.root
         readers = tuple(stmt for stmt in rest if tile in ir.roots_read([stmt]))
-        is_load = copy.src.buffer.scope == "global" and copy.src.buffer.root not in written
-        if (
-            is_load
-            and readers
-            and tile not in shared_out | ir.roots_written(rest)
-            and all(map(is_foreseeable, (*around, copy)))
-        ):
-            streams.append(Stream(copy, around, readers))
-    return streams
+        if copy.strategy:
+            return Decline("the program starts and awaits it itself")
+        if tensor in changing:
+            return Decline(f"the kernel writes {tensor.name}, or makes it from an address")
+        if tile in carried:
+            return Decline(f"{tile.name} is also used before the copy, outside its body or in another role")
+        if not readers or tile in ir.roots_written(rest):
+            return Decline(f"{tile.name} is {'written again' if readers else 'not read'} after the copy")
+        if any(isinstance(s, ir.Role) and tile in ir.roots_read([s]) for s in ir.walk(readers)):
+            return Decline(f"another role reads {tile.name}")
+        if why := everywhere.why_not(around, copy):
+            loop = _pipelined_loop(around)
+            if loop is None:
+                return why
+            if why_not_even_there := _Foresight((loop,), kernel, set()).why_not(around[around.index(loop) :], copy):
+                return why_not_even_there
+        return Stream(copy, around, readers, why)
+
+    return found | {copy: judge(copy, around, rest) for copy, around, rest in lives if copy in found}
+
+
+class _Foresight:
+    """What can be worked out at the start of a body: values that depend on nothing that it computes."""
+
+    def __init__(self, body: ir.Body, kernel: ir.Kernel, unknown: set[ir.Var]) -> None:
+        statements, self._body, self._changing = list(ir.walk(body)), body, _changing(kernel)
+        self._known = ir.vars_used(body) - {v for stmt in statements for v in ir.defined_by(stmt)} - unknown
+        for stmt in statements:
+            if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and self.knows(stmt.value)):
+                self._known.add(stmt.var)
+
+    def knows(self, expr: ir.Expr) -> bool:
+        roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
+        return ir.free_vars(expr) <= self._known and all(r.scope == "global" and r not in self._changing for r in roots)
+
+    def why_not(self, around: Sequence[ir.Stmt], copy: ir.Copy) -> Decline | None:
+        """Why it cannot be told whether a copy in the body will run, or what it will read."""
+        if not all(map(_keeps_its_jumps, self._body)):
+            return Decline("a break, continue or return may skip it")
+        if not all(isinstance(stmt, ir.For | ir.If) for stmt in around):
+            return Decline("it is in a while loop or a role")
+        if not all(self.knows(expr) for stmt in around for expr in ir.exprs_of(stmt)):
+            return Decline("whether it runs depends on a value that the kernel computes")
+        if not all(map(self.knows, ir.exprs_of(copy))):
+            return Decline("its place in the tensor depends on a value that the kernel computes")
+        return None
 
 
 def _keeps_its_jumps(stmt: ir.Stmt) -> bool:
@@ -95,17 +145,7 @@ def _changing(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
     """A test of whether a value is the same in all threads, and depends on nothing that the kernel computes."""
-    statements, written = list(ir.walk(kernel.body)), _changing(kernel)
-    known = ir.vars_used(kernel.body) - {v for stmt in statements for v in ir.defined_by(stmt)} - {kernel.thread_var}
-
-    def foreseeable(expr: ir.Expr) -> bool:
-        roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
-        return ir.free_vars(expr) <= known and all(root.scope == "global" and root not in written for root in roots)
-
-    for stmt in statements:
-        if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and foreseeable(stmt.value)):
-            known.add(stmt.var)
-    return foreseeable
+    return _Foresight(kernel.body, kernel, {kernel.thread_var}).knows
 
 
 def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:
@@ -120,10 +160,10 @@ def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body
     return tuple(kept)
 
 
-def in_pass(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Sequence[ir.Stmt]]) -> ir.Body:
-    """What stands `instead` of some of a loop's streams, as it would run in another pass."""
+def in_iteration(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Sequence[ir.Stmt]]) -> ir.Body:
+    """What stands `instead` of some of a loop's streams, as it would run in another iteration."""
     body = replay(loop.body, lambda stmt: instead.get(stmt, ()))
-    # The bindings get new variables, since the pass that is running has its own.
+    # The bindings get new variables, since the iteration that is running has its own.
     names = {s.var: ir.var(ir.name_of(s.var), ir.dtype_of(s.var)) for s in ir.walk(body) if isinstance(s, ir.Let)}
     renamed = ir.rewrite(body, lambda s: [replace(s, var=names[s.var])] if isinstance(s, ir.Let) else None)
     return ir.substitute_in(renamed, {**names, loop.var: index})

@@ -9,14 +9,25 @@ from ..errors import warn
 from ..lowered import Note
 from ..target import Options
 
+# The names under which techniques were released, and which go on working.
+_RENAMED = {
+    "clusters": "multicast",
+    "panels": "rasterization",
+    "relay": "stream_k",
+    "stand_ins": "cluster_padding",
+    "turns": "ping_pong",
+}
+
 
 @dataclass(frozen=True)
 class WatchedOptions(Options):
     considered: set[str] = field(default_factory=set, compare=False)
 
     def allows(self, technique: str) -> bool:
-        self.considered.add(technique)
-        return super().allows(technique)
+        name = _RENAMED.get(technique, technique)
+        spellings = {name, *(old for old, new in _RENAMED.items() if new == name)}
+        self.considered.update(spellings)
+        return self.disabled.isdisjoint(spellings)
 
     @property
     def _idle_names(self) -> list[str]:

@@ -60,13 +60,12 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
     if any(used.intersection(block.releases) for block in blocks_in([stmt])):
         return True
     if flight.releases:
-        # Another role is waiting for these tiles. They are held for one more issue at most, and not into a loop;
-        # and a tile with a single version cannot be acquired again before it is released.
-        held = {tile for block in blocks_in(flight.releases) for tile in block.releases if tile.shape[0] == 1}
+        # Another role is waiting for these tiles. They are held for one more issue at most, and not into a loop.
+        held = {tile for block in blocks_in(flight.releases) for tile in block.releases}
         is_open = not isinstance(stmt, ir.Block) and bool(ir.bodies_of(stmt))
         if flight.younger or is_open or interfere(ir.accesses(flight.releases), touched):
             return True
-        if isinstance(stmt, ir.Block) and held.intersection(stmt.acquires):
+        if isinstance(stmt, ir.Block) and held.intersection(stmt.needs):
             return True
     if (
         isinstance(stmt, ir.Block)

@@ -1,18 +1,17 @@
-"""A tile's result waits in spare registers, converted, and is stored under the products of the block's next tile."""
+"""A tile's result waits in spare registers, converted, and is stored under the products of the CTA's next tile."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from tilecore import ir
-from tilecore.plugin import Context, local, repeat, store, when
+from ... import ir
+from ...engines import WarpStore
+from ..build import local, repeat, store, when
+from ..context import Context
+from .main_loop import MainLoop
 
-from .product_loop import ProductLoop
-from .registers import OTHER_REGISTERS
-from .warp_store import WarpStore
-
-_MOST_PASSES_APART = 4  # a burst of stores would hold up the loads
+_MOST_ITERATIONS_APART = 4  # a burst of stores would hold up the loads
 
 
 class TrailingStore:
@@ -24,20 +23,6 @@ class TrailingStore:
         self._waiting = local(f"{name}_waiting", whole.staging.dtype, count * whole.per_thread)
         self._origin = local(f"{name}_origin", "int32", len(whole.copy.dst.origin))
         self._left = local(f"{name}_pieces_left", "int32")
-
-    @classmethod
-    def plan(cls, product: ProductLoop, whole: WarpStore, context: Context) -> TrailingStore | None:
-        """For a store that follows the loop: as many pieces as the registers hold beside the loop's own."""
-        used = {buffer.root for buffer in ir.buffers_in([*product.before, product.loop])}
-        arrays = [context.registers(each) if each.scope == "fragment" else each for each in used]
-        taken = sum(-(-each.size * each.dtype.bits // 32) for each in arrays if each.scope == "local")
-        each_piece = whole.per_thread * max(whole.staging.dtype.bits, 16) // 32  # a register takes one pair at most
-        count = min((context.thread_registers - OTHER_REGISTERS - taken) // each_piece, whole.pieces)
-        if count < 1 or not context.options.allows("trailing_stores"):
-            return None
-        text = f"{count} of each warp's {whole.pieces} pieces trail under the next tile's products"
-        context.note("copy", text, whole.copy.location)
-        return cls(whole, count, product.loop, context)
 
     def start(self) -> ir.Stmt:
         return store(self._left, [], 0)
@@ -88,11 +73,11 @@ class TrailingStore:
         return self._send("the rest", self._count)
 
     def within(self, body: ir.Body) -> ir.Body:
-        """The consumers' work on one tile, with the stores that the tile before left over. The last pass ends them."""
-        parts = ProductLoop.around(self._loop, body)
-        loop, passes = parts.loop, ir.value_of(parts.loop.extent) or 0
-        apart = min(max(passes // self._count // 2, 1), _MOST_PASSES_APART)
+        """The consumers' work on one tile, with the stores that the tile before left over. All end in the loop."""
+        parts = MainLoop.around(self._loop, body)
+        loop, iterations = parts.loop, ir.value_of(parts.loop.extent) or 0
+        apart = min(max(iterations // self._count // 2, 1), _MOST_ITERATIONS_APART)
         due = ir.cast(ir.make("eq", loop.var % apart, apart - 1), "int32")
         send = self._send("a piece", ir.make("select", ir.make("eq", loop.var, loop.extent - 1), self._count, due))
-        if_no_pass = [] if passes > 0 else [self.finish()]
-        return *parts.before, replace(loop, body=(*loop.body, send)), *if_no_pass, *parts.after
+        if_empty = [] if iterations > 0 else [self.finish()]
+        return *parts.before, replace(loop, body=(*loop.body, send)), *if_empty, *parts.after

@@ -1,17 +1,17 @@
-"""Relays of every kind, on products far too short for one to pay."""
+"""Stream-K of every kind, on products far too short for it to pay."""
 
 import random
 
 import pytest
 
 import tilecore
+from tilecore.lowering.planner import stream_k
 from tilecore_conformance.kernels import check_layer, layer
-from tilecore_cuda_sm90 import relay
 
 
 @pytest.fixture(autouse=True)
 def always(monkeypatch):
-    monkeypatch.setattr(relay, "_LEAST_IDLE_CYCLES", 1)
+    monkeypatch.setattr(stream_k, "_LEAST_IDLE_CYCLES", 1)
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)  # its key does not know of that change
 
 
@@ -30,9 +30,9 @@ def random_layer(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_a_relay_gives_the_right_values(seed):
+def test_stream_k_gives_the_right_values(seed):
     sizes, options, blocks = random_layer(seed)
-    config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["clusters"] * (blocks % 2)}
+    config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["multicast"] * (blocks % 2)}
     kernel = tilecore.compile(layer(*sizes, **options), target="sm_90", pass_configs=config)
     check_layer(kernel, kernel.device, *sizes, **options)
-    assert "blocks relay" in kernel.explain() and "one at a time" not in kernel.explain()
+    assert "with stream-K" in kernel.explain() and "one at a time" not in kernel.explain()

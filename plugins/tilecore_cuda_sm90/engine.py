@@ -1,0 +1,96 @@
+"""What the planner needs to know of TMA, to give its loads to a producer warp."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from tilecore import ir
+from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, WarpStore, call
+
+from .registers import share_registers
+from .roles import by_one_lane
+from .tma import Transfer, plan_transfer
+from .warp_store import FINISH, offer_warp_store
+from .wgmma import ASYNC_PROXY_FENCE, WARPGROUP
+
+# CUDA that may read the block's size or use its barrier. Only the headers of number types and of C do neither.
+_MAY_SEE_THE_BLOCK = re.compile(
+    r"__syncthreads|__barrier_sync|blockDim|%ntid|\bbar(rier)?\.(cta|sync|red|arrive)"
+    r"|#\s*include\s*(?!<(cuda_(fp|bf)\d+\.h|c?(std(int|io)|math|assert|float)(\.h)?)>)\S"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class TmaLoad:
+    """A `tilecore.plugin.BulkLoad`."""
+
+    transfer: Transfer
+    eviction: str | None
+
+    @property
+    def bytes(self) -> int:
+        return self.transfer.bytes
+
+    @property
+    def is_costly(self) -> bool:
+        return self.transfer.straddles_lines
+
+    def rely_on_premises(self, context: Context) -> None:
+        self.transfer.rely_on_premises(context)
+
+    def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
+        if rank is None:
+            return self.transfer.load(barrier, self.eviction, context)
+        half = self.transfer.bands // 2
+        return self.transfer.load(barrier, self.eviction, context, 0b11, (rank * half, half))
+
+
+class TmaEngine(BulkEngine):
+    name = "TMA"
+    fence = ASYNC_PROXY_FENCE
+
+    def __init__(self, *, multicasts: bool) -> None:
+        self.multicasts = multicasts
+
+    def why_no_producer(self, kernel: ir.Kernel, context: Context) -> Decline | None:
+        if kernel.threads % 32 or kernel.threads + WARPGROUP > context.target.max_threads:
+            return Decline("it takes whole warps, and room for four more")
+        if any(map(_MAY_SEE_THE_BLOCK.search, context.program.sources)):
+            return Decline("the program's own CUDA may rely on the block's size or its barrier")
+        return None
+
+    def awaits_previous_kernel(self, stmt: ir.Stmt) -> bool:
+        return isinstance(stmt, ir.Call) and stmt.name == "grid_dependency_wait"
+
+    def resources(self, kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resources:
+        return share_registers(kernel, shared_bytes, context)
+
+    def offer_load(self, copy: ir.Copy, parts: int, context: Context) -> BulkLoad | Decline:
+        transfer = plan_transfer(copy, context, parts)
+        return transfer if isinstance(transfer, Decline) else TmaLoad(transfer, copy.hints.get("eviction_policy"))
+
+    def offer_store(self, copy: ir.Copy, adds: bool, depth: int, context: Context) -> WarpStore | Decline:
+        return offer_warp_store(copy, adds, depth, context)
+
+    def finish_stores(self) -> ir.Body:
+        return (FINISH,)
+
+    def by_one_lane(self, body: ir.Body) -> ir.Body:
+        return by_one_lane(body)
+
+    def find_warp(self, result: ir.Var) -> ir.Stmt:
+        return call("warp_index", result=result)
+
+    def count_ctas(self, result: ir.Var) -> ir.Stmt:
+        return call("launched_blocks", result=result)
+
+    def sync_warp(self) -> ir.Stmt:
+        return call("sync_warp")
+
+    def sync_cluster(self) -> ir.Stmt:
+        return call("cluster_sync")
+
+    def move_accumulator(self, held: ir.Ref, stored: ir.Ref, pitch: int) -> ir.Stmt:
+        name = "load_sums" if held.mode == "w" else "store_sums"
+        return call(name, held, stored, constants=[held.buffer.dtype, held.buffer.size, pitch])

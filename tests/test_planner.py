@@ -1,0 +1,173 @@
+"""What the planner decides, what it tells the user, and what it takes from the target."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tilecore
+import tilecore.language as T
+from tilecore import ir
+from tilecore.errors import InternalError
+from tilecore.lowering import lower
+from tilecore.runtime.plugins import registry
+from tilecore.target import Options
+from tilecore_conformance.harness import assert_exact, poisoned, whole
+from tilecore_conformance.kernels import attention, check_matmul, matmul
+
+WIDE = 128, 256, 64
+
+
+def lowered(program, target="sm_90", **options):
+    return lower(program, registry().resolve(target), Options(**options), registry().hooks)
+
+
+def said(program, target="sm_90", **options):
+    """Each note, after the text of the user's line."""
+    notes = lowered(program, target, **options).notes
+    return "\n".join(f"{note.location and note.location.text} -> {note.text}" for note in notes)
+
+
+def summing(way, stages=2):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 256), "int32"), narrow: T.Tensor((8, 256), "int16"), out: T.Tensor(256, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            row = T.alloc_var("int32", 0)
+            T.clear(acc)
+            if way == "carried":
+                T.clear(tile)
+            for step in T.Pipelined(8, num_stages=stages):
+                if way == "jump":
+                    if x[step, 0] < 0:
+                        break
+                if way == "by a loop":
+                    for i in T.Parallel(256):
+                        tile[i] = x[step, i] + 1
+                elif way == "part":
+                    T.copy(x[step, 0:128], tile[0:128])
+                else:
+                    T.copy((narrow if way == "converts" else x)[row if way == "computed" else step, :], tile)
+                if way == "rewritten":
+                    tile[0] = 0
+                for i in T.Parallel(256):
+                    acc[i] += tile[255 - i]
+                row = (row * 5 + 3) % 8
+            T.copy(acc, x[0, :] if way == "written" else out)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("way", "target", "reason"),
+    [
+        ("written", "sm_90", "the kernel writes x"),
+        ("carried", "sm_90", "tile is also used before the copy"),
+        ("rewritten", "sm_80", "tile is written again"),
+        ("part", "sm_70", "it does not fill a whole shared tile"),
+        ("computed", "sm_90", "its place in the tensor depends on a value that the kernel computes"),
+        ("jump", "sm_80", "a break, continue or return may skip it"),
+        ("converts", "sm_90", "cp_async declined: it cannot convert.*tma declined: it cannot convert"),
+    ],
+)
+def test_a_copy_that_does_not_run_ahead_says_why(way, target, reason):
+    report = said(summing(way), target)
+    assert re.search(rf"^T.copy\(.* -> copy \w+ to tile does not run ahead[:;] {reason}", report, re.M), report
+    assert re.search(r"T.Pipelined.* -> the loop is not pipelined: no copy in it runs ahead", report)
+
+
+@pytest.mark.parametrize(
+    ("program", "target", "disabled", "text"),
+    [
+        (("by a loop",), "sm_90", (), "not pipelined: it has no T.copy from a tensor"),
+        (("plain",), "cpu", (), "not pipelined: cpu has no way to load ahead"),
+        (("plain",), "sm_80", ["schedules"], "not pipelined: schedules are turned off"),
+        (("plain", 1), "sm_80", (), "cp_async declined: it takes two stages or more"),
+        (("plain",), "sm_70", ["prefetch"], "prefetch declined: it is turned off"),
+        (("plain",), "sm_90", ["tma"], "is left to the program's threads; tma declined: it is turned off"),
+        (("plain",), "sm_90", (), "persistent declined: no product runs in the background"),
+    ],
+)
+def test_a_loop_says_what_passed_it_by(program, target, disabled, text):
+    assert text in said(summing(*program), target, disabled=frozenset(disabled))
+
+
+@pytest.mark.parametrize(
+    ("target", "text"),
+    [
+        ("sm_70", "tile: loaded into registers one iteration ahead"),
+        ("sm_80", "cp.async loads tile, 3 deep"),
+        ("sm_90", "a producer warp loads tile by TMA, 3 deep"),
+        ("sm_120", "a producer warp loads tile by TMA, 3 deep"),
+    ],
+)
+def test_each_engine_pipelines_the_same_loop(target, text):
+    kernel = tilecore.compile(summing("plain", 3), target=target)
+    x, out = whole((8, 256), "int32", 1000), poisoned(256, "int32", kernel.device)
+    kernel(x.to(kernel.device), x.short().to(kernel.device), out)
+    assert_exact(out, x.sum(0).flip(0))
+    assert text in kernel.explain() and "not pipelined" not in kernel.explain()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "program", "sign"),
+    [
+        ("relay", "stream_k", lambda: matmul(8192, 8192, 8192, tile=WIDE), "with stream-K"),
+        ("clusters", "multicast", lambda: matmul(512, 512, 512), "that multicast"),
+        ("panels", "rasterization", lambda: matmul(4096, 4096, 512), "panels of 16 rows"),
+        ("stand_ins", "cluster_padding", lambda: matmul(600, 300, 136), "that multicast"),
+        ("turns", "ping_pong", lambda: attention(1, 256, 64, False), "ping-pong"),
+    ],
+)
+def test_a_technique_answers_to_both_its_names(old, new, program, sign):
+    program = program()
+    assert sign in said(program)
+    for name in old, new:
+        report = said(program, disabled=frozenset([name]))
+        assert sign not in report and "nothing off" not in report
+
+
+@pytest.mark.parametrize(("sm_count", "is_split"), [(2, True), (3, False)])
+def test_the_count_of_sms_is_the_targets(sm_count, is_split):
+    """Three tiles leave one of two SMs idle for a wave."""
+    sizes, target = (384, 256, 3328), replace(registry().resolve("sm_90"), sm_count=sm_count)
+    assert ("with stream-K" in said(matmul(*sizes, tile=WIDE), target)) == is_split
+
+
+def test_a_gpu_that_is_present_gives_its_own_count(monkeypatch):
+    target = registry().resolve("sm_90")
+    gpu = SimpleNamespace(multi_processor_count=114, L2_cache_size=40 << 20)
+    monkeypatch.setattr("tilecore_cuda_common.backend._capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    backend = registry().backends["cuda"]
+    assert backend.fitted(target) == replace(target, sm_count=114, cache_bytes=40 << 20)
+    assert backend.fitted(other := registry().resolve("sm_80")) == other
+
+
+def test_another_count_of_sms_is_another_entry_in_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILECORE_CACHE_DIR", str(tmp_path))
+    program, reports = matmul(384, 256, 3328, tile=WIDE), []
+    for count in 2, 3:
+        monkeypatch.setattr(registry().backends["cuda"], "fitted", lambda t, n=count: replace(t, sm_count=n))
+        kernel = tilecore.compile(program, target="sm_90")
+        reports.append("with stream-K" in kernel.explain())
+    assert reports == [True, False]
+    check_matmul(kernel, kernel.device, 384, 256, 3328)
+
+
+def test_the_tile_loop_is_ir_that_prints_and_is_verified():
+    program = dict(lowered(matmul(8192, 8192, 8192, tile=WIDE)).history)["plan"]
+    ir.verify(program)
+    assert ir.format_program(program).count("TileLoop(scheduler=TileScheduler(policy='stream_k'") == 2
+
+    def spoil(stmt):
+        if isinstance(stmt, ir.TileLoop):
+            return [replace(stmt, scheduler=replace(stmt.scheduler, uneven_axis=2))]
+
+    (kernel,) = program.kernels
+    with pytest.raises(InternalError, match="cannot split these tiles"):
+        ir.verify(replace(program, kernels=(replace(kernel, body=ir.rewrite(kernel.body, spoil)),)))

@@ -1,0 +1,47 @@
+"""The automatic scheduler. It makes a `Plan` for a kernel, and expands that to the IR that a hand schedule has too.
+
+| File | Job |
+|---|---|
+| plan | What a plan holds |
+| choose, channels, producer, persistence, stream_k, epilogue, trailing | The policies that fill it in |
+| ordering, pacing | Those that reorder a loop, once its tile operations are lowered |
+| deadlock | The check that all of them answer to |
+| expand, ring, lookahead | The expander |
+"""
+
+from __future__ import annotations
+
+from ... import ir
+from ...engines import LoadEngine, RegisterEngine
+from ..context import Context, from_plugins
+from .choose import make_plan
+from .expand import expand
+from .ordering import order_loops
+from .pacing import pace_groups
+from .plan import Plan
+
+__all__ = ["Plan", "order_loops", "pace_groups", "plan_after_layouts", "plan_before_layouts"]
+
+
+def _engines(context: Context, *, through_registers: bool) -> list[LoadEngine]:
+    found = sorted(from_plugins(context, "tilecore_load_engines"), key=lambda engine: engine.name)
+    return [engine for engine in found if isinstance(engine, RegisterEngine) == through_registers]
+
+
+def _planned(kernel: ir.Kernel, engines: list[LoadEngine], context: Context) -> ir.Kernel:
+    context.plan = plan = make_plan(kernel, engines, context)
+    for note in plan.notes():
+        context.note(note.topic, note.text, note.location)
+    return expand(kernel, plan, context)
+
+
+def plan_before_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Loads through registers add fragments, which need layouts. So a target with no better engine is planned now."""
+    if _engines(context, through_registers=False):
+        return kernel
+    return _planned(kernel, _engines(context, through_registers=True), context)
+
+
+def plan_after_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    engines = _engines(context, through_registers=False)
+    return _planned(kernel, engines, context) if engines else kernel

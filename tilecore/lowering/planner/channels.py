@@ -1,0 +1,142 @@
+"""Chooses an engine for each stream, and groups the streams into channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from ... import ir
+from ...engines import BulkEngine, QueueEngine, RegisterEngine
+from ...strategy import Decline
+from ..build import rewrite_knowing
+from ..context import Context
+from ..streams import Stream
+from .plan import Channel
+
+Answer = TypeVar("Answer")
+Reasons = dict[Stream, dict[str, Decline]]  # why each technique passed a stream by
+
+
+def ask(
+    kernel: ir.Kernel, streams: Iterable[Stream], question: Callable[[ir.Copy], Answer], context: Context
+) -> dict[Stream, Answer]:
+    """An engine's answer for each stream, given while the context knows what holds at its copy."""
+    by_copy: dict[ir.Stmt, Stream] = {stream.copy: stream for stream in streams}
+    answers: dict[Stream, Answer] = {}
+
+    def visit(stmt: ir.Stmt) -> None:
+        if stream := by_copy.get(stmt):
+            answers[stream] = question(stream.copy)
+
+    if by_copy:
+        context.known = context.facts(kernel)
+        rewrite_knowing(kernel.body, context.known, visit)
+    return answers
+
+
+def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) -> Decline | None:
+    if not context.options.allows("warp_specialization"):
+        return Decline("it is turned off")
+    statements = list(ir.walk(kernel.body))
+    if any(isinstance(stmt, ir.Role | ir.Budget) for stmt in statements):
+        return Decline("the program gives its threads roles of its own")
+    if kernel.barriers or any(isinstance(stmt, ir.Barrier) and stmt.threads for stmt in statements):
+        return Decline("the program has its own barrier objects or named barriers")
+    if any(_tokens_by_hand(stmt) or (isinstance(stmt, ir.Copy | ir.Gemm) and stmt.strategy) for stmt in statements):
+        return Decline("the program starts and awaits asynchronous operations itself")
+    if kernel.cooperative or kernel.cluster != (1, 1, 1):
+        return Decline("the program has its own grid barrier or clusters")
+    waits = list(filter(engine.awaits_previous_kernel, statements))
+    if kernel.starts_early and not (waits and set(waits) <= set(kernel.body)):
+        return Decline("the wait for the previous kernel is in a loop or a branch, where a producer cannot repeat it")
+    return engine.why_no_producer(kernel, context)
+
+
+def _tokens_by_hand(stmt: ir.Stmt) -> list[ir.Token]:
+    return [operand for operand in ir.operands_of(stmt) if isinstance(operand, ir.Token) and operand.by_hand]
+
+
+def producer_channels(
+    kernel: ir.Kernel, streams: Sequence[Stream], engine: BulkEngine, reasons: Reasons, context: Context
+) -> list[Channel]:
+    """Streams that the same statement reads first, and the same one last, share a channel and so their barriers."""
+    why = _why_no_producer(kernel, engine, context)
+    for stream in streams:
+        if reason := why or stream.why_not_from_the_start:
+            reasons[stream]["warp_specialization"] = reason
+    candidates = [stream for stream in streams if not (why or stream.why_not_from_the_start)]
+    groups: dict[tuple[ir.Stmt, ir.Stmt], dict[Stream, object]] = {}
+    for stream, load in ask(kernel, candidates, lambda copy: engine.offer_load(copy, 1, context), context).items():
+        if isinstance(load, Decline):
+            reasons[stream][engine.name.lower()] = load
+        else:
+            groups.setdefault((stream.readers[0], stream.readers[-1]), {})[stream] = load
+    channels = [
+        Channel(engine, loads, loop.stages if (loop := next(iter(loads)).loop) else 1) for loads in groups.values()
+    ]
+    return channels if any(channel.loop for channel in channels) else []
+
+
+def _queue_users(body: ir.Body, team: ir.Team, queue: str) -> list[ir.Team]:
+    """The teams in which the program has operations or waits of its own in a queue."""
+    found = []
+    for stmt in body:
+        found += [team for token in _tokens_by_hand(stmt) if token.queue == queue]
+        for inner in ir.bodies_of(stmt):
+            found += _queue_users(inner, stmt.team if isinstance(stmt, ir.Role) else team, queue)
+    return found
+
+
+def _why_no_lookahead(
+    stream: Stream, loop: ir.For, engine: QueueEngine | RegisterEngine, kernel: ir.Kernel, context: Context
+) -> Decline | None:
+    between, team = stream.around[stream.around.index(loop) + 1 :], stream.team(kernel)
+    if not context.options.allows(engine.name):
+        return Decline("it is turned off")
+    if loop.stages < 2:
+        return Decline("it takes two stages or more")
+    if not all(isinstance(stmt, ir.If) for stmt in between):
+        return Decline("the copy is in an inner loop or role")
+    if kernel.starts_early and any(isinstance(stmt, ir.Call) for stmt in ir.walk(loop.body)):
+        return Decline("the loop may hold the program's wait for the previous kernel")
+    if isinstance(engine, RegisterEngine):
+        return Decline("the copy is under a condition") if between else None
+    if not context.options.automatic_barriers:
+        return Decline("the program places its own barriers")
+    if team.size < kernel.threads and not team.is_made_of(context.target.warp_size):
+        return Decline("its role is not made of whole warps")
+    if not all(map(team.isdisjoint, _queue_users(kernel.body, ir.Team.span(0, kernel.threads), engine.queue))):
+        return Decline(f"the program counts the groups of {engine.queue} itself in these threads")
+    return None
+
+
+def lookahead_channels(
+    kernel: ir.Kernel,
+    streams: Sequence[Stream],
+    engine: QueueEngine | RegisterEngine,
+    reasons: Reasons,
+    context: Context,
+) -> list[Channel]:
+    """One channel for each loop, which the team that runs the loop fills for itself."""
+    answers: dict[Stream, ir.Body | Decline | None] = {
+        stream: _why_no_lookahead(stream, stream.loop, engine, kernel, context) for stream in streams if stream.loop
+    }
+    if isinstance(engine, QueueEngine):
+        candidates = [stream for stream, why in answers.items() if why is None]
+        answers |= ask(kernel, candidates, lambda copy: engine.start(copy, context), context)
+    loops: dict[ir.For, dict[Stream, ir.Body | None]] = {}
+    for stream, answer in answers.items():
+        assert stream.loop is not None
+        if isinstance(engine, RegisterEngine) and answer is None:
+            sources = [each.copy.src for each in (stream, *loops.get(stream.loop, ()))]
+            bits = sum(math.prod(source.shape) * source.buffer.dtype.bits for source in sources)
+            if bits > engine.registers * 32 * stream.team(kernel).size:
+                answer = Decline(f"the loop's tiles would take more than {engine.registers} registers of each thread")
+        if isinstance(answer, Decline):
+            reasons[stream][engine.name] = answer
+        else:
+            loops.setdefault(stream.loop, {})[stream] = answer
+    return [
+        Channel(engine, loads, loop.stages if isinstance(engine, QueueEngine) else 2) for loop, loads in loops.items()
+    ]

@@ -1,0 +1,60 @@
+"""Makes a kernel's plan, and says why any pipelined loop, or any load in one, has no part in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ... import ir
+from ...engines import BulkEngine, LoadEngine
+from ...strategy import Decline, reasons_in
+from ..context import Context
+from ..streams import Stream, survey_loads
+from .channels import Reasons, lookahead_channels, producer_channels
+from .plan import Channel, Plan
+from .producer import plan_with_producer
+
+_BESIDE_A_PRODUCER = Decline("a producer warp feeds this loop, and a second pipeline would add a barrier to it")
+
+
+def make_plan(kernel: ir.Kernel, engines: Sequence[LoadEngine], context: Context) -> Plan:
+    loops = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For) and stmt.stages]
+    if not loops or not engines or not context.options.allows("schedules"):
+        why = "schedules are turned off" if engines else f"{context.target.name} has no way to load ahead"
+        for loop in loops:
+            context.note("schedule", f"the loop is not pipelined: {why}", loop.location)
+        return Plan()
+
+    found = survey_loads(kernel)
+    streams = [each for each in found.values() if isinstance(each, Stream)]
+    reasons: Reasons = {stream: {} for stream in streams}
+    bulk = next((engine for engine in engines if isinstance(engine, BulkEngine)), None)
+    fed: list[Channel] = []
+    if bulk and any(stream.loop for stream in streams):
+        fed = producer_channels(kernel, streams, bulk, reasons, context)
+    others: list[Channel] = []
+    for engine in (engine for engine in engines if not isinstance(engine, BulkEngine)):
+        taken = {channel.loop for channel in (*fed, *others)}
+        others += lookahead_channels(kernel, [s for s in streams if s.loop not in taken], engine, reasons, context)
+        for stream in (s for s in streams if any(s.loop is c.loop for c in fed) and s.loop):
+            reasons[stream][engine.name] = _BESIDE_A_PRODUCER
+    plan = plan_with_producer(kernel, bulk, fed, others, context) if bulk and fed else Plan(tuple(others))
+    _explain(loops, found, reasons, plan, context)
+    return plan
+
+
+def _explain(
+    loops: Sequence[ir.For], found: Mapping[ir.Copy, Stream | Decline], reasons: Reasons, plan: Plan, context: Context
+) -> None:
+    engines = {stream.copy: channel.engine for channel in plan.channels for stream in channel.loads}
+    staged = set(ir.walk(loops))
+    for copy, stream in found.items():
+        if isinstance(stream, Decline):
+            if copy in staged:
+                context.note("schedule", f"{copy.label} does not run ahead: {stream.reason}", copy.location)
+        elif reasons[stream] and not isinstance(engines.get(copy), BulkEngine) and (copy in staged or plan.producer):
+            outcome = "is left to the program's threads" if copy in engines else "does not run ahead"
+            context.note("schedule", f"{copy.label} {outcome}{reasons_in(reasons[stream])}", copy.location)
+    for loop in loops:
+        if engines.keys().isdisjoint(inside := list(ir.walk(loop.body))):
+            why = "it has no T.copy from a tensor" if found.keys().isdisjoint(inside) else "no copy in it runs ahead"
+            context.note("schedule", f"the loop is not pipelined: {why}", loop.location)

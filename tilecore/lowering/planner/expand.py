@@ -1,0 +1,162 @@
+"""Writes a plan out as IR: roles, barrier objects, asynchronous copies and the tile loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from ... import ir
+from ...engines import BulkEngine, QueueEngine
+from ..build import when
+from ..context import Context
+from ..streams import replay
+from ..tile_scheduler import cluster_of, count_launched, has_padding, name_coordinates
+from .lookahead import Prefetch, Stages
+from .main_loop import MainLoop
+from .plan import Channel, Plan, Producer
+from .ring import Ring
+from .stream_k import Handover
+from .trailing import TrailingStore
+
+
+class _Expansion(Protocol):
+    """What a channel does to the code of its readers. `original` is a statement as the plan knows it."""
+
+    channel: Channel
+
+    def instead(self, copy: ir.Stmt) -> ir.Body:
+        """What stands in the place of one of its copies."""
+
+    def before(self, original: ir.Stmt) -> ir.Body: ...
+
+    def changed(self, original: ir.Stmt, stmt: ir.Stmt) -> ir.Stmt:
+        """`stmt` is what has become of it so far."""
+
+    def after(self, original: ir.Stmt) -> ir.Body: ...
+
+
+def _expansion(channel: Channel, context: Context) -> _Expansion:
+    if isinstance(channel.engine, BulkEngine):
+        return Ring(channel, context)
+    return Stages(channel, channel.engine, context) if isinstance(channel.engine, QueueEngine) else Prefetch(channel)
+
+
+def _reading(body: ir.Body, expansions: Sequence[_Expansion], instead: Mapping[ir.Stmt, ir.Body]) -> ir.Body:
+    """The program's own part."""
+    replaced = {s.copy: each.instead(s.copy) for each in expansions for s in each.channel.loads} | dict(instead)
+
+    def change(original: ir.Stmt) -> ir.Body:
+        if original in replaced:
+            return replaced[original]
+        stmt = ir.map_bodies(original, lambda inner: ir.rewrite(inner, change))
+        for each in expansions:
+            stmt = each.changed(original, stmt)
+        before = (new for each in expansions for new in each.before(original))
+        return *before, stmt, *(new for each in expansions for new in each.after(original))
+
+    return ir.rewrite(body, change)
+
+
+def _rolled(body: ir.Body) -> ir.Body:
+    """The producer has time to spare, and few registers."""
+    inner = (ir.map_bodies(stmt, _rolled) if not isinstance(stmt, ir.Block) else stmt for stmt in body)
+    return tuple(replace(stmt, kind="rolled") if isinstance(stmt, ir.For) else stmt for stmt in inner)
+
+
+class _PersistentGrid:
+    def __init__(self, kernel: ir.Kernel, plan: Plan, engine: BulkEngine, context: Context) -> None:
+        assert plan.scheduler is not None
+        self._kernel, self._plan, self._scheduler, self._engine = kernel, plan, plan.scheduler, engine
+        self._cta, self._cluster, self._handover = ir.var("cta"), cluster_of(plan.scheduler), None
+        self.rank = self._cta % self._cluster
+        if plan.scheduler.policy == "stream_k":
+            assert plan.main_loop and plan.most_ctas
+            self._handover = Handover(plan.main_loop, plan.most_ctas, engine, context)
+
+    def around(self, body: ir.Body, *, holds_accumulator: bool) -> ir.Body:
+        """A role's work on one tile, repeated for each tile or part of one that falls to this CTA."""
+        kernel, main, ctas, index = self._kernel, self._plan.main_loop, ir.var("ctas"), ir.var("n")
+        part = ir.var("first_iteration"), ir.var("iterations"), ir.var("only_begins", "bool"), ir.var("is_real", "bool")
+        first, count, only_begins, is_real = part
+        if main and has_padding(self._scheduler, kernel.grid):
+            body = MainLoop.around(main.loop, body).ending_if(is_real)
+        if main and self._handover:
+            own = MainLoop.around(main.loop, body)
+            numbered = name_coordinates([main.loop.var], [first + index], [main.loop.extent])
+            loop = replace(own.loop, var=index, extent=count, body=(*numbered, *own.loop.body))
+            if holds_accumulator:
+                take, give = self._handover.take(self._cta), self._handover.give(self._cta + self._cluster)
+                body = *own.before, *when([first > 0], [take]), loop, ir.If(only_begins, (give,), own.after)
+            else:
+                body = replace(own, loop=loop).ending_if(ir.make("not", only_begins))
+        tiles = ir.TileLoop(self._scheduler, kernel.grid, self._cta, ctas, kernel.block_vars, body, part)
+        return self._engine.count_ctas(ctas), tiles
+
+    def launched(self, kernel: ir.Kernel) -> ir.Kernel:
+        resident = ir.var("resident_ctas")
+        most = ir.make("min", resident, self._plan.most_ctas) if self._plan.most_ctas else resident
+        return replace(
+            kernel,
+            grid=(count_launched(self._scheduler, self._kernel.grid, most), ir.const(1), ir.const(1)),
+            block_vars=(self._cta, ir.var("block_y"), ir.var("block_z")),
+            resident_blocks=resident,
+            cluster=(self._cluster, 1, 1),
+            panel=None,
+            zeroed=(*kernel.zeroed, self._handover.arrived) if self._handover else kernel.zeroed,
+        )
+
+
+def _forked(
+    kernel: ir.Kernel, plan: Plan, producer: Producer, expansions: Sequence[_Expansion], context: Context
+) -> ir.Kernel:
+    engine, resources, epilogue = producer.engine, producer.resources, plan.epilogue
+    rings = [each for each in expansions if isinstance(each, Ring)]
+    grid = _PersistentGrid(kernel, plan, engine, context) if plan.scheduler else None
+    instead = {stmt: store.lower(store.pieces, context) if store else () for stmt, store in epilogue.stores.items()}
+    trailing = None
+    if plan.main_loop and epilogue.trailing and (store := epilogue.stores[epilogue.trailing]):
+        trailing = TrailingStore(store, epilogue.trailing_pieces, plan.main_loop.loop, context)
+        instead[epilogue.trailing] = trailing.lower()
+
+    def fills_before(stmt: ir.Stmt) -> list[ir.Stmt]:
+        """The order in which the consumers wait, on which the proofs in `deadlock.py` rest."""
+        if engine.awaits_previous_kernel(stmt):
+            return [stmt]
+        return [ring.fill(engine, grid.rank if grid else ir.const(0)) for ring in rings if ring.first_reader is stmt]
+
+    loading, reading = _rolled(replay(kernel.body, fills_before)), _reading(kernel.body, expansions, instead)
+    if trailing:
+        reading = trailing.within(reading)
+    if grid:
+        loading, reading = grid.around(loading, holds_accumulator=False), grid.around(reading, holds_accumulator=True)
+    if trailing:
+        reading = trailing.start(), *reading, trailing.finish()
+    loading = *(stmt for ring in rings for stmt in ring.start_producer()), *loading
+    reading = *(stmt for ring in rings for stmt in ring.start_consumer()), *reading
+    if epilogue.stores:
+        reading += engine.finish_stores()
+
+    users = kernel.threads
+    loading = (ir.Role("its first warp", users, context.target.warp_size, engine.by_one_lane(loading)),)
+    if resources.producer_registers:
+        loading = ir.Budget(resources.producer_registers), *loading
+        reading = ir.Budget(resources.consumer_registers), *reading
+    roles = ir.Role("producer", users, resources.producer_threads, loading), ir.Role("consumers", 0, users, reading)
+    # A CTA must outlive its peer's signals to it.
+    ending = [engine.sync_cluster()] * any(channel.multicast for channel in plan.channels)
+    kernel = replace(
+        kernel,
+        body=(ir.Fork(roles), *ending),
+        threads=users + resources.producer_threads,
+        min_blocks=resources.ctas,
+        barriers={barrier: counts for ring in rings for barrier, counts in ring.barriers.items()},
+    )
+    return grid.launched(kernel) if grid else kernel
+
+
+def expand(kernel: ir.Kernel, plan: Plan, context: Context) -> ir.Kernel:
+    expansions = [_expansion(channel, context) for channel in plan.channels]
+    if plan.producer:
+        return _forked(kernel, plan, plan.producer, expansions, context)
+    return replace(kernel, body=_reading(kernel.body, expansions, {})) if expansions else kernel

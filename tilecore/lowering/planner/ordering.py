@@ -1,0 +1,154 @@
+"""Orders the steps of each loop once they are lowered: which product is put off, and how late a release may come."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ... import ir
+from ...strategy import Decline
+from ..build import when
+from ..context import Context
+from ..waits import blocks_in, interfere
+from .deadlock import Order, Step, Tiles, why_stuck
+from .plan import Plan
+
+
+def is_product(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.chains and not stmt.token.by_hand
+
+
+def is_signal(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Block) and bool(stmt.acquires or stmt.releases)
+
+
+def _steps(body: ir.Body, unordered: set[ir.Buffer], is_nested: bool = False) -> Iterator[Step]:
+    """Barriers are placed later. One may come before any statement that touches something `unordered`."""
+    for stmt in body:
+        if isinstance(stmt, ir.Block) and is_signal(stmt):
+            yield Step("acquire" if stmt.acquires else "release", stmt.acquires or stmt.releases, is_nested=is_nested)
+            continue
+        accesses = ir.accesses([stmt]) if isinstance(stmt, ir.Block) else ir.own_accesses(stmt)
+        if isinstance(stmt, ir.Barrier) or any(access.buffer.root in unordered for access in accesses):
+            yield Step("barrier")
+        if isinstance(stmt, ir.Block):
+            yield from [Step("issue", token=stmt.token)] * is_product(stmt)
+        else:
+            for inner in ir.bodies_of(stmt):
+                yield from _steps(inner, unordered, is_nested or isinstance(stmt, ir.For))
+
+
+def _synchronises(stmt: ir.Stmt) -> bool:
+    """Whether it holds a jump, or a part of the program's own schedule. No product may be moved past those."""
+    if is_signal(stmt):
+        return False
+    if isinstance(stmt, ir.Jump | ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Role):
+        return True
+    is_by_hand = isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.by_hand
+    return is_by_hand or any(_synchronises(each) for body in ir.bodies_of(stmt) for each in body)
+
+
+def _cuts(loop: ir.For, context: Context) -> tuple[int, int] | Decline | None:
+    """Where the head of the body ends, with its first product, and where the tail with its last one begins.
+
+    The tail is put off until after the next iteration's head, so that both products run under the middle. In attention,
+    `Q K; softmax; P V` becomes `Q K of this iteration; P V of the one before; softmax`.
+    """
+    body = loop.body
+    issues = [n for n, stmt in enumerate(body) if is_product(stmt)]
+    if not loop.stages or len(issues) < 2 or not context.options.allows("overlap"):
+        return None
+    end, start = issues[0] + 1, issues[-1]
+    while isinstance(before := body[start - 1], ir.Block) and before.acquires:
+        start -= 1
+    head, middle, tail = body[:end], body[end:start], body[start:]
+    if all(is_signal(stmt) or (isinstance(stmt, ir.Block) and stmt.token) for stmt in middle):
+        return None
+    if any(map(_synchronises, body)):
+        return Decline("the loop holds a jump, a barrier or a wait")
+    if not all(isinstance(stmt, ir.Block) and stmt.releases for stmt in body[issues[-1] + 1 :]):
+        return Decline("other work follows the last product")
+    defined = {variable for stmt in (*head, *middle) for variable in ir.defined_by(stmt)}
+    if interfere(ir.accesses(head), ir.accesses(tail)) or defined & ir.vars_used(tail):
+        return Decline("the last product uses a tile or a value that the next iteration begins by replacing")
+    in_flight = {a.buffer for a in ir.accesses([head[-1], *tail]) if a.buffer.scope == "local"}
+    if sum(buffer.size * buffer.dtype.bits for buffer in in_flight) // 32 > context.spare_registers:
+        return Decline("the two products would not fit the registers together")
+    return end, start
+
+
+def _deferred(loop: ir.For, end: int, start: int) -> ir.Body:
+    def at(statements: ir.Body, index: ir.Expr | int) -> ir.Body:
+        return ir.substitute_in(statements, {loop.var: index})
+
+    head, middle, tail = loop.body[:end], loop.body[end:start], loop.body[start:]
+    steady = replace(loop, extent=loop.extent - 1, body=(*at(head, loop.var + 1), *tail, *at(middle, loop.var + 1)))
+    return when([loop.extent > 0], [*at((*head, *middle), 0), steady, *at(tail, loop.extent - 1)])
+
+
+def _with_late_releases(order: Order) -> tuple[Order, dict[Tiles, Tiles]]:
+    """The order with each release as late as it can safely be, and for each acquire the tiles that it stopped.
+
+    A release follows the wait for its product. Waits are placed later, and put one off by a trip at most.
+    """
+    needs: dict[Tiles, Tiles] = {}
+    for tiles in [step.tiles for step in order.steps if step.kind == "release"]:
+        at = next(n for n, step in enumerate(order.steps) if (step.kind, step.tiles) == ("release", tiles))
+        release, rest = order.steps[at], replace(order, steps=order.steps[:at] + order.steps[at + 1 :])
+        is_due = False
+        for passed in range(at, at + len(rest.steps)):
+            trips, position = divmod(passed, len(rest.steps))
+            later, step = rest.with_step(position + 1, replace(release, lag=release.lag + trips)), rest.steps[position]
+            # Once it is due, it is so at each later acquire too: the last trip leaves out the earlier ones.
+            if step.kind == "acquire" and (is_due := is_due or why_stuck(later) is not None):
+                needs[step.tiles] = needs.get(step.tiles, ()) + tiles
+            if not is_due:
+                order = later
+    return order, needs
+
+
+def order_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    blocks, orders = blocks_in(kernel.body), {}
+    if not any(block.token or block.acquires for block in blocks):
+        return kernel
+    rings = {tile for block in blocks for tile in block.acquires}
+    unordered = {root for root in ir.roots_written(kernel.body) if root.scope != "local"} - rings
+
+    def ordered(loop: ir.For, may_defer: bool) -> ir.Body:
+        cuts, has_rings = _cuts(loop, context) if may_defer else None, any(map(is_signal, ir.walk(loop.body)))
+        order = Order.of(list(_steps(loop.body, unordered)) if has_rings else [])
+        if isinstance(cuts, tuple) and has_rings:
+            head, middle, tail = (
+                _steps(part, unordered)
+                for part in (loop.body[: cuts[0]], loop.body[slice(*cuts)], loop.body[cuts[1] :])
+            )
+            proposed = replace(order, steps=(*head, *(replace(step, lag=1) for step in tail), *middle))
+            cuts, order = (why, order) if (why := why_stuck(proposed)) else (cuts, proposed)
+        orders[loop.var], needs = _with_late_releases(order)
+        body: list[ir.Stmt] = []
+        for stmt in loop.body:
+            if isinstance(stmt, ir.Block) and stmt.acquires in needs:
+                body.append(replace(stmt, needs=needs[stmt.acquires]))
+            else:  # the proof above takes inner loops as they are
+                body += visit((stmt,), may_defer and not isinstance(cuts, tuple))
+        loop = replace(loop, body=tuple(body))
+        if isinstance(cuts, Decline):
+            context.note("schedule", f"overlap declined to put off the last product: {cuts.reason}", loop.location)
+        elif cuts:
+            context.note(
+                "schedule", "each iteration's last product is issued after the next one's first", loop.location
+            )
+            return _deferred(loop, *cuts)
+        return (loop,)
+
+    def visit(body: ir.Body, may_defer: bool) -> ir.Body:
+        def change(stmt: ir.Stmt) -> ir.Body | None:
+            if isinstance(stmt, ir.Block) and stmt.label:  # one tile operation, or one step of the producer's
+                return (stmt,)
+            return ordered(stmt, may_defer) if isinstance(stmt, ir.For) else None
+
+        return ir.rewrite(body, change)
+
+    kernel = replace(kernel, body=visit(kernel.body, True))
+    context.plan = replace(context.plan or Plan(), orders={var: order for var, order in orders.items() if order.steps})
+    return kernel

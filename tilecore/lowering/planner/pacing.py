@@ -1,0 +1,128 @@
+"""Makes groups of consumers wait for each other, so that one's other work runs under another's products.
+
+*Ping-pong* is for a loop that issues two products together and then works on one's result. The groups take turns to
+issue, where otherwise they would all do the same at once.
+
+A *staggered finish* is for a tile whose stores no next tile can hide. With a ring of four, and time running right:
+
+    warpgroup 0    ... 3   4   5 6 7 stores
+    warpgroup 1    ...   3   4       5 6 7 stores
+
+Both come after the waits are placed, since none may stand inside a turn.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ... import ir
+from ...engines import BulkEngine
+from ..build import when
+from ..context import Context
+from .deadlock import Order, Step, why_stuck
+from .ordering import is_product, is_signal
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The consumers, in the groups that issue a product together."""
+
+    size: int
+    count: int
+    engine: BulkEngine
+    context: Context
+
+    @property
+    def warps(self) -> int:
+        return self.size // self.context.target.warp_size
+
+    def allow(self, technique: str, order: Order, loop: ir.For) -> bool:
+        if why := why_stuck(order):
+            self.context.note("schedule", f"{technique} declined: {why.reason}", loop.location)
+        return why is None and self.context.options.allows(technique)
+
+
+def _turn(loop: ir.For, order: Order, groups: _Groups) -> tuple[int, int] | None:
+    """The first and the last statement of the loop's body that a group is to run in its turn."""
+    issues = [n for n, stmt in enumerate(loop.body) if is_product(stmt)]
+    if len(issues) != 2:
+        return None
+    first, last = issues
+    if not any(isinstance(stmt, ir.Block) and not is_signal(stmt) for stmt in loop.body[last + 1 :]):
+        return None
+    if not all(isinstance(stmt, ir.Block) and stmt.acquires for stmt in loop.body[first + 1 : last]):
+        groups.context.note("schedule", "ping_pong declined: other work stands between the products", loop.location)
+        return None
+    tokens = [stmt.token for stmt in loop.body if isinstance(stmt, ir.Block) and is_product(stmt)]
+    start, end = (n for n, step in enumerate(order.steps) if step.token in tokens)
+    while start and order.steps[start - 1].kind in ("barrier", "release"):  # a product's own barrier comes in the turn
+        start -= 1
+    signals = tuple((n, (n + 1) % groups.count, int(n == groups.count - 1)) for n in range(groups.count))
+    order = replace(order, groups=groups.count, signals=signals)
+    order = order.with_step(end + 1, Step("signal")).with_step(start, Step("wait"))
+    return (first, last) if groups.allow("ping_pong", order, loop) else None
+
+
+def _ping_pong(body: ir.Body, orders: dict[ir.Var, Order], groups: _Groups) -> ir.Body:
+    group, warp, ids = ir.var("group"), ir.var("warp"), ir.BarrierIds("turn", groups.count)
+    await_turn = ir.Barrier(group, 2 * groups.size, ids)
+    pass_turn = ir.Barrier(ir.make("select", group < groups.count - 1, group + 1, 0), 2 * groups.size, ids, waits=False)
+
+    def change(loop: ir.Stmt) -> ir.Body | None:
+        if not isinstance(loop, ir.For) or not loop.stages or loop.var not in orders:
+            return None
+        if (turn := _turn(loop, orders[loop.var], groups)) is None:
+            return None
+        groups.context.note("schedule", "ping-pong: the warpgroups take turns to issue their products", loop.location)
+        first, end, old = turn[0], turn[1] + 1, loop.body
+        return (replace(loop, body=(*old[:first], await_turn, *old[first:end], pass_turn, *old[end:])),)
+
+    if (paced := ir.rewrite(body, change)) == body:
+        return body
+    start = groups.engine.find_warp(warp), ir.Let(group, warp // groups.warps)
+    return *start, *when([group >= groups.count - 1], [pass_turn]), *paced, *when([group < 1], [await_turn])
+
+
+def _staggered(body: ir.Body, main: ir.For, lead: int, order: Order, groups: _Groups) -> ir.Body:
+    """The second group waits once, `lead` iterations from the end. The proof has it wait so in every iteration."""
+    order = replace(order, groups=2, signals=((0, 1, 1 - lead),))
+    order = order.with_step(len(order.steps), Step("signal")).with_step(0, Step("wait"))
+    warp, ids = ir.var("warp"), ir.BarrierIds("finish")
+
+    def change(loop: ir.Stmt) -> ir.Body | None:
+        if not isinstance(loop, ir.For) or loop.var is not main.var:
+            return None
+
+        def meet(label: str, group: ir.Expr, left: int, waits: bool) -> ir.Block:
+            is_time = ir.make("eq", main.var, main.extent - left)
+            return ir.Block(label, when([group, is_time], [ir.Barrier(0, 2 * groups.size, ids, waits)]))
+
+        yields = meet("let the first warpgroup finish", warp >= groups.warps, lead, True)
+        resumes = meet("let the second warpgroup go on", warp < groups.warps, 1, False)
+        text = f"one warpgroup finishes {lead} iterations early, and stores under the other's products"
+        groups.context.note("schedule", text, loop.location)
+        return groups.engine.find_warp(warp), replace(loop, body=(yields, *loop.body, resumes))
+
+    return ir.rewrite(body, change) if groups.allow("staggered_finish", order, main) else body
+
+
+def pace_groups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    plan = context.plan
+    if plan is None or plan.producer is None or not (size := plan.producer.group):
+        return kernel
+    if context.threads % size or context.threads == size:
+        return kernel
+    groups = _Groups(size, context.threads // size, plan.producer.engine, context)
+
+    def change(role: ir.Stmt) -> ir.Body | None:
+        if not isinstance(role, ir.Role):
+            return None
+        if not any(map(is_product, ir.walk(role.body))):
+            return (role,)
+        body = _ping_pong(role.body, dict(plan.orders), groups)
+        if plan.main_loop and plan.epilogue.lead:
+            loop = plan.main_loop.loop
+            body = _staggered(body, loop, plan.epilogue.lead, plan.orders[loop.var], groups)
+        return (replace(role, body=body),)
+
+    return replace(kernel, body=ir.rewrite(kernel.body, change))

@@ -1,0 +1,182 @@
+"""Chooses the tile scheduler: whether the grid is persistent, whether CTAs pair up to multicast, and the tiles' order.
+
+A persistent CTA takes many tiles in turn, so that one tile's end overlaps the loads of the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from ... import ir
+from ...engines import BulkEngine
+from ...strategy import Decline
+from ..context import Context, Thrift
+from ..streams import Stream
+from ..tile_scheduler import cluster_of, count_units
+from .channels import ask
+from .deadlock import why_unanswered
+from .main_loop import MainLoop
+from .plan import Channel
+
+_EASY_BYTES_A_CYCLE = 40  # attention on 128 queries loads 32, and a 128x256 product 48
+_LEAST_ODD_EXTENT = 5
+
+
+def likely_workers(scheduler: ir.TileScheduler, context: Context) -> int:
+    """If each CTA has an SM to itself. Only speed depends on this guess."""
+    return max((context.options.persistent_blocks or context.target.sm_count) // cluster_of(scheduler), 1)
+
+
+def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Context) -> int | None:
+    units = ir.value_of(count_units(scheduler, kernel.grid))
+    tiles_a_unit = 1 if scheduler.uneven_axis is None else 2
+    return -(-int(units) // likely_workers(scheduler, context)) * tiles_a_unit if units else None
+
+
+def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
+    """The axes of the grid on which the statements' own operands depend."""
+    used = {variable for stmt in stmts for expr in ir.exprs_of(stmt) for variable in ir.free_vars(expr)}
+    for stmt in reversed(list(ir.walk(kernel.body))):
+        if isinstance(stmt, ir.Let) and stmt.var in used:
+            used |= ir.free_vars(stmt.value)
+    return {axis for axis, variable in enumerate(kernel.block_vars) if variable in used}
+
+
+def _looped(channels: Sequence[Channel]) -> list[Stream]:
+    return [stream for channel in channels for stream in channel.loads if stream.loop]
+
+
+def _uneven_axis(kernel: ir.Kernel, channels: Sequence[Channel]) -> int | Decline | None:
+    """Tiles are dealt in advance, so they must be alike, or pair up along an axis: a long one with a short one."""
+    control = [stmt for channel in channels for stmt in channel.first.around]
+    if not (axes := _axes_behind(control, kernel)):
+        return None
+    named = {stmt.var for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Let)}
+    is_linear = all(isinstance(stmt, ir.For) and ir.is_index_arithmetic(stmt.extent) for stmt in control)
+    is_linear &= not any(ir.free_vars(expr) & named for stmt in control for expr in ir.exprs_of(stmt))
+    if is_linear and len(axes) == 1 and (ir.value_of(kernel.grid[min(axes)]) or 1) % 2 == 0:
+        return min(axes)
+    return Decline("the work differs from tile to tile")
+
+
+def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
+    statements = list(ir.walk(kernel.body))
+    if not any(isinstance(stmt, ir.Gemm) and stmt.offer.background for stmt in statements):
+        return Decline("no product runs in the background, so CTAs that share an SM overlap as well")
+    if not context.options.allows("persistent"):
+        return Decline("it is turned off")
+    if context.thrift >= Thrift.SHORT_LIVES:
+        return Decline("shared memory is short")
+    if any(isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements):
+        return Decline("CTAs may be waiting for each other")
+    if (
+        any(isinstance(stmt, ir.Call) and stmt.name == "extern" for stmt in statements)
+        or not context.options.automatic_barriers
+    ):
+        return Decline("the program's own code or barriers may rely on one tile to a CTA")
+    if any(ir.dtype_of(extent) != "int32" for extent in kernel.grid):
+        return Decline("the grid is reckoned in 64 bits")
+    count = math.prod(ir.cast(extent, "int64") for extent in kernel.grid)
+    conditions = [count < 1 << 30, *(extent >= 0 for extent in kernel.grid)]
+    if not all(map(context.can_require, conditions)):
+        return Decline("the grid may be too large")
+    for condition in conditions:
+        context.require(condition)
+    return None
+
+
+def _strains_the_cache(channels: Sequence[Channel]) -> bool:
+    """If the loads do not, a cluster only makes each CTA wait for the other."""
+    streams = _looped(channels)
+    products = {stmt for stream in streams for stmt in ir.walk(stream.readers) if isinstance(stmt, ir.Gemm)}
+    cycles = sum(gemm.offer.background.busy_cycles for gemm in products if gemm.offer.background)
+    tiles = [stream.copy.dst.buffer for stream in streams]
+    return bool(sum(tile.size * tile.dtype.bits // 8 for tile in tiles) > _EASY_BYTES_A_CYCLE * cycles)
+
+
+def _why_no_padding(
+    kernel: ir.Kernel, channels: Sequence[Channel], main: MainLoop | None, context: Context
+) -> Decline | None:
+    """A CTA that pads a cluster runs the main loop of its peer's tile, for the sake of its share of the loads."""
+    if main is None:
+        return Decline("no loop holds only the producer's loads and products")
+    if any(root.scope == "global" for root in ir.roots_read(main.before) & ir.roots_written(kernel.body)):
+        return Decline("what precedes the loop reads what the peer writes")
+    why = main.why_not_repeatable() or why_unanswered(channels, main, peer_goes_on=True)
+    return why or (None if context.options.allows("cluster_padding") else Decline("it is turned off"))
+
+
+def _choose_multicast(
+    kernel: ir.Kernel,
+    channels: Sequence[Channel],
+    uneven: int | None,
+    main: MainLoop | None,
+    engine: BulkEngine,
+    context: Context,
+) -> tuple[int, list[Channel]] | Decline:
+    """The axis of the grid along which neighbours save most by sharing loads, and the channels that then result."""
+    if not context.options.allows("multicast"):
+        return Decline("it is turned off")
+    if not _strains_the_cache(channels):
+        return Decline("the loads do not strain the L2 cache")
+    streams = _looped([channel for channel in channels if channel.is_read_by_warps])
+    answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
+    halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}
+    most, best, refusals = 0, None, []
+    for axis in (axis for axis in (1, 0) if axis != uneven):
+        common = {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)}
+        if (saved := sum(half.bytes for half in common.values())) <= most:
+            continue
+        paired = [
+            replace(
+                channel,
+                loads={stream: common.get(stream, load) for stream, load in channel.loads.items()},
+                multicast=tuple(stream for stream in channel.loads if stream in common),
+            )
+            for channel in channels
+        ]
+        extent, why = ir.value_of(kernel.grid[axis]) or 1, None
+        if extent % 2:
+            why = Decline("the number of neighbours is odd, or not known")
+            # The products of a CTA that only pads a cluster are wasted, which pays only where loads are dear.
+            if extent >= _LEAST_ODD_EXTENT and any(half.is_costly for half in halves.values()):
+                why = _why_no_padding(kernel, paired, main, context)
+                why = why and Decline(f"the number of neighbours is odd, and cluster_padding declined: {why.reason}")
+        if why is None:
+            best, most = (axis, paired), saved
+        else:
+            refusals.append(why)
+    return best or next(iter(refusals), Decline("no tile that only products read is the same for two neighbours"))
+
+
+def _best_panel(kernel: ir.Kernel, channels: Sequence[Channel], wave: int) -> tuple[int, Literal["row"]] | None:
+    """A wave of h x w tiles loads h times the bytes that depend on y alone, and w times those that depend on x."""
+    bits = [0, 0]
+    for stream in _looped(channels):
+        if len(axes := _axes_behind([stream.copy], kernel) - {2}) == 1:
+            bits[axes.pop()] += stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits
+    return (1 << max(round(math.log2(wave * bits[0] / bits[1]) / 2), 0), "row") if all(bits) else None
+
+
+def choose_scheduler(
+    kernel: ir.Kernel, channels: Sequence[Channel], main: MainLoop | None, engine: BulkEngine, context: Context
+) -> tuple[ir.TileScheduler | None, Sequence[Channel]]:
+    """None leaves the grid as it is. The channels are returned with what they are to multicast."""
+    uneven = _uneven_axis(kernel, channels)
+    if why := uneven if isinstance(uneven, Decline) else _why_not_persistent(kernel, context):
+        context.note("schedule", f"persistent declined: {why.reason}", kernel.location)
+        return None, channels
+    assert not isinstance(uneven, Decline)
+    paired, panel = None, kernel.panel
+    if engine.multicasts:
+        choice = _choose_multicast(kernel, channels, uneven, main, engine, context)
+        if isinstance(choice, Decline):
+            context.note("schedule", f"multicast declined: {choice.reason}", kernel.location)
+        else:
+            paired, channels = choice
+    if uneven is None and context.options.allows("rasterization"):
+        panel = _best_panel(kernel, channels, context.target.sm_count) or panel
+    return ir.TileScheduler("persistent", panel, paired, uneven), channels

@@ -1,0 +1,119 @@
+"""A kernel's schedule, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import ir
+from ...engines import BulkEngine, LoadEngine, RegisterEngine, Resources, WarpStore
+from ...lowered import Note
+from ..streams import Stream
+from .deadlock import Order
+from .main_loop import MainLoop
+
+Stores = Mapping[ir.Stmt, WarpStore | None]  # None is for a copy to a staging tile, which can go
+
+
+@dataclass(frozen=True, eq=False)
+class Channel:
+    """Streams that are loaded together, into a ring of `depth` versions of their tiles.
+
+    A `BulkEngine` fills it in the producer's role. Any other does so in that of the readers, `depth` - 1 iterations
+    ahead of them.
+    """
+
+    engine: LoadEngine
+    loads: Mapping[Stream, Any]  # the engine's answer for each: a BulkLoad, the code that starts it, or None
+    depth: int
+    multicast: tuple[Stream, ...] = ()  # of these, each CTA of a pair loads one half for both
+
+    @property
+    def first(self) -> Stream:
+        return next(iter(self.loads))
+
+    @property
+    def loop(self) -> ir.For | None:
+        return self.first.loop
+
+    @property
+    def name(self) -> str:
+        return " and ".join(stream.copy.dst.buffer.name for stream in self.loads)
+
+    @property
+    def is_read_by_warps(self) -> bool:
+        """Whether only tensor cores read it. They do so for a whole warp, so that one lane can speak for the others."""
+        tiles = {stream.copy.dst.buffer.root for stream in self.loads}
+        return all(
+            isinstance(stmt, ir.Gemm) and stmt.offer.background and not stmt.scales
+            for stream in self.loads
+            for stmt in ir.walk(stream.readers)
+            if any(access.buffer.root in tiles for access in ir.own_accesses(stmt))
+        )
+
+    def __str__(self) -> str:
+        if isinstance(self.engine, RegisterEngine):
+            return f"{self.name}: loaded into registers one iteration ahead"
+        if isinstance(self.engine, BulkEngine):
+            return f"a producer warp loads {self.name} by {self.engine.name}, {self.depth} deep"
+        return f"{self.engine.queue} loads {self.name}, {self.depth} deep"
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """How the results leave, and what their stores overlap."""
+
+    stores: Stores = field(default_factory=dict)  # the statements that each warp makes for itself
+    trailing: ir.Stmt | None = None  # one of them, whose last pieces are stored under the next tile's products
+    trailing_pieces: int = 0
+    lead: int = 0  # the iterations by which one group of threads is to finish the main loop before the other
+
+
+@dataclass(frozen=True, eq=False)
+class Producer:
+    engine: BulkEngine
+    resources: Resources
+    group: int  # the consumers that issue a product together, as in `Background`
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    channels: tuple[Channel, ...] = ()
+    producer: Producer | None = None
+    scheduler: ir.TileScheduler | None = None  # of a persistent grid
+    most_ctas: int | None = None  # that such a grid launches
+    main_loop: MainLoop | None = None
+    epilogue: Epilogue = Epilogue()
+    orders: Mapping[ir.Var, Order] = field(default_factory=dict)  # by a loop's variable, once its body is lowered
+
+    def notes(self) -> Iterator[Note]:
+        """For `explain()`. The policies themselves say what they declined."""
+        for channel in self.channels:
+            yield Note("schedule", str(channel), channel.first.copy.location)
+        for stmt, store in self.epilogue.stores.items():
+            if store and self.producer:
+                verb, name = "stores" if isinstance(stmt, ir.Copy) else "adds", store.copy.src.buffer.name
+                text = f"each warp {verb} its own rows of {name} by {self.producer.engine.name}"
+                yield Note("copy", text, store.copy.location)
+                if stmt is self.epilogue.trailing:
+                    share = f"{self.epilogue.trailing_pieces} of each warp's {store.pieces} pieces"
+                    yield Note("copy", f"{share} trail under the next tile's products", store.copy.location)
+        if self.scheduler:
+            loop = next(channel.loop for channel in self.channels if channel.loop)
+            yield Note("schedule", self._describe_scheduler(self.scheduler), loop.location)
+
+    def _describe_scheduler(self, scheduler: ir.TileScheduler) -> str:
+        parts = ["the tile scheduler is persistent"]
+        if scheduler.policy == "stream_k":
+            parts.append("with stream-K for the last wave")
+        if scheduler.panel:
+            parts.append(f"rasterised in panels of {scheduler.panel[0]} {scheduler.panel[1]}s")
+        if scheduler.uneven_axis is not None:
+            parts.append("pairing long tiles with short ones")
+        if shared := [stream.copy.dst.buffer.name for channel in self.channels for stream in channel.multicast]:
+            parts.append(f"in clusters of 2 that multicast {' and '.join(shared)}")
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        return "\n".join([*(note.text for note in self.notes()), *map(str, self.orders.values())])

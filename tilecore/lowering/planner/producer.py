@@ -1,0 +1,100 @@
+"""Plans what a producer warp makes possible: the tile scheduler, the epilogue, and the use of an SM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ... import ir
+from ...engines import BulkEngine
+from ..context import Context, Thrift
+from .epilogue import choose_overlap, plan_warp_stores
+from .main_loop import MainLoop
+from .persistence import choose_scheduler, likely_waves
+from .plan import Channel, Epilogue, Plan, Producer, Stores
+from .stream_k import with_stream_k
+
+_RESERVED_BYTES = 2048  # for padding, and the scratch of reductions
+_BARRIER_BYTES = 16  # for each version of a ring
+_MOST_ADDED_STAGES = 2
+
+
+def _version_bytes(channel: Channel, context: Context) -> int:
+    layouts = (context.shared_layout(stream.copy.dst.buffer) for stream in channel.loads)
+    return sum(replace(layout, versions=1).bytes for layout in layouts)
+
+
+def _shared_bytes(kernel: ir.Kernel, channels: Sequence[Channel], stores: Stores, context: Context) -> int:
+    """An estimate, in which no two tiles share bytes."""
+    streams = [stream for channel in channels for stream in channel.loads]
+    gone = {*stores, *(stream.copy for stream in streams)}
+    rest = ir.rewrite(kernel.body, lambda stmt: [] if stmt in gone else None)
+    replaced = {stream.copy.dst.buffer.root for stream in streams} - ir.roots_written(rest)
+    tiles = {buffer.root for buffer in ir.buffers_in(rest) if buffer.scope == "shared"} - replaced
+    tiles |= {store.staging for store in stores.values() if store}
+    rings = sum((_version_bytes(channel, context) + _BARRIER_BYTES) * channel.depth for channel in channels)
+    return rings + sum(context.shared_layout(tile).bytes for tile in tiles)
+
+
+def _choose_stores(
+    kernel: ir.Kernel, channels: Sequence[Channel], depths: Sequence[int], engine: BulkEngine, context: Context
+) -> Stores:
+    """With the first of the depths that fits."""
+    if not context.options.allows("warp_stores"):
+        return {}
+    if context.thrift >= Thrift.NO_EXTRAS:
+        context.note("schedule", "warp_stores declined: shared memory is short", kernel.location)
+        return {}
+    for depth in depths:
+        stores = plan_warp_stores(kernel, depth, engine, context)
+        if _shared_bytes(kernel, channels, stores, context) + _RESERVED_BYTES <= context.target.shared_bytes:
+            break
+    return stores
+
+
+def _deepened(channels: Sequence[Channel], free_bytes: int, context: Context) -> list[Channel]:
+    """Shared memory that no other CTA could use goes to further stages, which hide more of the loads' latency."""
+    depths, free_bytes = {channel: channel.depth for channel in channels}, free_bytes - _RESERVED_BYTES
+    once_a_tile = [channel for channel in channels if not channel.loop]  # the next tile's can then come early
+    for group in (once_a_tile, *[[channel for channel in channels if channel.depth > 1]] * _MOST_ADDED_STAGES):
+        if (size := sum(_version_bytes(channel, context) for channel in group)) <= free_bytes:
+            free_bytes -= size
+            depths |= {channel: depths[channel] + 1 for channel in group}
+    return [replace(channel, depth=depth) for channel, depth in depths.items()]
+
+
+def plan_with_producer(
+    kernel: ir.Kernel, engine: BulkEngine, channels: Sequence[Channel], others: Sequence[Channel], context: Context
+) -> Plan:
+    """The producer fills `channels`, and the consumers fill the `others` for themselves."""
+    main = MainLoop.find(kernel, [stream for channel in channels for stream in channel.loads])
+    scheduler, channels = choose_scheduler(kernel, channels, main, engine, context)
+    main = main if scheduler else None
+    has_next_tile = scheduler is not None and likely_waves(scheduler, kernel, context) != 1
+    # A CTA that ends with its tile has nothing to do under its last stores. Those that trail need no second piece.
+    depths = [0] if not scheduler else [1] if main and has_next_tile else [2, 1]
+    stores = _choose_stores(kernel, [*channels, *others], depths, engine, context)
+    for load in (load for channel in channels for load in channel.loads.values()):
+        load.rely_on_premises(context)
+    for store in filter(None, stores.values()):
+        store.rely_on_premises(context)
+
+    shared_bytes = _shared_bytes(kernel, [*channels, *others], stores, context)
+    resources = engine.resources(kernel, shared_bytes, context)
+    context.thread_registers = resources.consumer_registers
+    if scheduler and resources.is_alone and context.thrift < Thrift.NO_EXTRAS and context.options.allows("deepen"):
+        channels = _deepened(channels, context.target.shared_bytes - shared_bytes, context)
+    backgrounds = (stmt.offer.background for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
+    producer = Producer(engine, resources, max((each.group for each in backgrounds if each), default=0))
+    plan = Plan((*channels, *others), producer, scheduler, context.options.persistent_blocks, main, Epilogue(stores))
+
+    later = "stream_k, trailing_stores and staggered_finish declined"
+    if main and resources.is_alone:
+        return choose_overlap(with_stream_k(plan, kernel, context), has_next_tile, context)
+    if main:
+        context.note(
+            "schedule", f"deepen, {later}: two CTAs share an SM, and fill each other's gaps", main.loop.location
+        )
+    elif scheduler and producer.group:
+        context.note("schedule", f"{later}: no loop holds only the producer's loads and products", kernel.location)
+    return plan

@@ -1,0 +1,110 @@
+"""Expands a channel that the producer fills: a ring of tile versions, ordered by two barriers a version."""
+
+from __future__ import annotations
+
+from ... import ir
+from ...engines import BulkEngine
+from ..build import local, ref, store, when
+from ..context import Context
+from ..streams import in_version, versioned_tile
+from .plan import Channel
+
+
+class Ring:
+    """A version's "full" barrier completes when its bytes have arrived.
+
+    Its "empty" one does when all its readers are done with it, in every CTA that the producer writes to.
+    """
+
+    def __init__(self, channel: Channel, context: Context) -> None:
+        self.channel, self._depth, self._context = channel, channel.depth, context
+        self.first_reader, self.last_reader = channel.first.readers[0], channel.first.readers[-1]
+        self._tiles = tuple(versioned_tile(stream, channel.depth, context) for stream in channel.loads)
+        name = "_".join(tile.name for tile in self._tiles)
+        self._full, self._empty = (
+            ir.Buffer(f"{name}_{state}", (channel.depth,), ir.dtype("uint64"), "shared") for state in ("full", "empty")
+        )
+        self._counters = {
+            word: local(f"{name}_{word}", "int32") for word in ("slot", "phase", "freed", "filled", "round")
+        }
+        self._ctas, self._by_warp = 2 if channel.multicast else 1, channel.is_read_by_warps
+
+    @property
+    def barriers(self) -> dict[ir.Buffer, tuple[int, ...]]:
+        readers = self._context.threads // (self._context.target.warp_size if self._by_warp else 1)
+        return {self._full: (1,) * self._depth, self._empty: (readers * self._ctas,) * self._depth}
+
+    def _value(self, word: str) -> ir.Expr:
+        is_constant = self._depth == 1 and word in ("slot", "freed", "filled")
+        return ir.const(0) if is_constant else ir.load(self._counters[word], [])
+
+    def _advance(self, slot: str, phase: str | None = None) -> list[ir.Stmt]:
+        steps: list[ir.Stmt] = []
+        if self._depth > 1:
+            is_last = ir.make("eq", self._value(slot), self._depth - 1)
+            steps.append(store(self._counters[slot], [], ir.make("select", is_last, 0, self._value(slot) + 1)))
+        if phase:
+            wrapped = ir.cast(ir.make("eq", self._value(slot), 0), "int32")
+            steps.append(store(self._counters[phase], [], ir.make("bitxor", self._value(phase), wrapped)))
+        return steps
+
+    def _start(self, **values: int) -> list[ir.Stmt]:
+        return [
+            store(self._counters[word], [], n) for word, n in values.items() if ir.value_of(self._value(word)) is None
+        ]
+
+    # Counters name the version last used, and so start one step before the first.
+
+    def start_consumer(self) -> list[ir.Stmt]:
+        return self._start(slot=self._depth - 1, freed=self._depth - 1, phase=1)
+
+    def start_producer(self) -> list[ir.Stmt]:
+        """Its first round waits for the phase before the first, which counts as complete."""
+        return self._start(filled=self._depth - 1, round=0)
+
+    def _acquire(self) -> ir.Block:
+        wait = ir.Await(ref(self._full, [self._value("slot")], ""), self._value("phase"))
+        body = *self._advance("slot", "phase"), wait
+        return ir.Block(
+            f"wait for {self.channel.name}", body, acquires=self._tiles, location=self.first_reader.location
+        )
+
+    def _release(self) -> ir.Block:
+        barrier = ref(self._empty, [self._value("freed")], "")
+        lane = self._context.thread % self._context.target.warp_size
+        if self._ctas > 1:
+            arrive = when([lane < self._ctas], [ir.Arrive(barrier, block=lane)])
+        else:
+            arrive = when([ir.make("eq", lane, 0)] if self._by_warp else [], [ir.Arrive(barrier)])
+        body = *self._advance("freed"), *arrive
+        return ir.Block(f"release {self.channel.name}", body, releases=self._tiles, location=self.last_reader.location)
+
+    def before(self, original: ir.Stmt) -> ir.Body:
+        return (self._acquire(),) if original is self.first_reader else ()
+
+    def after(self, original: ir.Stmt) -> ir.Body:
+        return (self._release(),) if original is self.last_reader else ()
+
+    def instead(self, copy: ir.Stmt) -> ir.Body:
+        return ()
+
+    def changed(self, original: ir.Stmt, stmt: ir.Stmt) -> ir.Stmt:
+        for stream, tile in zip(self.channel.loads, self._tiles, strict=True):
+            if original in stream.readers:
+                (stmt,) = in_version([stmt], stream.copy.dst.buffer.root, tile, self._value("slot"))
+        return stmt
+
+    def fill(self, engine: BulkEngine, rank: ir.Expr) -> ir.Block:
+        """The producer's step, in the CTA with that rank in its cluster."""
+        slot, loads = self._value("filled"), self.channel.loads
+        full = ref(self._full, [slot], "")
+        body = [
+            *self._advance("filled", "round"),
+            ir.Await(ref(self._empty, [slot], ""), self._value("round")),
+            ir.Arrive(full, ir.const(sum(load.bytes for load in loads.values()))),
+        ]
+        for (stream, load), tile in zip(loads.items(), self._tiles, strict=True):
+            start = load.start(full, rank if stream in self.channel.multicast else None, self._context)
+            body += in_version(start, stream.copy.dst.buffer.root, tile, slot)
+        location = self.channel.first.copy.location
+        return ir.Block(f"load {self.channel.name}", tuple(body), fence=engine.fence, location=location)

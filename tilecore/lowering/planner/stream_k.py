@@ -1,0 +1,94 @@
+"""Stream-K for the last wave: when it pays, and how one CTA hands its accumulator to the next.
+
+`tile_scheduler.py` shows how the iterations are shared. The CTA that finishes a tile starts from the accumulator of the
+one that began it. So a tile's iterations run in their usual order, and every bit of the result is the same.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ... import ir
+from ...engines import BulkEngine
+from ...strategy import Decline
+from ..build import local, ref, store, when
+from ..context import Context
+from ..tile_scheduler import cluster_of, count_units
+from .deadlock import why_unanswered
+from .main_loop import MainLoop
+from .persistence import likely_workers
+from .plan import Plan
+
+# As measured, it costs about 10 us, and wins back only 70% of the idle time, since idle SMs save power.
+_LEAST_IDLE_CYCLES = 26_000
+
+
+def _why_not(plan: Plan, scheduler: ir.TileScheduler, main: MainLoop, units: int, context: Context) -> Decline | None:
+    iterations, workers = ir.value_of(main.loop.extent), likely_workers(scheduler, context)
+    if not units or not iterations or scheduler.uneven_axis is not None:
+        return Decline("it takes a constant number of tiles, and of iterations")
+    if not context.options.allows("stream_k"):
+        return Decline("it is turned off")
+    if context.source.starts_early:
+        return Decline("the kernel might start before its flags are cleared")
+    if units < workers:
+        return Decline("there are fewer tiles than SMs")
+    cycles = iterations * sum(gemm.offer.background.busy_cycles for gemm in main.products)
+    if -units % workers / workers * cycles < _LEAST_IDLE_CYCLES:
+        return Decline("the last wave leaves too little idle")
+    if workers * workers * iterations >= 1 << 31:
+        return Decline("the loop is too long")
+    if len(main.products) > 1:  # with a second accumulator to load, the assembler runs the products one at a time
+        return Decline("the loop has several products")
+    fed = [channel for channel in plan.channels if isinstance(channel.engine, BulkEngine)]
+    return main.why_not_repeatable() or why_unanswered(fed, main, peer_goes_on=False)
+
+
+def with_stream_k(plan: Plan, kernel: ir.Kernel, context: Context) -> Plan:
+    scheduler, main = plan.scheduler, plan.main_loop
+    assert scheduler and main
+    if why := _why_not(plan, scheduler, main, ir.value_of(count_units(scheduler, kernel.grid)) or 0, context):
+        context.note("schedule", f"stream_k declined: {why.reason}", main.loop.location)
+        return plan
+    ctas = likely_workers(scheduler, context) * cluster_of(scheduler)
+    scheduler = replace(scheduler, policy="stream_k", iterations=ir.value_of(main.loop.extent))
+    return replace(plan, scheduler=scheduler, most_ctas=ctas)
+
+
+class Handover:
+    """Through global memory: the accumulator by receiver, vector and thread, and a flag for each receiver and warp."""
+
+    def __init__(self, main: MainLoop, ctas: int, engine: BulkEngine, context: Context) -> None:
+        fragment, self._lanes = main.products[0].c.buffer, context.target.warp_size
+        self._held, self._engine, self._context = context.registers(fragment), engine, context
+        vector = 16 // self._held.dtype.bytes
+        shape = ctas, self._held.size // vector, context.layouts[fragment].threads, vector
+        self._handed = ir.Buffer(f"{fragment.name}_handed", shape, self._held.dtype, "global")
+        self.arrived = ir.Buffer("arrived", (ctas, context.threads // self._lanes), ir.dtype("int32"), "global")
+        self._location = main.loop.location
+        context.workspaces += self._handed, self.arrived
+        size = self._handed.size * self._held.dtype.bytes
+        context.note("memory", f"CTAs hand accumulators on through a workspace of {size:,} bytes", self._location)
+
+    def _moves(self, receiver: ir.Expr, inwards: bool) -> ir.Body:
+        ctas, _, threads, _ = self._handed.static_shape
+        held = ref(self._held, [0], "w" if inwards else "r")
+        stored = ref(self._handed, [receiver, 0, self._context.thread, 0], "r" if inwards else "w")
+        move = self._engine.move_accumulator(held, stored, threads * 16)
+        return ir.Assume(receiver < ctas), *when(self._context.among_first(threads), [move])
+
+    def give(self, receiver: ir.Expr) -> ir.Block:
+        warp, lane = self._context.thread // self._lanes, self._context.thread % self._lanes
+        signal = ir.Atomic("store", self.arrived, (receiver, warp), ir.const(1), order="release")
+        body = *self._moves(receiver, False), self._engine.sync_warp(), *when([ir.make("eq", lane, 0)], [signal])
+        return self._block("hand the accumulator on to the next CTA", body)
+
+    def take(self, receiver: ir.Expr) -> ir.Block:
+        seen, flag = local("seen", "int32"), ir.var("flag")
+        poll = ir.Atomic("load", self.arrived, (receiver, self._context.thread // self._lanes), None, flag, "acquire")
+        waiting = store(seen, [], 0), ir.While(ir.make("eq", ir.load(seen, []), 0), (poll, store(seen, [], flag)))
+        body = *waiting, self._engine.sync_warp(), *self._moves(receiver, True)
+        return self._block("take over the accumulator of the CTA before", body)
+
+    def _block(self, label: str, body: ir.Body) -> ir.Block:
+        return ir.Block(label, body, orders=(self._handed, self.arrived), location=self._location)
