@@ -1,0 +1,153 @@
+"""A pipelined loop in a program that also schedules itself is planned around what the program does."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+pytestmark = pytest.mark.needs("named_barriers")
+STEPS = 5
+
+
+def weighted(rows):
+    return (rows.flip(-1) * torch.arange(1, len(rows) + 1)[:, None]).sum(0)
+
+
+@T.macro
+def weigh(x, out, stages):
+    """out = weighted(x), through a tile that a team needs barriers for."""
+    tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+    T.clear(acc)
+    for step in T.Pipelined(STEPS, num_stages=stages):
+        T.copy(x[step, :], tile)
+        for i in T.Parallel(256):
+            acc[i] += tile[255 - i] * (step + 1)
+    T.copy(acc, out)
+
+
+def run(kernel, device):
+    x, y = (whole((STEPS, 256), "int32", 1000, seed) for seed in (0, 1))
+    outputs = [poisoned(256, "int32", device) for _ in range(2)]
+    kernel(guarded(x, device), guarded(y, device), *outputs)
+    return x, y, *outputs
+
+
+def pipelines_in(kernel):
+    return sum(kernel.explain().count(sign) for sign in ("cp.async loads", "one iteration ahead"))
+
+
+Rows, Row = T.Tensor((STEPS, 256), "int32"), T.Tensor(256, "int32")
+
+
+@pytest.mark.parametrize("split", [pytest.param(128, marks=pytest.mark.smoke), 32])
+def test_each_role_pipelines_its_own_loop(build, device, target, split):
+    @T.prim_func
+    def kernel(x: Rows, y: Rows, first: Row, second: Row):
+        with T.Kernel(1, threads=256):
+            if T.get_thread_binding() < split:
+                weigh(x, first, 2)
+            else:
+                weigh(y, second, 3)
+
+    compiled = build(kernel)
+    x, y, first, second = run(compiled, device)
+    assert_exact(first, weighted(x))
+    assert_exact(second, weighted(y))
+    assert "a producer warp" not in compiled.explain() and pipelines_in(compiled) > 0
+    assert "tma" not in target.features or "warp_specialization declined: the program gives" in compiled.explain()
+    assert "cp.async" not in target.features or "3 deep" in compiled.explain()
+
+
+@pytest.mark.needs("cp.async")
+@pytest.mark.parametrize("same_threads", [False, True])
+def test_a_role_that_counts_its_own_copies_gets_no_others(build, device, same_threads):
+    @T.prim_func
+    def kernel(x: Rows, y: Rows, first: Row, second: Row):
+        with T.Kernel(1, threads=256):
+            early, late = (T.alloc_shared(256, "int32") for _ in range(2))
+            if T.get_thread_binding() >= 128:
+                T.async_copy(y[0, :], early)
+                T.async_copy(y[1, :], late)
+                if same_threads:
+                    weigh(x, first, 3)
+                T.ptx_wait_group(1)
+                T.copy(early, second)
+                T.ptx_wait_group(0)
+                for i in T.Parallel(256):
+                    second[i] += late[255 - i]
+            elif not same_threads:
+                weigh(x, first, 3)
+
+    compiled = build(kernel)
+    x, y, first, second = run(compiled, device)
+    assert_exact(first, weighted(x))
+    assert_exact(second, y[0] + y[1].flip(0))
+    assert pipelines_in(compiled) == (not same_threads)
+    assert ("the program counts the groups of cp.async itself" in compiled.explain()) == same_threads
+
+
+@pytest.mark.needs("cp.async")
+def test_a_copy_that_the_program_starts_stays_where_it_is(build, device):
+    @T.prim_func
+    def kernel(x: Rows, y: Rows, first: Row, second: Row):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            T.clear(acc)
+            for step in T.Pipelined(STEPS, num_stages=3):
+                T.async_copy(x[step, :], tile)
+                T.ptx_wait_group(0)
+                for i in T.Parallel(256):
+                    acc[i] += tile[255 - i] * (step + 1)
+            T.copy(acc, first)
+
+    compiled = build(kernel)
+    x, _, first, _ = run(compiled, device)
+    assert_exact(first, weighted(x))
+    assert "does not run ahead: the program starts and awaits it itself" in compiled.explain()
+
+
+@pytest.mark.needs("mbarrier")
+def test_a_tile_that_one_role_loads_for_another_is_left_alone(build, device):
+    @T.prim_func
+    def kernel(x: Rows, y: Rows, first: Row, second: Row):
+        with T.Kernel(1, threads=256):
+            tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            full, empty = T.alloc_barrier(128), T.alloc_barrier(128)
+            if T.get_thread_binding() < 128:
+                for step in T.Pipelined(STEPS, num_stages=3):
+                    T.barrier_wait(empty, (step + 1) % 2)
+                    T.copy(x[step, :], tile)
+                    T.barrier_arrive(full)
+            else:
+                T.clear(acc)
+                for step in T.serial(STEPS):
+                    T.barrier_wait(full, step % 2)
+                    for i in T.Parallel(256):
+                        acc[i] += tile[255 - i] * (step + 1)
+                    T.barrier_arrive(empty)
+                T.copy(acc, first)
+                weigh(y, second, 2)
+
+    compiled = build(kernel)
+    x, y, first, second = run(compiled, device)
+    assert_exact(first, weighted(x))
+    assert_exact(second, weighted(y))
+    assert "or in another role" in compiled.explain() and pipelines_in(compiled) == 1
+
+
+@pytest.mark.needs("tma")
+def test_a_loop_that_tma_cannot_feed_is_pipelined_beside_one_that_it_does(build, device):
+    @T.prim_func
+    def kernel(x: Rows, y: T.Tensor((STEPS, 257), "int32"), first: Row, second: Row):
+        with T.Kernel(1, threads=128):
+            weigh(x, first, 2)
+            weigh(y[:, 1:], second, 3)
+
+    x, y = whole((STEPS, 256), "int32", 1000), whole((STEPS, 257), "int32", 1000, 1)
+    compiled, first, second = build(kernel), poisoned(256, "int32", device), poisoned(256, "int32", device)
+    compiled(guarded(x, device), guarded(y, device), first, second)
+    assert_exact(first, weighted(x))
+    assert_exact(second, weighted(y[:, 1:]))
+    assert "a producer warp" in compiled.explain() and pipelines_in(compiled) == 1
