@@ -65,6 +65,19 @@ def fork_of(arms: Iterable[tuple[ir.Team, ir.Body]], like: ir.Stmt) -> ir.Body:
     return (ir.Fork(tuple(roles), location=like.location),) if roles else ()
 
 
+def for_team(stmt: ir.Stmt, team: ir.Team, context: Context) -> ir.Body:
+    """A tile operation may need barriers inside. So a team that has none leaves it to the largest part that has."""
+    if context.has_barrier(team):
+        return (stmt,)
+    warp = context.target.warp_size
+    warps = [ir.Team.of(m for m in team.members if m // warp == n) for n in range(-(-team.end // warp))]
+    whole = ir.Team.of(member for each in warps if each.size == warp for member in each.members)
+    parts = [whole, *warps, ir.Team.span(team.first, 1)]
+    part = max((each for each in parts if each.size and context.has_barrier(each)), key=lambda t: t.size)
+    context.note("teams", f"{team} can have no barrier of their own, so {part} do this", stmt.location)
+    return fork_of([(part, (stmt,))], stmt)
+
+
 def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
     """Whether a loop in one Fork waits for the next Fork, which therefore cannot be meant to start after it."""
     if not (isinstance(first, ir.Fork) and isinstance(second, ir.Fork)):
@@ -74,6 +87,15 @@ def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
         return False
     loops = [stmt for stmt in ir.walk(first.body) if isinstance(stmt, ir.For | ir.While)]
     return not awaited(loops).isdisjoint(signalled(second.body))
+
+
+def _comes_first(branch: ir.If) -> bool:
+    """Whether what follows a branch that ends in a jump may depend on it. A role that waits runs beside it instead."""
+    body = [*ir.walk([branch])]
+    is_role = awaited([branch]) or any(isinstance(stmt, ir.Budget) for stmt in body)
+    jumps = sum(isinstance(stmt, ir.Jump) for stmt in body)
+    ends = sum(isinstance(stmt, ir.Jump) for arm in ir.bodies_of(branch) for stmt in arm[-1:])
+    return not is_role and jumps == ends and any(buffer.scope != "local" for buffer in ir.buffers_in([branch]))
 
 
 class _Finder:
@@ -90,6 +112,13 @@ class _Finder:
             if isinstance(stmt, ir.If) and self._is_static(stmt.condition) and rest and _needs_a_team(rest):
                 # After `if tx >= 128: return`, the rest is the other arm.
                 leaves = [bool(arm) and isinstance(arm[-1], ir.Jump) for arm in ir.bodies_of(stmt)]
+                if any(leaves) and _comes_first(stmt):
+                    work, jumps = (
+                        [arm[: len(arm) - left] for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)],
+                        [arm[len(arm) - left :] for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)],
+                    )
+                    halves = (replace(stmt, then=then, otherwise=otherwise) for then, otherwise in (work, jumps))
+                    return *result, *self.body((*halves, *rest), team)
                 if any(leaves):
                     then, otherwise = (
                         arm if left else arm + rest for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)
@@ -105,7 +134,7 @@ class _Finder:
         if isinstance(stmt, ir.Barrier):
             return (self._barrier(stmt, team),)
         if is_tile_operation(stmt):
-            return self._tile_operation(stmt, team)
+            return for_team(stmt, team, self._context)
         if not ir.bodies_of(stmt) or not _needs_a_team([stmt]):
             return (stmt,)
         if isinstance(stmt, ir.If) and (static := [*filter(self._is_static, _terms(stmt.condition))]):
@@ -130,18 +159,6 @@ class _Finder:
         # Where the other terms fail, the whole team takes the second arm.
         inner = replace(branch, condition=ir.all_of(static))
         return self.body((replace(branch, condition=ir.all_of(others), then=(inner,)),), team)
-
-    def _tile_operation(self, stmt: ir.Stmt, team: ir.Team) -> ir.Body:
-        """It may need barriers inside. So a team that has none leaves it to the largest part that has."""
-        if self._context.has_barrier(team):
-            return (stmt,)
-        warp = self._context.target.warp_size
-        warps = [ir.Team.of(m for m in team.members if m // warp == n) for n in range(-(-team.end // warp))]
-        whole = ir.Team.of(member for each in warps if each.size == warp for member in each.members)
-        parts = [whole, *warps, ir.Team.span(team.first, 1)]
-        part = max((each for each in parts if each.size and self._context.has_barrier(each)), key=lambda t: t.size)
-        self._context.note("teams", f"{team} can have no barrier of their own, so {part} do this", stmt.location)
-        return fork_of([(part, (stmt,))], stmt)
 
     def _barrier(self, barrier: ir.Barrier, team: ir.Team) -> ir.Barrier:
         everyone, context = self._block.size, self._context
