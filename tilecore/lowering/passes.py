@@ -28,6 +28,7 @@ from .sealing import seal_divergent_code
 from .teams import find_teams
 from .tile_scheduler import lower_tile_loops, rasterize_grid
 from .tiles import lower_tile_operations
+from .updates import update_once
 from .variables import name_settled_variables
 from .vectorize import vectorize
 from .waits import place_waits
@@ -67,6 +68,7 @@ PASSES: dict[str, Pass] = {
     "drop_unlaunched_body": drop_unlaunched_body,
     "name_settled_variables": name_settled_variables,
     "find_teams": find_teams,
+    "update_once": update_once,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,
