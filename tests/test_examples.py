@@ -23,6 +23,8 @@ def load(target, monkeypatch):
         spec = importlib.util.spec_from_file_location(name, FOLDER / f"{name}.py")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        if missing := getattr(module, "FEATURES", set()) - registry().resolve(target).features:
+            pytest.skip(f"{target} lacks {', '.join(missing)}")
         return module
 
     return load
