@@ -129,6 +129,35 @@ def test_a_technique_answers_to_both_its_names(old, new, program, sign):
         assert sign not in report and "nothing off" not in report
 
 
+def test_ping_pong_takes_two_of_three_products():
+    """As in latent attention: the third reads weights that the warpgroups put together in shared memory."""
+
+    @T.prim_func
+    def kernel(q: T.Tensor((2, 128, 32), "float16"), kv: T.Tensor((4, 2, 32, 32), "float16"), out: T.Tensor((128, 32))):
+        with T.Kernel(1, threads=256):
+            q0, q1, weights = (T.alloc_shared((128, 32), "float16") for _ in range(3))
+            k0, k1 = (T.alloc_shared((32, 32), "float16") for _ in range(2))
+            scores, acc = (T.alloc_fragment((128, 32), "float32") for _ in range(2))
+            T.copy(q[0, :, :], q0)
+            T.copy(q[1, :, :], q1)
+            T.clear(acc)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(kv[step, 0, :, :], k0)
+                T.copy(kv[step, 1, :, :], k1)
+                T.gemm(q0, k0, scores, clear_accum=True)
+                T.gemm(q1, k1, scores)
+                T.copy(scores, weights)
+                T.gemm(weights, k0, acc)
+            T.copy(acc, out)
+
+    q, kv = whole((2, 128, 32), "float16", 2), whole((4, 2, 32, 32), "float16", 2)
+    compiled = tilecore.compile(kernel, target="sm_90")
+    out = poisoned((128, 32), "float32", compiled.device)
+    compiled(q.to(out.device), kv.to(out.device), out)
+    assert_exact(out, ((q.double() @ kv.double()).sum(1) @ kv[:, 0].double()).sum(0))
+    assert "ping-pong" in compiled.explain()
+
+
 @pytest.mark.parametrize(("sm_count", "is_split"), [(2, True), (3, False)])
 def test_the_count_of_sms_is_the_targets(sm_count, is_split):
     """Three tiles leave one of two SMs idle for a wave."""

@@ -35,9 +35,9 @@ class BarrierObjects:
             return kernel
         set_up = (*barriers, call("mbarrier_init_fence"))
         operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
-        fetches = [
-            call("tma_prefetch_map", each) for each in dict.fromkeys(o for o in operands if isinstance(o, TensorMap))
-        ]
+        maps = dict.fromkeys(operand for operand in operands if isinstance(operand, TensorMap))
+        # Fetching a map does not touch its tensor, so no barrier need follow.
+        fetches = [ir.Block("", (call("tma_prefetch_map", each),), orders=(each.tensor.root,)) for each in maps]
         if kernel.threads < 64:
             start: ir.Stmt = ir.Block(
                 "set up the barriers", when([ir.make("eq", context.thread, 0)], (*set_up, *fetches))

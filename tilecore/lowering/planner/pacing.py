@@ -13,12 +13,15 @@ Both come after the waits are placed, since none may stand inside a turn.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ... import ir
 from ...engines import BulkEngine
+from ...strategy import Decline
 from ..build import when
 from ..context import Context
+from ..waits import blocks_in
 from .deadlock import Order, Step, why_stuck
 from .ordering import is_product, is_signal
 
@@ -42,39 +45,46 @@ class _Groups:
         return why is None and self.context.options.allows(technique)
 
 
-def _turn(loop: ir.For, order: Order, groups: _Groups) -> tuple[int, int] | None:
-    """The first and the last statement of the loop's body that a group is to run in its turn."""
-    issues = [n for n, stmt in enumerate(loop.body) if is_product(stmt)]
+def _turn(loop: ir.For, rings: set[ir.Buffer]) -> tuple[int, int] | Decline | None:
+    """The first and the last statement of the loop's body that a group would run in its turn."""
+    products = [n for n, stmt in enumerate(loop.body) if is_product(stmt)]
+    work = [n for n, s in enumerate(loop.body) if isinstance(s, ir.Block) and not is_signal(s) and n not in products]
+    if len(products) < 2 or not work:
+        return None
+    issues = [n for n in products if all(b.scope == "local" or b.root in rings for b in ir.buffers_in([loop.body[n]]))]
     if len(issues) != 2:
-        return None
+        return Decline("it takes two products whose shared operands all come from the producer")
     first, last = issues
-    if not any(isinstance(stmt, ir.Block) and not is_signal(stmt) for stmt in loop.body[last + 1 :]):
-        return None
     if not all(isinstance(stmt, ir.Block) and stmt.acquires for stmt in loop.body[first + 1 : last]):
-        groups.context.note("schedule", "ping_pong declined: other work stands between the products", loop.location)
-        return None
-    tokens = [stmt.token for stmt in loop.body if isinstance(stmt, ir.Block) and is_product(stmt)]
+        return Decline("a wait or other work stands between the products")
+    return (first, last) if max(work + products) > last else Decline("no work follows the products")
+
+
+def _in_turns(order: Order, turn: ir.Body, groups: _Groups) -> Order:
+    tokens = [stmt.token for stmt in turn if isinstance(stmt, ir.Block) and stmt.token]
     start, end = (n for n, step in enumerate(order.steps) if step.token in tokens)
-    while start and order.steps[start - 1].kind in ("barrier", "release"):  # a product's own barrier comes in the turn
-        start -= 1
     signals = tuple((n, (n + 1) % groups.count, int(n == groups.count - 1)) for n in range(groups.count))
     order = replace(order, groups=groups.count, signals=signals)
-    order = order.with_step(end + 1, Step("signal")).with_step(start, Step("wait"))
-    return (first, last) if groups.allow("ping_pong", order, loop) else None
+    return order.with_step(end + 1, Step("signal")).with_step(start, Step("wait"))
 
 
-def _ping_pong(body: ir.Body, orders: dict[ir.Var, Order], groups: _Groups) -> ir.Body:
+def _ping_pong(body: ir.Body, orders: Mapping[ir.Var, Order], groups: _Groups) -> ir.Body:
     group, warp, ids = ir.var("group"), ir.var("warp"), ir.BarrierIds("turn", groups.count)
+    rings = {tile for block in blocks_in(body) for tile in block.acquires}
     await_turn = ir.Barrier(group, 2 * groups.size, ids)
     pass_turn = ir.Barrier(ir.make("select", group < groups.count - 1, group + 1, 0), 2 * groups.size, ids, waits=False)
 
     def change(loop: ir.Stmt) -> ir.Body | None:
         if not isinstance(loop, ir.For) or not loop.stages or loop.var not in orders:
             return None
-        if (turn := _turn(loop, orders[loop.var], groups)) is None:
+        if not isinstance(turn := _turn(loop, rings), tuple):
+            if turn:
+                groups.context.note("schedule", f"ping_pong declined: {turn.reason}", loop.location)
+            return None
+        first, end, old = turn[0], turn[1] + 1, loop.body
+        if not groups.allow("ping_pong", _in_turns(orders[loop.var], old[first:end], groups), loop):
             return None
         groups.context.note("schedule", "ping-pong: the warpgroups take turns to issue their products", loop.location)
-        first, end, old = turn[0], turn[1] + 1, loop.body
         return (replace(loop, body=(*old[:first], await_turn, *old[first:end], pass_turn, *old[end:])),)
 
     if (paced := ir.rewrite(body, change)) == body:
@@ -119,7 +129,7 @@ def pace_groups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return None
         if not any(map(is_product, ir.walk(role.body))):
             return (role,)
-        body = _ping_pong(role.body, dict(plan.orders), groups)
+        body = _ping_pong(role.body, plan.orders, groups)
         if plan.main_loop and plan.epilogue.lead:
             loop = plan.main_loop.loop
             body = _staggered(body, loop, plan.epilogue.lead, plan.orders[loop.var], groups)
