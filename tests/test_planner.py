@@ -147,6 +147,8 @@ def test_ping_pong_takes_two_of_three_products():
                 T.gemm(q0, k0, scores, clear_accum=True)
                 T.gemm(q1, k1, scores)
                 T.copy(scores, weights)
+                for i, j in T.Parallel(128, 32):
+                    acc[i, j] *= 2
                 T.gemm(weights, k0, acc)
             T.copy(acc, out)
 
@@ -154,7 +156,8 @@ def test_ping_pong_takes_two_of_three_products():
     compiled = tilecore.compile(kernel, target="sm_90")
     out = poisoned((128, 32), "float32", compiled.device)
     compiled(q.to(out.device), kv.to(out.device), out)
-    assert_exact(out, ((q.double() @ kv.double()).sum(1) @ kv[:, 0].double()).sum(0))
+    terms = (q.double() @ kv.double()).sum(1) @ kv[:, 0].double()
+    assert_exact(out, sum(term * 2 ** (3 - step) for step, term in enumerate(terms)))
     assert "ping-pong" in compiled.explain()
 
 

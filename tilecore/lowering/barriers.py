@@ -224,12 +224,13 @@ class _Placer:
                 out += code
                 continue
             own = self._of(stmt, loops)
-            is_issue = isinstance(stmt, ir.Block) and stmt.token is not None  # a schedule may allow none before one
+            # Warpgroups may be waiting for each other's turn here, so a barrier that is not needed could hang them.
+            is_paced = isinstance(stmt, ir.Block) and bool(stmt.token or stmt.acquires or stmt.releases)
             is_loop = isinstance(stmt, ir.For | ir.While) and not _is_unit(stmt)
             if (is_loop or isinstance(stmt, ir.Fork)) and (state.accesses or state.unfenced):
                 # For a loop, better once before it than in each of its iterations.
                 state = self._synchronise(list(footprints([stmt], loops, (), self._teams)), state, out)
-            if len(state.accesses) > _MOST_OPEN and own and not is_issue and self._may_add_a_barrier():
+            if len(state.accesses) > _MOST_OPEN and own and not is_paced and self._may_add_a_barrier():
                 out.append(ir.Barrier(location=stmt.location))
                 state = _Open(unfenced=state.unfenced)
             if not isinstance(stmt, ir.If):

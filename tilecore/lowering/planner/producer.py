@@ -82,8 +82,13 @@ def plan_with_producer(
     shared_bytes = _shared_bytes(kernel, [*channels, *others], stores, context)
     resources = engine.resources(kernel, shared_bytes, context)
     context.thread_registers = resources.consumer_registers
-    if scheduler and resources.is_alone and context.thrift < Thrift.NO_EXTRAS and context.options.allows("deepen"):
-        channels = _deepened(channels, context.target.shared_bytes - shared_bytes, context)
+    if scheduler and context.options.allows("deepen"):
+        room = resources.is_alone and context.thrift < Thrift.NO_EXTRAS
+        deeper = _deepened(channels, context.target.shared_bytes - shared_bytes, context) if room else channels
+        if [channel.depth for channel in deeper] == [channel.depth for channel in channels]:
+            why = "no further stage fits" if resources.is_alone else "a second CTA can use the shared memory"
+            context.note("schedule", f"deepen declined: {why}", kernel.location)
+        channels = deeper
     backgrounds = (stmt.offer.background for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
     producer = Producer(engine, resources, max((each.group for each in backgrounds if each), default=0))
     plan = Plan((*channels, *others), producer, scheduler, context.options.persistent_blocks, main, Epilogue(stores))
@@ -92,9 +97,7 @@ def plan_with_producer(
     if main and resources.is_alone:
         return choose_overlap(with_stream_k(plan, kernel, context), has_next_tile, context)
     if main:
-        context.note(
-            "schedule", f"deepen, {later}: two CTAs share an SM, and fill each other's gaps", main.loop.location
-        )
+        context.note("schedule", f"{later}: two CTAs share an SM, and fill each other's gaps", main.loop.location)
     elif scheduler and producer.group:
         context.note("schedule", f"{later}: no loop holds only the producer's loads and products", kernel.location)
     return plan
