@@ -122,7 +122,12 @@ def _flags(options: Options) -> Iterator[str]:
         yield "--use_fast_math"
     if options.register_usage_level is not None:
         yield f"--ptxas-options=--register-usage-level={options.register_usage_level}"
-    yield from (flag for flag in flags if not _DROPPED.fullmatch(flag) and not flag.endswith("-use_fast_math"))
+    for flag in flags:
+        name, _, value = flag.partition("=")
+        if name in ("-Xptxas", "--ptxas-options"):  # nvcc takes a list with commas, and NVRTC one at a time
+            yield from (f"{name}={each}" for each in value.split(","))
+        elif not _DROPPED.fullmatch(flag) and not flag.endswith("-use_fast_math"):
+            yield flag
 
 
 def _in_pip_packages(pattern: str) -> list[Path]:

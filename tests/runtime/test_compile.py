@@ -81,7 +81,7 @@ def test_what_a_kernel_shows():
         scale(),
         pass_configs=configs,
         compile_flags=[
-            "-O3 -Xcompiler -fPIC -Xptxas -O2 -arch sm_80",
+            "-O3 -Xcompiler -fPIC -Xptxas -O2,-v -arch sm_80",
             "-gencode=arch=compute_75,code=sm_75 -Wno-unused",
         ],
     )
