@@ -9,7 +9,7 @@ import torch
 
 import tilecore
 import tilecore.language as T
-from tilecore import ir
+from tilecore import ir, plugin
 from tilecore.errors import InternalError
 from tilecore.lowering import lower
 from tilecore.runtime.plugins import registry
@@ -203,3 +203,22 @@ def test_the_tile_loop_is_ir_that_prints_and_is_verified():
     (kernel,) = program.kernels
     with pytest.raises(InternalError, match="cannot split these tiles"):
         ir.verify(replace(program, kernels=(replace(kernel, body=ir.rewrite(kernel.body, spoil)),)))
+
+
+def test_a_schedule_written_for_the_released_api_still_runs(monkeypatch):
+    """It loads each iteration's tile a second time, by the helpers that such schedules were given."""
+    seen = []
+
+    class Twice:
+        name, stage, rank = "twice", "source", 10
+
+        def apply(self, kernel, context):
+            (stream,) = plugin.find_streams(kernel)
+            seen.append((context.thrift, context.options.allows("turns")))
+            again = plugin.in_pass(stream.loop, stream.loop.var, {stream.copy: [replace(stream.copy)]})
+            return replace(kernel, body=ir.rewrite(kernel.body, {stream.copy: (stream.copy, *again)}.get))
+
+    monkeypatch.setattr(registry().hooks, "tilecore_schedules", lambda target: [[Twice()]])
+    history = dict(lowered(summing("plain"), "sm_80", disabled=frozenset(["ping_pong"])).history)
+    assert seen == [(plugin.Thrift.NONE, False)]
+    assert ir.format_program(history["schedule_source"]).count("Copy(src=x[") == 2

@@ -379,13 +379,13 @@ def test_stmatrix(matrices, transposed):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
-def test_sums_lie_in_memory_four_by_four(dtype):
+def test_an_accumulator_lies_in_memory_four_by_four(dtype):
     values = np.arange(3 * 32 * 4).reshape(3, 32, 4)
     A, out = array("global", "A", dtype, values.size), array("global", "out", dtype, values.size)
     held = array("local", "held", dtype, 12)
     built = hopper([
-        call("load_sums", ref(held, 0), ref(A, tid * 4, "r"), constants=(dtype, 12, 512)),
-        call("store_sums", ref(held, 0, "r"), ref(out, tid * 12), constants=(dtype, 12, 16)),
+        call("load_accumulator", ref(held, 0), ref(A, tid * 4, "r"), constants=(dtype, 12, 512)),
+        call("store_accumulator", ref(held, 0, "r"), ref(out, tid * 12), constants=(dtype, 12, 16)),
     ])  # fmt: skip
     built.assemble()
     np.testing.assert_array_equal(built.run({A: values})[out], values.transpose(1, 0, 2).reshape(-1))

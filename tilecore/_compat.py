@@ -37,7 +37,7 @@ def simplify_prim_func(factory: F) -> F:
 
 
 def get_num_sms(device_id: int = 0) -> int:
-    """The GPU's number of processors. Without a GPU it is small, so that a persistent grid emulates quickly."""
+    """The GPU's number of SMs. Without a GPU it is small, so that a persistent grid emulates quickly."""
     import torch
 
     return int(torch.cuda.get_device_properties(device_id).multi_processor_count) if torch.cuda.is_available() else 4

@@ -17,7 +17,7 @@ from .lowering.build import (
     store,
     when,
 )
-from .lowering.context import Context, Thrift
+from .lowering.context import Context, MemoryPressure
 from .lowering.loops import over_chunks, over_own_chunks
 from .lowering.planner.epilogue import OTHER_REGISTERS
 from .lowering.streams import Stream, find_streams, foreseeable_in, in_iteration, in_version, replay, versioned_tile
@@ -36,12 +36,14 @@ from .strategy import (
     StorageSpace,
 )
 
-in_pass = in_iteration  # its name when the API was released
+# The names under which these were released.
+Thrift = MemoryPressure
+in_pass = in_iteration
 
 __all__ = [
     "OTHER_REGISTERS", "Background", "BulkEngine", "BulkLoad", "Context", "CopyOffer", "CopyStrategy", "Decline",
-    "Digit", "Layout", "LoadEngine", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine", "RegisterEngine",
-    "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "WarpStore",
+    "Digit", "Layout", "LoadEngine", "MemoryPressure", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine",
+    "RegisterEngine", "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "WarpStore",
     "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "in_bounds", "in_iteration",
     "in_pass", "in_version", "local", "name_coordinates", "over_chunks", "over_digits", "over_own_chunks",
     "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat", "replay", "rewrite_knowing", "store",

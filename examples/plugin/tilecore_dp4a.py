@@ -53,14 +53,14 @@ class Dot4Product:
             return Decline("it multiplies int8 into int32, four elements of K at a time")
         if context.threads % n or m % (context.threads // n):
             return Decline("the threads must divide the tile")
-        sums = Layout.from_threads((m, n), [Digit(n, 1, 1), Digit(context.threads // n, 0, 1)])
+        acc = Layout.from_threads((m, n), [Digit(n, 1, 1), Digit(context.threads // n, 0, 1)])
         # Fresh tiles with K last, so that each four elements are one aligned word. The core makes the copies.
         a, b = Operand(transposed=False, fresh=True), Operand(transposed=True, fresh=True)
-        return ProductOffer(m * n * k / 4 / 128, a, b, Operand(sums), lower)
+        return ProductOffer(m * n * k / 4 / 128, a, b, Operand(acc), lower)
 
 
 def lower(gemm: ir.Gemm, context: Context) -> ir.Body:
-    layout, sums = context.layouts[gemm.c.buffer], context.registers(gemm.c.buffer)
+    layout, acc = context.layouts[gemm.c.buffer], context.registers(gemm.c.buffer)
 
     def one_sum(digits: list[Any]) -> ir.Body:
         (row, column), slot = layout.coordinates(context.thread, digits), place_value(layout.slot, digits)
@@ -68,9 +68,9 @@ def lower(gemm: ir.Gemm, context: Context) -> ir.Body:
         def step(number: Any) -> list[ir.Stmt]:
             a = ref(gemm.a.buffer, gemm.a.at([row, number * 4]), "r")
             b = ref(gemm.b.buffer, gemm.b.at([column, number * 4]), "r")
-            return [call("dot4", ref(sums, [slot], "rw"), a, b)]
+            return [call("dot4", ref(acc, [slot], "rw"), a, b)]
 
-        return (*when([gemm.clear], [store(sums, [slot], 0)]), *repeat("k", gemm.mnk[2] // 4, step, "serial"))
+        return (*when([gemm.clear], [store(acc, [slot], 0)]), *repeat("k", gemm.mnk[2] // 4, step, "serial"))
 
     return (ir.Block(gemm.label, over_digits(layout.slot, one_sum), location=gemm.location),)
 

@@ -25,8 +25,8 @@ from tilecore.plugin import (
 )
 
 WARP = 32
-_MOST_SUMS = 256  # in one thread
-_SCHEDULERS = 4  # of a processor; fewer warps than this leave tensor cores idle
+_MOST_ACCUMULATORS = 256  # in one thread
+_SCHEDULERS = 4  # of an SM; fewer warps than this leave tensor cores idle
 
 # Types that widen to another with no loss, and so can use its instruction.
 _WIDENS_TO = {
@@ -37,11 +37,11 @@ _WIDENS_TO = {
 
 @dataclass(frozen=True)
 class Instruction:
-    """`name(sums, a, b)` on Refs to local arrays. Lane maps are layouts of (M, K), (N, K) and (M, N)."""
+    """`name(acc, a, b)` on Refs to local arrays. Lane maps are layouts of (M, K), (N, K) and (M, N)."""
 
     name: str
     constants: tuple[Any, ...]
-    dtypes: tuple[str, str, str]  # of A, B and the sums
+    dtypes: tuple[str, str, str]  # of A, B and the accumulator
     a: Layout
     b: Layout
     c: Layout
@@ -121,7 +121,7 @@ class _Tiling:
         return Layout((extent, depth), [*one.thread, *warps], slot)
 
     def __call__(self, gemm: ir.Gemm, context: Context) -> ir.Body:
-        one, sums = self.instruction, context.registers(gemm.c.buffer)
+        one, acc = self.instruction, context.registers(gemm.c.buffer)
         steps, (tall, wide) = gemm.mnk[2] // one.depth, self.repeats
 
         def one_step(step: Any) -> ir.Body:
@@ -146,11 +146,11 @@ class _Tiling:
                     ref(held, [at + tile * pitch], "r") for (held, at, pitch), tile in zip(places, tiles, strict=True)
                 )
                 first = (tiles[0] * wide + tiles[1]) * one.c.slots
-                return [call(one.name, ref(sums, [first], "rw"), a, b, constants=one.constants)]
+                return [call(one.name, ref(acc, [first], "rw"), a, b, constants=one.constants)]
 
             return (*loads, *repeat("m", tall, lambda row: repeat("n", wide, lambda column: multiply(row, column))))
 
-        zero = repeat("slot", sums.size, lambda slot: [store(sums, [slot], 0)])
+        zero = repeat("slot", acc.size, lambda slot: [store(acc, [slot], 0)])
         clear = () if ir.value_of(gemm.clear) == 0 else when([gemm.clear], zero)
         used = self.down * self.across * WARP
         products = when(context.among_first(used), repeat("k", steps, one_step))
@@ -176,14 +176,14 @@ class WarpProduct:
             return Decline(f"it does not multiply {a} by {b} into {c}")
         offers = [self._offer(tiling, gemm, context) for row in rows for tiling in self._tilings(row, gemm, context)]
         shapes = " or ".join(f"{row.c.shape[0]}x{row.c.shape[1]}x{row.depth}" for row in rows)
-        unfit = Decline(f"it takes whole warps, tiles in multiples of {shapes}, and sums that fit the registers")
+        unfit = Decline(f"it takes whole warps, tiles in multiples of {shapes}, and registers for the accumulator")
         return min(offers, key=lambda offer: offer.cycles, default=unfit)
 
     def _tilings(self, one: Instruction, gemm: ir.Gemm, context: Context) -> Iterator[_Tiling]:
         (m, n, k), warps = gemm.mnk, context.threads // WARP
         for down in (count for count in range(1, warps + 1) if m % (count * one.c.shape[0]) == 0):
             for across in (count for count in range(1, warps // down + 1) if n % (count * one.c.shape[1]) == 0):
-                if k % one.depth == 0 and m * n <= _MOST_SUMS * WARP * down * across:
+                if k % one.depth == 0 and m * n <= _MOST_ACCUMULATORS * WARP * down * across:
                     yield _Tiling(one, m, n, down, across, self.loader)
 
     @staticmethod

@@ -93,7 +93,7 @@ static void scale(double* tile, int rows, int depth, int count, unsigned address
   }
 }
 
-static void multiply(Kind kind, int scales, unsigned sums, bool a_is_here, emu::Bits a_bits, emu::Bits b_bits,
+static void multiply(Kind kind, int scales, unsigned acc, bool a_is_here, emu::Bits a_bits, emu::Bits b_bits,
                      unsigned fields, bool accumulate, unsigned a_scales = 0, unsigned b_scales = 0) {
   static double a[128 * 64], b[256 * 64], c[128 * 256];
   const int n = (fields >> 17 & 63) * 8, m = (fields >> 24 & 31) * 16;
@@ -118,7 +118,7 @@ static void multiply(Kind kind, int scales, unsigned sums, bool a_is_here, emu::
   __builtin_memset(c, 0, m * n * sizeof(double));
   emu::multiply(m, n, depth, a, b, c);
   for (int row = 0; row < m; ++row) {
-    unsigned* held = (unsigned*)emu::update(at(sums, row, n), n * 4, 4, by);
+    unsigned* held = (unsigned*)emu::update(at(acc, row, n), n * 4, 4, by);
     for (int j = 0; j < n; ++j)
       held[j] = emu::encode(type, c[row * n + j] + (accumulate ? emu::decode(type, held[j]) : 0));
   }
@@ -220,7 +220,7 @@ def tcgen05_fence(side: str) -> DeviceFunction:
 
 @cache
 def tcgen05_mma(kind: str, scales: int, a_high: int | None, b_high: int) -> DeviceFunction:
-    """(sums, A, B's low word, instruction descriptor, accumulate, and with `scales` a row, A's and B's) by one thread
+    """(acc, A, B's low word, instruction descriptor, accumulate, and with `scales` a row, A's and B's) by one thread
 
     A is its descriptor's low word or, if it has no high word, an address in tensor memory.
     """
@@ -228,18 +228,18 @@ def tcgen05_mma(kind: str, scales: int, a_high: int | None, b_high: int) -> Devi
     b = f"{b_high:#x}ull << 32 | b"
     form = f"{kind}.block_scale.scale_vec::{scales}X" if scales else kind
     operands = f"[%0], {'[%1]' if a_high is None else '%1'}, %2, %3, {'[%5], [%6], ' * bool(scales)}p"
-    inputs = f'"r"(sums), "{"r" if a_high is None else "l"}"({a}), "l"({b}), "r"(fields), "r"((int)accumulate)'
+    inputs = f'"r"(acc), "{"r" if a_high is None else "l"}"({a}), "l"({b}), "r"(fields), "r"((int)accumulate)'
     extra = ["a_scales", "b_scales"] * bool(scales)
     more = "".join(f", int {each}" for each in extra)
     name = f"tcgen05_mma_{kind}_{'here' if a_high is None else f'{a_high:x}'}_{b_high:x}"
     return _define(
-        f"void {name}(int sums, unsigned a, unsigned b, int fields, bool accumulate{more})",
+        f"void {name}(int acc, unsigned a, unsigned b, int fields, bool accumulate{more})",
         f"""
         asm volatile("{{ .reg .pred p; setp.ne.b32 p, %4, 0;"
           "tcgen05.mma.cta_group::1.kind::{form} {operands}; }}"
           :: {inputs}{"".join(f', "r"({x})' for x in extra)} : "memory");
         """,
-        f"tcgen05_model::multiply(tcgen05_model::{kind}, {scales}, sums, {int(a_high is None)}, {a}, {b}, "
+        f"tcgen05_model::multiply(tcgen05_model::{kind}, {scales}, acc, {int(a_high is None)}, {a}, {b}, "
         f"{', '.join(['fields', 'accumulate', *extra])});",
         [_PRODUCT_MODEL],
     )

@@ -1,4 +1,4 @@
-"""Blackwell: tcgen05 products with their sums in tensor memory. Hopper's plugin supplies the TMA pipeline."""
+"""Blackwell: tcgen05 products, which accumulate in tensor memory. Hopper's plugin supplies the TMA pipeline."""
 
 from __future__ import annotations
 

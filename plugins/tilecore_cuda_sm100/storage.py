@@ -13,7 +13,7 @@ from .tcgen05 import Product, aligned
 from .tensor_memory import COLUMNS, FENCE_AFTER, FENCE_BEFORE, SCOPE, Queue, new_tile
 
 
-def _sums_of(stmt: ir.Stmt) -> ir.Buffer | None:
+def _accumulator_of(stmt: ir.Stmt) -> ir.Buffer | None:
     return stmt.c.buffer if isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, Product) else None
 
 
@@ -21,7 +21,7 @@ class TensorMemory:
     scope = SCOPE
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        products = {_sums_of(stmt): stmt for stmt in ir.walk(kernel.body)}
+        products = {_accumulator_of(stmt): stmt for stmt in ir.walk(kernel.body)}
         for fragment, gemm in products.items():
             if fragment is not None and isinstance(gemm, ir.Gemm):
                 kernel = replace(kernel, body=_keep_in_tensor_memory(kernel.body, gemm, context))
@@ -60,15 +60,15 @@ def _keep_in_tensor_memory(body: ir.Body, example: ir.Gemm, context: Context) ->
 
     def only_multiplies(stmt: ir.Stmt) -> bool:
         return not _jumps_out(stmt) and all(
-            access.buffer is not fragment or _sums_of(inner) is fragment
+            access.buffer is not fragment or _accumulator_of(inner) is fragment
             for inner in ir.walk([stmt])
             for access in ir.own_accesses(inner)
         )
 
     def with_tile(stmt: ir.Stmt) -> list[ir.Stmt] | None:
-        if not isinstance(stmt, ir.Gemm) or _sums_of(stmt) is not fragment:
+        if not isinstance(stmt, ir.Gemm) or _accumulator_of(stmt) is not fragment:
             return None
-        return [replace(stmt, offer=replace(stmt.offer, lower=replace(stmt.offer.lower, sums=tile)))]
+        return [replace(stmt, offer=replace(stmt.offer, lower=replace(stmt.offer.lower, acc=tile)))]
 
     def visit(body: ir.Body) -> list[ir.Stmt]:
         result: list[ir.Stmt] = []

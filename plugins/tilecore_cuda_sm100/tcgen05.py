@@ -1,4 +1,4 @@
-"""Products on Blackwell's tensor cores: one thread starts them, and their sums gather in tensor memory."""
+"""Products on Blackwell's tensor cores: one thread starts them, and they accumulate in tensor memory."""
 
 from __future__ import annotations
 
@@ -107,8 +107,8 @@ class Tcgen05:
                 if right := shared_operand(gemm.b, gemm.transpose_b, width, True, context):
                     cycles = m // LANES * n // width * k // depth * max(width / 2, 32)
                     remark = f"128x{width}x{depth}, kind {kind}, A in {'tensor' if left.layout else 'shared'} memory"
-                    sums = Operand(rows.layout(n), "int32" if kind == "i8" else "float32")
-                    return ProductOffer(cycles / 4, left, right, sums, Product(kind, rows, width), remark, Background())
+                    acc = Operand(rows.layout(n), "int32" if kind == "i8" else "float32")
+                    return ProductOffer(cycles / 4, left, right, acc, Product(kind, rows, width), remark, Background())
         return Decline("descriptors cannot name its operands")
 
 
@@ -117,7 +117,7 @@ class Product:
     kind: str
     rows: Rows
     width: int
-    sums: ir.Buffer | None = None  # in tensor memory, once the storage space has placed them
+    acc: ir.Buffer | None = None  # in tensor memory, once the storage space has placed it
 
     def __call__(self, gemm: ir.Gemm, context: Context) -> ir.Body:
         (m, n, k), a_type, b_type = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
@@ -143,7 +143,7 @@ class Product:
         count = depth // block if block else 0  # of scales in a row of one instruction
 
         def instruction(step: Any, band: Any, piece: Any) -> list[ir.Stmt]:
-            assert self.sums is not None
+            assert self.acc is not None
             starts = band * LANES, piece * self.width
             a = descriptor(left, starts[0], step) if left else ref(a_tile, [0, (band * k // depth + step) * 8], "r")
             own_scales = [
@@ -151,7 +151,7 @@ class Product:
                 for tile, rows, start in zip(scales, (m, n), starts, strict=False)
             ]
             arguments = (
-                *(ref(self.sums, [0, band * n + starts[1]], "rw"), a, descriptor(right, starts[1], step)),
+                *(ref(self.acc, [0, band * n + starts[1]], "rw"), a, descriptor(right, starts[1], step)),
                 fields + step * count % 4 * (1 << 29 | 1 << 4) if count in (1, 2) else fields,
                 ir.make("or", ir.as_expr(step > 0), ir.make("not", gemm.clear)),
             )

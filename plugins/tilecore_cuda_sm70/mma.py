@@ -35,22 +35,22 @@ VOLTA_PRODUCT = WarpProduct("mma_sm70", _instructions)
 
 
 def mma_sync_sm70(b_is_k_major: bool) -> DeviceFunction:
-    """(Ref to 8 local sums, Ref to 4 elements of A, Ref to 4 of B)"""
+    """(Ref to 8 local elements of the accumulator, Ref to 4 elements of A, Ref to 4 of B)"""
     order = "col" if b_is_k_major else "row"
-    sums = "{%0, %1, %2, %3, %4, %5, %6, %7}"
+    acc = "{%0, %1, %2, %3, %4, %5, %6, %7}"
     return DeviceFunction.define(
-        f"void mma_sync_sm70_row_{order}(Address sums, Address left, Address right)",
+        f"void mma_sync_sm70_row_{order}(Address acc, Address left, Address right)",
         f"""
         unsigned a[2], b[2];
         read_words<8>(a, left), read_words<8>(b, right);
-        float* d = (float*)sums;
-        asm volatile("mma.sync.aligned.m8n8k4.row.{order}.f32.f16.f16.f32 {sums}, {{%8, %9}}, {{%10, %11}}, {sums};"
+        float* d = (float*)acc;
+        asm volatile("mma.sync.aligned.m8n8k4.row.{order}.f32.f16.f16.f32 {acc}, {{%8, %9}}, {{%10, %11}}, {acc};"
           : {", ".join(f'"+f"(d[{i}])' for i in range(8))}
           : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]));
         """,
         f"""
         struct Lane {{ unsigned short a[4], b[4]; float c[8]; }} mine;
-        emu::read(mine.a, left, 8), emu::read(mine.b, right, 8), emu::read(mine.c, sums, 32);
+        emu::read(mine.a, left, 8), emu::read(mine.b, right, 8), emu::read(mine.c, acc, 32);
         emu::collective("mma.m8n8k4", 32, mine, [](Lane* const* lanes) {{
           if (!lanes[31]) emu::fail("mma needs a whole warp");
           double a[4][8 * 4], b[4][8 * 4], c[4][8 * 8] = {{}};
@@ -65,7 +65,7 @@ def mma_sync_sm70(b_is_k_major: bool) -> DeviceFunction:
             for (int i = 0; i < 8; ++i)
               lanes[l]->c[i] += c[l / 4 % 4][((l & 1) + (i & 2) + l / 16 * 4) * 8 + (i & 1) + (l & 2) + (i & 4)];
         }});
-        emu::write(sums, mine.c, 32);
+        emu::write(acc, mine.c, 32);
         """,
         [READ_WORDS],
     )

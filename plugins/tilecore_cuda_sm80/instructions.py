@@ -17,17 +17,17 @@ _PTX_TYPES = {
     "float16": "f16", "bfloat16": "bf16", "float32": "tf32", "float64": "f64", "int8": "s8", "uint8": "u8",
     "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
 }  # fmt: skip
-_SUMS = {"float32": ("f32", "float", "f"), "int32": ("s32", "int", "r"), "float64": ("f64", "double", "d")}
+_ACCUMULATORS = {"float32": ("f32", "float", "f"), "int32": ("s32", "int", "r"), "float64": ("f64", "double", "d")}
 
 _MMA_MODEL = DeviceFunction(
     "mma_model",
     "",
     """
 template <int M, int K, class Element, emu::Type A, emu::Type B, class Sum>
-static void mma_model(Address sums, Address left, Address right) {
+static void mma_model(Address acc, Address left, Address right) {
   struct Lane { Element a[M * K / 32], b[K / 4]; Sum c[M / 4]; } mine;
   emu::read(mine.a, left, sizeof mine.a), emu::read(mine.b, right, sizeof mine.b);
-  emu::read(mine.c, sums, sizeof mine.c);
+  emu::read(mine.c, acc, sizeof mine.c);
   emu::collective("mma", 32, mine, [](Lane* const* lanes) {
     if (!lanes[31]) emu::fail("mma needs a whole warp");
     const int e = sizeof(Element) < 4 ? 4 / sizeof(Element) : 1, bands = M / 8;
@@ -42,16 +42,16 @@ static void mma_model(Address sums, Address left, Address right) {
     for (int l = 0; l < 32; ++l)
       for (int i = 0; i < M / 4; ++i) lanes[l]->c[i] += (Sum)c[(l / 4 + 8 * (i / 2)) * 8 + 2 * (l % 4) + i % 2];
   });
-  emu::write(sums, mine.c, sizeof mine.c);
+  emu::write(acc, mine.c, sizeof mine.c);
 }
 """,
 )
 
 
 @cache
-def mma_sync(m: int, k: int, a: str, b: str, sums: str) -> DeviceFunction:
-    """(Refs to this lane's local elements of the sums, of A and of B) an m x 8 x k product"""
-    bits, (sum_name, sum_type, sum_kind) = ir.dtype(a).bits, _SUMS[sums]
+def mma_sync(m: int, k: int, a: str, b: str, acc: str) -> DeviceFunction:
+    """(Refs to this lane's local elements of the accumulator, of A and of B) an m x 8 x k product"""
+    bits, (sum_name, sum_type, sum_kind) = ir.dtype(a).bits, _ACCUMULATORS[acc]
     word, kind = ("double", "d") if bits == 64 else ("unsigned", "r")
     a_bytes, b_bytes = m * k * bits // 256, k * bits // 32
     counts = {"d": m // 4, "a": a_bytes * 8 // max(bits, 32), "b": b_bytes * 8 // max(bits, 32)}
@@ -61,16 +61,16 @@ def mma_sync(m: int, k: int, a: str, b: str, sums: str) -> DeviceFunction:
     element = {8: "char", 16: "short", 32: "int", 64: "long long"}[bits]
     modelled = ", ".join(emulator_type("tfloat32" if dtype == "float32" else dtype) for dtype in (a, b))
     return _define(
-        f"void mma_m{m}n8k{k}_{types.replace('.', '_')}(Address sums, Address left, Address right)",
+        f"void mma_m{m}n8k{k}_{types.replace('.', '_')}(Address acc, Address left, Address right)",
         f"""
         {word} a[{counts["a"]}], b[{counts["b"]}];
         read_words<{a_bytes}>((unsigned*)a, left), read_words<{b_bytes}>((unsigned*)b, right);
-        {sum_type}* d = ({sum_type}*)sums;
+        {sum_type}* d = ({sum_type}*)acc;
         asm volatile("mma.sync.aligned.m{m}n8k{k}.row.col.{types}.{sum_name} {d}, {left}, {right}, {d};"
           : {", ".join(f'"+{sum_kind}"(d[{i}])' for i in range(counts["d"]))}
           : {", ".join(f'"{kind}"({name}[{i}])' for name in "ab" for i in range(counts[name]))});
         """,
-        f"mma_model<{m}, {k}, unsigned {element}, {modelled}, {sum_type}>(sums, left, right);",
+        f"mma_model<{m}, {k}, unsigned {element}, {modelled}, {sum_type}>(acc, left, right);",
         [READ_WORDS, _MMA_MODEL],
     )
 

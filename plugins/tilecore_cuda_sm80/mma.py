@@ -9,7 +9,7 @@ from tilecore.plugin import Context, Decline, Digit, Layout, aligned_run, call, 
 from tilecore_cuda_common.warp_product import WARP, Fetch, Instruction, WarpProduct
 
 _FP8, _INT8 = ("float8_e4m3fn", "float8_e5m2"), ("int8", "uint8")
-# The feature, the dtypes that A and B may each have, the sums, M, K, and cycles. N is 8.
+# The feature, the dtypes that A and B may each have, the accumulator's, M, K, and cycles. N is 8.
 _TABLE = (
     ("mma.m16n8k16", ("float16",), "float32", 16, 16, 8),
     ("mma.m16n8k16", ("bfloat16",), "float32", 16, 16, 8),
@@ -35,9 +35,9 @@ def _instructions(gemm: ir.Gemm, a: str, b: str, context: Context) -> list[Instr
     run = max(1, 32 // ir.dtype(a).bits)
     return [
         Instruction(
-            "mma_sync", (m, k, a, b, sums), (a, b, sums), _lanes(m, k, run), _lanes(8, k, run), _lanes(m, 8, 2), cycles
+            "mma_sync", (m, k, a, b, acc), (a, b, acc), _lanes(m, k, run), _lanes(8, k, run), _lanes(m, 8, 2), cycles
         )
-        for feature, dtypes, sums, m, k, cycles in _TABLE
+        for feature, dtypes, acc, m, k, cycles in _TABLE
         if feature in context.target.features and a in dtypes and b in dtypes
     ]
 

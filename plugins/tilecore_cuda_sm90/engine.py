@@ -92,5 +92,5 @@ class TmaEngine(BulkEngine):
         return call("cluster_sync")
 
     def move_accumulator(self, held: ir.Ref, stored: ir.Ref, pitch: int) -> ir.Stmt:
-        name = "load_sums" if held.mode == "w" else "store_sums"
+        name = "load_accumulator" if held.mode == "w" else "store_accumulator"
         return call(name, held, stored, constants=[held.buffer.dtype, held.buffer.size, pitch])

@@ -79,8 +79,8 @@ class Wgmma:
 
     def offer(self, gemm: ir.Gemm, context: Context) -> ProductOffer | Decline:
         (m, n, k), a, b = gemm.mnk, gemm.a.buffer.dtype, gemm.b.buffer.dtype
-        sums = next((sums for family, sums in _FAMILIES.items() if a in family and b in family), None)
-        if sums is None or gemm.c.buffer.dtype.bits > 32 or gemm.c.buffer.dtype.is_float != a.is_float:
+        acc = next((acc for family, acc in _FAMILIES.items() if a in family and b in family), None)
+        if acc is None or gemm.c.buffer.dtype.bits > 32 or gemm.c.buffer.dtype.is_float != a.is_float:
             return Decline(f"it does not multiply {a} by {b} into {gemm.c.buffer.dtype}")
         if a == "float32" and not (context.options.tf32 or gemm.asks_tf32):
             return Decline("TF32 is turned off")
@@ -91,7 +91,7 @@ class Wgmma:
         if not context.team.is_aligned(WARPGROUP):
             return Decline(f"{context.team} do not start a warpgroup")
 
-        # Sums can spill, but not those of one instruction. A producer's warpgroup may take its share of the registers.
+        # An accumulator can spill, but not one instruction's part. A producer's warpgroup may take its share.
         threads = min(-(-context.threads // WARPGROUP) * WARPGROUP + WARPGROUP, context.target.max_threads)
         registers = context.target.block_registers // threads // 8 * 8
         if context.threads < context.source.threads or context.source.barriers or gemm.strategy:  # it gets no producer
@@ -117,7 +117,7 @@ class Wgmma:
                 cycles += (right.fresh * n + left.fresh * m) / 100
                 remark = f"m64n{tiling.width}k{depth}{' in TF32' * (a == 'float32')}"
                 remark += f", A in {'registers' if left.layout else 'shared memory'}"
-                result, background = Operand(tiling.accumulator, sums), Background(WARPGROUP, tensor_cycles(gemm))
+                result, background = Operand(tiling.accumulator, acc), Background(WARPGROUP, tensor_cycles(gemm))
                 offers.append(ProductOffer(cycles, left, right, result, tiling, remark, background))
         return min(
             offers, key=lambda offer: offer.cycles, default=Decline("the accumulator does not fit the registers")
@@ -126,7 +126,7 @@ class Wgmma:
 
 def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     a_type, b_type = gemm.a.buffer.dtype, gemm.b.buffer.dtype
-    depth, sums = DEPTH_BYTES // a_type.bytes, context.registers(gemm.c.buffer)
+    depth, acc = DEPTH_BYTES // a_type.bytes, context.registers(gemm.c.buffer)
     steps, warpgroup = gemm.mnk[2] // depth, context.thread // WARPGROUP
     held = context.registers(gemm.a.buffer) if gemm.a.buffer.scope == "fragment" else None
     left = None if held else SharedMatrix.of(gemm.a, not gemm.transpose_a, context)
@@ -150,14 +150,14 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
             tiling.width,
             a_type,
             b_type,
-            sums.dtype,
+            acc.dtype,
             high_word(left),
             high_word(right),
             bool(left and not left.k_major),
             not right.k_major,
         )
         first = (band * tiling.columns + piece * tiling.width) // 2
-        return [call("wgmma", ref(sums, [first], "rw"), a, b, accumulates, constants=constants)]
+        return [call("wgmma", ref(acc, [first], "rw"), a, b, accumulates, constants=constants)]
 
     def every_instruction(step: Any) -> ir.Body:
         pieces = tiling.columns // tiling.width
@@ -166,7 +166,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         )
 
     # The assembler does not know that the instruction goes on using its registers, so they are pinned around it.
-    pinned = [(sums, "rw"), *([(held, "r")] if held else [])]
+    pinned = [(acc, "rw"), *([(held, "r")] if held else [])]
     pins = [call("keep_registers", ref(array, [0], mode), constants=[array.size]) for array, mode in pinned]  # type: ignore[arg-type]
     body: ir.Body = (
         *(call("matrix_descriptor", m.start, constants=[m.strides[0]], result=name) for m, name in matrices.items()),

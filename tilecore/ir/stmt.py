@@ -185,7 +185,7 @@ class For(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class While(Stmt):
-    condition: Expr  # evaluated afresh before each pass
+    condition: Expr  # evaluated afresh before each iteration
     body: Body
 
 
@@ -310,7 +310,7 @@ class Token:
     name: str
     wait: Callable[[int], Body]  # best a WaitCode: it waits for all operations of the queue but the newest so many
     queue: str  # operations of one queue complete in the order of their issue
-    chains: bool = False  # they may update the same sums one after another, with no wait in between
+    chains: bool = False  # they may update the same accumulator one after another, with no wait in between
     issuers: int | None = None  # how many of the team's threads issue it; only equal ones can be counted together
     by_hand: bool = False  # the program has its own Waits for the queue, and lowering adds none for this token
     settle: Body = ()  # of such a token: what follows each of those Waits
@@ -427,7 +427,7 @@ class Kernel:
     # The launcher gives this variable the number of such blocks that the device holds at once: a whole number of
     # clusters, and at least one. The grid may depend on it.
     resident_blocks: Var | None = None
-    min_blocks: int = 0  # registers are to be limited so that this many blocks fit a processor; 0 leaves it open
+    min_blocks: int = 0  # registers are to be limited so that this many blocks fit an SM; 0 leaves it open
     evicted_first: tuple[Buffer, ...] = ()  # tensors, never written, that a cache need not keep once read
     zeroed: tuple[Buffer, ...] = ()  # workspaces of static size, which the launcher fills with zeros first
     parameters: tuple[Buffer | Var | HiddenParameter, ...] = ()  # root buffers, scalars and sizes that the body uses

@@ -11,7 +11,7 @@ from .. import ir
 from ..errors import InternalError
 from ..lowered import Lowered
 from ..target import Options, Target
-from .context import Context, Thrift
+from .context import Context, MemoryPressure
 from .memory import SharedMemoryExceeded
 from .natives import for_target
 from .passes import PASSES
@@ -61,7 +61,7 @@ def _sees_its_threads(kernel: ir.Kernel) -> bool:
 
 
 def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
-    for context in _ever_thriftier(first):
+    for context in _attempts(first):
         kernel, history = context.source, {}
         try:
             for name, step in PASSES.items():
@@ -69,7 +69,7 @@ def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
                 if os.environ.get("TILECORE_VERIFY") == "1":
                     _verify(kernel, name, context)
         except SharedMemoryExceeded:
-            if context.thrift is Thrift.EVICT:
+            if context.memory_pressure is MemoryPressure.EVICT:
                 raise
         else:
             break
@@ -84,12 +84,12 @@ def _verify(kernel: ir.Kernel, after: str, context: Context) -> None:
         raise InternalError(f"after {after}, {failure.args[0]}") from None
 
 
-def _ever_thriftier(context: Context) -> Iterator[Context]:
+def _attempts(context: Context) -> Iterator[Context]:
     """Shared memory that we add for speed must never be why a program is refused."""
 
-    def attempt(why: str, thrift: Thrift, *disabled: str, source: ir.Kernel = context.source) -> Context:
+    def attempt(why: str, pressure: MemoryPressure, *disabled: str, source: ir.Kernel = context.source) -> Context:
         options = replace(context.options, disabled=context.options.disabled | set(disabled))
-        fresh = Context(context.program, source, context.target, options, context._hooks, context.ordinary, thrift)
+        fresh = Context(context.program, source, context.target, options, context._hooks, context.ordinary, pressure)
         fresh.note("memory", f"to fit shared memory, {why}", source.location)
         return fresh
 
@@ -98,10 +98,12 @@ def _ever_thriftier(context: Context) -> Iterator[Context]:
         return tuple(replace(s, stages=min(s.stages, most)) if isinstance(s, ir.For) else s for s in inner)
 
     yield context
-    yield attempt("loops have no more stages than they ask for", Thrift.NO_EXTRAS)
+    yield attempt("loops have no more stages than they ask for", MemoryPressure.NO_EXTRAS)
     stages = max((stmt.stages for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.For)), default=0)
     for most in range(min(stages, 8), 0, -1):
         source = replace(context.source, body=capped(context.source.body, most))
-        yield attempt(f"loops have at most {most} stages", Thrift.SHORT_LIVES, source=source)
-    yield attempt("nothing is pipelined", Thrift.SHORT_LIVES, "schedules")
-    yield attempt("only portable strategies are used", Thrift.EVICT, "schedules", "tensor_cores", "copy_strategies")
+        yield attempt(f"loops have at most {most} stages", MemoryPressure.SHORT_LIVES, source=source)
+    yield attempt("nothing is pipelined", MemoryPressure.SHORT_LIVES, "schedules")
+    yield attempt(
+        "only portable strategies are used", MemoryPressure.EVICT, "schedules", "tensor_cores", "copy_strategies"
+    )

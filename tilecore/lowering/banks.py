@@ -1,4 +1,4 @@
-"""Finds bank conflicts for `explain()`, by working out the addresses of the first warp in each loop's first pass."""
+"""Finds bank conflicts for `explain()`, from the addresses of the first warp in each loop's first iteration."""
 
 from __future__ import annotations
 

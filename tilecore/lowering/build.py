@@ -43,7 +43,7 @@ def when(conditions: Sequence[ir.Expr], body: Iterable[ir.Stmt]) -> ir.Body:
 
 
 def repeat(name: str, extent: int, body: Callable[[Any], Iterable[ir.Stmt]], kind: LoopKind = "unroll") -> ir.Body:
-    """A loop whose body is made from its counter. With one pass there is no loop, and the counter is 0."""
+    """A loop whose body is made from its counter. With one iteration there is no loop, and the counter is 0."""
     if extent == 1:
         return tuple(body(0))
     counter = ir.var(name)

@@ -24,8 +24,8 @@ MOST_ELEMENTS_FOR_32_BITS = 1 << 30
 _REGISTERS_FOR_ADDRESSES = 56  # and for counters
 
 
-class Thrift(IntEnum):
-    """How sparing to be with shared memory. A kernel that does not fit is lowered again at the next level."""
+class MemoryPressure(IntEnum):
+    """How short shared memory is. A kernel that does not fit is lowered again at the next level."""
 
     NONE = 0
     NO_EXTRAS = 1  # no stages or staging tiles that the program did not ask for
@@ -41,7 +41,7 @@ class Context:
     options: Options
     _hooks: Any
     ordinary: bool  # whether we may take an ordinary call for granted; see `Lowered`
-    thrift: Thrift = Thrift.NONE
+    memory_pressure: MemoryPressure = MemoryPressure.NONE
 
     layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)  # of fragments
     shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
@@ -76,6 +76,11 @@ class Context:
         strides = tensor.strides[:-1] if tensor.strides else tensor.shape[1:][-1:]
         dynamic = [stride for stride in strides if ir.value_of(stride) is None]
         return [ir.make("eq", stride % per_vector, 0) for stride in dynamic if self.ordinary and per_vector > 1]
+
+    @property
+    def thrift(self) -> MemoryPressure:
+        """The name under which `memory_pressure` was released."""
+        return self.memory_pressure
 
     @property
     def team(self) -> ir.Team:

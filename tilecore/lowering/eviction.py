@@ -32,10 +32,10 @@ def _reads(body: ir.Body, times: float, threads: int) -> Iterator[tuple[ir.Buffe
             if isinstance(stmt, ir.Parallel):
                 yield from _reads(inner, times * _count(*stmt.extents), 1)
             else:
-                passes = (
+                trips = (
                     _count(stmt.extent) if isinstance(stmt, ir.For) else math.inf if isinstance(stmt, ir.While) else 1
                 )
-                yield from _reads(inner, times * passes, threads)
+                yield from _reads(inner, times * trips, threads)
 
 
 def _read_once(kernel: ir.Kernel, written: set[ir.Buffer], context: Context) -> set[ir.Buffer]:

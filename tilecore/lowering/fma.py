@@ -51,13 +51,13 @@ def _register_tiles(m: int, n: int, threads: int, runs_along_m: bool, runs_along
 
 
 def _lower(gemm: ir.Gemm, context: Context) -> ir.Body:
-    layout, sums = context.layouts[gemm.c.buffer], context.registers(gemm.c.buffer)
+    layout, acc = context.layouts[gemm.c.buffer], context.registers(gemm.c.buffer)
     depth = gemm.mnk[2]
     in_registers = layout.slots <= MOST_UNROLLED_SLOTS
     step = vector_widths(depth, _VECTOR if in_registers else 1)[0]
     digits = [[digit for digit in layout.slot if digit.axis == axis] for axis in (0, 1)]
     held = [
-        local(f"{region.buffer.name}_part", sums.dtype, math.prod(digit.size for digit in own) * step)
+        local(f"{region.buffer.name}_part", acc.dtype, math.prod(digit.size for digit in own) * step)
         for region, own in zip((gemm.a, gemm.b), digits, strict=True)
     ]
 
@@ -93,11 +93,9 @@ def _lower(gemm: ir.Gemm, context: Context) -> ir.Body:
         ]
         a, b = (ir.load(held[axis], [place_value(digits[axis], own[axis]) * step + k]) for axis in (0, 1))
         slot = [place_value(layout.slot, values)]
-        old = ir.load(sums, slot)
-        new = (
-            ir.call("fma", sums.dtype, a, b, old) if sums.dtype.is_float else ir.make("add", ir.make("mul", a, b), old)
-        )
-        return [store(sums, slot, new)]
+        old = ir.load(acc, slot)
+        new = ir.call("fma", acc.dtype, a, b, old) if acc.dtype.is_float else ir.make("add", ir.make("mul", a, b), old)
+        return [store(acc, slot, new)]
 
     def one_step(number: Any) -> ir.Body:
         return (
@@ -109,7 +107,7 @@ def _lower(gemm: ir.Gemm, context: Context) -> ir.Body:
 
     # Unrolling hides the latency of the loads, but only so much code fits the instruction cache.
     steps = repeat("step", depth // step, one_step, "unroll" if layout.slots * depth <= 1024 else "rolled")
-    zero = over_digits(layout.slot, lambda values: [store(sums, [place_value(layout.slot, values)], 0)])
+    zero = over_digits(layout.slot, lambda values: [store(acc, [place_value(layout.slot, values)], 0)])
     clear = () if ir.value_of(gemm.clear) == 0 else when([gemm.clear], zero)
     takes_part = context.among_first(layout.threads)
     return (ir.Block(gemm.label, (*clear, *when(takes_part, steps)), location=gemm.location),)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from .. import ir
 from ..errors import ProgramError
 from ..layout.shared import flatten
-from .context import Context, Thrift
+from .context import Context, MemoryPressure
 from .lives import Lives
 from .redirect import Place, redirect
 
 
 class SharedMemoryExceeded(ProgramError):
-    """Lowering catches this, and tries again more thriftily for as long as it can."""
+    """Lowering catches this, and tries again with fewer extras for as long as it can."""
 
 
 def _allocate(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int], int]:
@@ -40,7 +40,7 @@ def plan_shared_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         by_size = sorted(offsets, key=lambda tile: -context.shared_layout(tile).bytes)
         addressed = {access.buffer.root for access in ir.accesses(kernel.body) if access.indices is None}
         movable = [tile for tile in by_size if tile in context.movable and tile not in addressed]
-        if not (context.thrift is Thrift.EVICT and movable):
+        if not (context.memory_pressure is MemoryPressure.EVICT and movable):
             own = [tile for tile in by_size if tile not in context.movable] or by_size
             sizes = ", ".join(f"{tile.name} {context.shared_layout(tile).bytes:,}" for tile in own[:6])
             raise SharedMemoryExceeded(

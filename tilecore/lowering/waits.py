@@ -19,7 +19,7 @@ class _Flight:
     token: ir.Token
     younger: int = 0  # operations of its queue that were surely issued since
     releases: ir.Body = ()  # statements that have to follow its wait
-    is_old: bool = False  # it is from the pass before this one
+    is_old: bool = False  # it is from the iteration before this one
 
     @property
     def lasting(self) -> list[ir.Access]:
@@ -123,22 +123,22 @@ def _closed(body: ir.Body, overlaps: bool) -> list[ir.Stmt]:
 
 
 def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
-    """Whether an assembler can follow its registers into the next pass. One that cannot drops all overlap.
+    """Whether an assembler can follow its registers into the next iteration. One that cannot drops all overlap.
 
-    Only its own queue may use the sums, and that queue must be the next to come to its other registers too.
+    Only its own queue may use the accumulator, and that queue must be the next to come to its other registers too.
     """
     lent = {access.buffer for access in flight.lasting if access.buffer.scope == "local"}
-    sums = {access.buffer for access in flight.lasting if access.writes} & lent
+    acc = {access.buffer for access in flight.lasting if access.writes} & lent
     for stmt in loop.body:
         if isinstance(stmt, ir.Block) and stmt.token and _queue_of(stmt.token) == _queue_of(flight.token):
-            lent = sums
+            lent = acc
         elif lent.intersection(ir.buffers_in([stmt])):
             return False
     return True
 
 
 def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
-    """Let what is in flight at the end of a pass stay so into the next, and after the last into what follows."""
+    """Let what is in flight at the end of an iteration stay so into the next, and after the last into what follows."""
     if not any(block.token for block in blocks_in(loop.body)):
         return loop
 
@@ -147,18 +147,18 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
 
     own = {variable for stmt in ir.walk([loop]) for variable in ir.defined_by(stmt)}
 
-    def one_pass(flights: list[_Flight]) -> list[ir.Stmt]:
-        """A release under a condition on this pass's variables cannot be left to the next."""
+    def one_iteration(flights: list[_Flight]) -> list[ir.Stmt]:
+        """A release under a condition on this iteration's variables cannot be left to the next."""
         body = _place(loop.body, flights, True)
         due = (f for f in flights if f.is_old or own & ir.vars_used(f.releases) or not _may_stay_in_flight(f, loop))
         _land(flights, list(due), body)
         return body
 
     at_end: list[_Flight] = []
-    one_pass(at_end)
+    one_iteration(at_end)
     flights = [replace(each, is_old=True) for each in releasing_if(loop.var > 0, at_end)]
-    body = one_pass(flights)
-    # Waiting for the last pass's operations may have completed some of this pass's own; then nothing is carried.
+    body = one_iteration(flights)
+    # Waiting for the last iteration's operations may have completed some of this one's; then nothing is carried.
     if [(f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in flights] != [
         (f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in at_end
     ]:

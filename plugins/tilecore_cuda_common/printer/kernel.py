@@ -263,7 +263,7 @@ class KernelPrinter(Expressions):
             test = self._role_test(role, left, by_warp)
             self._emit(f"{'} else ' * bool(number)}{f'if ({test}) ' * bool(test)}{{  {comment(role.name)}")
             left.difference_update(self._threads)
-            # What a local holds must last from one pass of a loop to the next.
+            # What a local holds must last from one iteration of a loop to the next.
             if outer_role is None and not self._in_loop and role not in self._role_depths:
                 self.role, self._role_depths[role] = role, self._depth + 1
                 self._lines.append(role)

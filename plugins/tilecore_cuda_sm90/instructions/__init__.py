@@ -11,14 +11,14 @@ from typing import Any
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 
-from . import mbarrier, stmatrix, sums, threads, tma, wgmma
+from . import accumulator, mbarrier, stmatrix, threads, tma, wgmma
 
 __all__ = ["lookup"]
 
 _FAMILIES: dict[str, tuple[Callable[..., DeviceFunction], ...]] = {
     "mbarrier": mbarrier.INSTRUCTIONS,
     "tma": tma.INSTRUCTIONS,
-    "wgmma": (*wgmma.INSTRUCTIONS, sums.load_sums, sums.store_sums),
+    "wgmma": (*wgmma.INSTRUCTIONS, accumulator.load_accumulator, accumulator.store_accumulator),
     "stmatrix": (stmatrix.stmatrix,),
     "setmaxnreg": (threads.set_max_registers,),
     "clusters": (

@@ -13,7 +13,7 @@ from typing import Literal
 from ... import ir
 from ...engines import BulkEngine
 from ...strategy import Decline
-from ..context import Context, Thrift
+from ..context import Context, MemoryPressure
 from ..streams import Stream
 from ..tile_scheduler import cluster_of, count_units
 from .channels import ask
@@ -50,7 +50,7 @@ def _looped(channels: Sequence[Channel]) -> list[Stream]:
 
 
 def _uneven_axis(kernel: ir.Kernel, channels: Sequence[Channel]) -> int | Decline | None:
-    """Tiles are dealt in advance, so they must be alike, or pair up along an axis: a long one with a short one."""
+    """Tiles are assigned in advance, so they must be alike, or pair up along an axis: a long one with a short one."""
     control = [stmt for channel in channels for stmt in channel.first.around]
     if not (axes := _axes_behind(control, kernel)):
         return None
@@ -68,7 +68,7 @@ def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
         return Decline("no product runs in the background, so CTAs that share an SM overlap as well")
     if not context.options.allows("persistent"):
         return Decline("it is turned off")
-    if context.thrift >= Thrift.SHORT_LIVES:
+    if context.memory_pressure >= MemoryPressure.SHORT_LIVES:
         return Decline("shared memory is short")
     if any(isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements):
         return Decline("CTAs may be waiting for each other")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine
-from ..context import Context, Thrift
+from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
 from .persistence import choose_scheduler, likely_waves
@@ -42,7 +42,7 @@ def _choose_stores(
     """With the first of the depths that fits."""
     if not context.options.allows("warp_stores"):
         return {}
-    if context.thrift >= Thrift.NO_EXTRAS:
+    if context.memory_pressure >= MemoryPressure.NO_EXTRAS:
         context.note("schedule", "warp_stores declined: shared memory is short", kernel.location)
         return {}
     for depth in depths:
@@ -83,7 +83,7 @@ def plan_with_producer(
     resources = engine.resources(kernel, shared_bytes, context)
     context.thread_registers = resources.consumer_registers
     if scheduler and context.options.allows("deepen"):
-        room = resources.is_alone and context.thrift < Thrift.NO_EXTRAS
+        room = resources.is_alone and context.memory_pressure < MemoryPressure.NO_EXTRAS
         deeper = _deepened(channels, context.target.shared_bytes - shared_bytes, context) if room else channels
         if [channel.depth for channel in deeper] == [channel.depth for channel in channels]:
             why = "no further stage fits" if resources.is_alone else "a second CTA can use the shared memory"

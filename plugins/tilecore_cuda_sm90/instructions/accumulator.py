@@ -1,6 +1,6 @@
-"""Moves all of a thread's sums to or from global memory in one statement, which compiles faster than many would.
+"""Moves a thread's part of an accumulator to or from global memory in one statement, which compiles faster than many.
 
-The sums are 32-bit elements. In memory they lie four by four, with `pitch` bytes from each four to the next.
+Its elements have 32 bits. In memory they lie four by four, with `pitch` bytes from each four to the next.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from tilecore_cuda_common import DeviceFunction
 
 def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
     if dtype not in ("float32", "int32") or count % 4 or pitch % 16:
-        raise ValueError(f"{count} sums of {dtype}, at a pitch of {pitch} bytes, are no whole 16-byte vectors")
+        raise ValueError(f"{count} elements of {dtype}, at a pitch of {pitch} bytes, are no whole 16-byte vectors")
     kind, ptx, constraint = ("float", "f32", "f") if dtype == "float32" else ("int", "s32", "r")
     lines = []
     for vector in range(count // 4):
@@ -20,10 +20,10 @@ def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
         lines.append(
             f"ld.global.v4.{ptx} {{{four}}}, {place};" if loads else f"st.global.v4.{ptx} {place}, {{{four}}};"
         )
-    sums = ", ".join(f'"{"=" * loads}{constraint}"(d[{i}])' for i in range(count))
-    operands = f"{sums} :" if loads else f": {sums},"
+    acc = ", ".join(f'"{"=" * loads}{constraint}"(d[{i}])' for i in range(count))
+    operands = f"{acc} :" if loads else f": {acc},"
     device = [
-        f"auto* d = ({kind}*)sums;",
+        f"auto* d = ({kind}*)acc;",
         "asm volatile(",
         *(f'  "{line}"' for line in lines),
         *(
@@ -31,7 +31,7 @@ def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
             for line in textwrap.wrap(f': {operands} "l"(__cvta_generic_to_global(memory)) : "memory");', 110)
         ),
     ]
-    held, stored = ("sums + 16 * i", "16"), (f"memory + {pitch} * i", "16, 16")
+    held, stored = ("acc + 16 * i", "16"), (f"memory + {pitch} * i", "16, 16")
     source, target = (stored, held) if loads else (held, stored)
     host = f"""
         for (int i = 0; i < {count // 4}; ++i) {{
@@ -40,15 +40,15 @@ def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
           emu::write({target[0]}, four, {target[1]});
         }}
     """
-    name = f"{'load' if loads else 'store'}_{count}_{kind}_sums_{pitch}"
-    return DeviceFunction.define(f"void {name}(Address sums, Address memory)", "\n".join(device), host)
+    name = f"{'load' if loads else 'store'}_{count}_{kind}_accumulator_{pitch}"
+    return DeviceFunction.define(f"void {name}(Address acc, Address memory)", "\n".join(device), host)
 
 
-def load_sums(dtype: str, count: int, pitch: int) -> DeviceFunction:
+def load_accumulator(dtype: str, count: int, pitch: int) -> DeviceFunction:
     """(Ref to that many local elements, Ref to the first in memory)"""
     return _move(True, dtype, count, pitch)
 
 
-def store_sums(dtype: str, count: int, pitch: int) -> DeviceFunction:
+def store_accumulator(dtype: str, count: int, pitch: int) -> DeviceFunction:
     """(Ref to that many local elements, Ref to the first in memory)"""
     return _move(False, dtype, count, pitch)
