@@ -222,3 +222,14 @@ def test_a_schedule_written_for_the_released_api_still_runs(monkeypatch):
     history = dict(lowered(summing("plain"), "sm_80", disabled=frozenset(["ping_pong"])).history)
     assert seen == [(plugin.Thrift.NONE, False)]
     assert ir.format_program(history["schedule_source"]).count("Copy(src=x[") == 2
+
+
+def test_a_plan_prints_its_channels_and_each_loops_order(monkeypatch):
+    plans = []
+    reader = SimpleNamespace(name="reader", stage="blocks", rank=0, apply=lambda _, context: plans.append(context.plan))
+    monkeypatch.setattr(registry().hooks, "tilecore_schedules", lambda target: [[reader]])
+    lowered(attention(1, 256, 64, False), disabled=frozenset(["deepen"]))
+    lines = str(plans[0]).splitlines()
+    assert [line[-6:] for line in lines if line.startswith("a producer warp")] == ["1 deep", "2 deep", "2 deep"]
+    (order,) = (line for line in lines if line.startswith("acquire ks"))
+    assert re.search(r"issue logits .*; acquire vs \[i - 1\];.* issue acc \+= weights @ vs \[i - 1\]", order), order
