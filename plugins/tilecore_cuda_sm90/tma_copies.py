@@ -16,6 +16,7 @@ from .tma import Transfer, plan_transfer, signals_others
 from .wgmma import ASYNC_PROXY_FENCE
 
 _QUEUE = "tma"
+_GLOBAL_FENCE = call("fence_proxy_async", constants=["all"])
 _ON_A_BARRIER = ir.Token("loads", ir.WaitCode(()), "barrier", by_hand=True)
 
 
@@ -37,7 +38,10 @@ class TmaCopy:
         if not copy.strategy:
             if (copy.src.buffer.scope, copy.dst.buffer.scope) != ("shared", "global"):
                 return None
-            if signals_others(context.source):
+            has_peers = context.source.cluster != (1, 1, 1) and copy.dst.buffer.root in ir.roots_read(
+                context.source.body
+            )
+            if has_peers or signals_others(context.source):
                 return Decline("the kernel may signal that its stores have landed")
         transfer = plan_transfer(copy, context, any_origin=True)
         if not isinstance(transfer, Decline):
@@ -56,7 +60,11 @@ class _Started:
     def __call__(self) -> ir.Body:
         self.transfer.rely_on_premises(self.context)
         token, body = (_ON_A_BARRIER, self._load(self.copy.barrier)) if self.copy.barrier else self._store()
-        return (ir.Block(self.copy.label, body, token, ASYNC_PROXY_FENCE, location=self.copy.location),)
+        return (
+            ir.Block(
+                self.copy.label, body, token, ASYNC_PROXY_FENCE, global_fence=_GLOBAL_FENCE, location=self.copy.location
+            ),
+        )
 
     def _leads(self, count: int) -> list[ir.Expr]:
         """The conditions that pick the first so many threads of the team, or of each part that has a leader."""
@@ -96,16 +104,16 @@ class _Started:
                 "tma_store", ref(transfer.tile, in_tile, "r"), transfer.map, *coordinates, constants=[len(coordinates)]
             )
 
-        # What threads have done to the tensor is not ordered with TMA's writes until this fence.
-        fence = [] if is_alone else [call("fence_proxy_async", constants=["all"])]
-        stores = (*fence, *transfer.each_box(issue))
+        stores = transfer.each_box(issue)
         if transfer.guard:
-            stores = (ir.If(ir.all_of(transfer.guard), stores, self._element_by_element()),)
+            stores = (ir.If(ir.all_of(transfer.guard), stores, (*self._element_by_element(), _GLOBAL_FENCE)),)
         started = when(is_first, (*stores, call("tma_store_commit")))
-        # Another store may overlap this one, which must then be complete, not just read, before it.
+        # A store that nothing else in the kernel can overlap need never be waited for in full.
         repeats = any(isinstance(s, ir.For | ir.While) and tensor in ir.roots_written([s]) for s in ir.walk(body))
-        wait = ir.WaitCode(when(is_first, [_wait(is_alone and not repeats)]))
-        return copy.token or ir.Token(copy.label, wait, _QUEUE), started
+        lands = () if is_alone and not repeats else ir.WaitCode(when(is_first, [_wait(False)]))(0)
+        return copy.token or ir.Token(
+            copy.label, ir.WaitCode(when(is_first, [_wait(True)])), _QUEUE, lands=lands
+        ), started
 
     def _element_by_element(self) -> ir.Body:
         """TMA cannot store a tile that starts before its tensor. That is rare, so this is short rather than fast."""

@@ -201,9 +201,11 @@ class _Printer:
                 yield from self.body(other, indent + "    ")
 
     def token(self, token: Token, indent: str) -> Iterator[str]:
-        yield f"{indent}token {self.any(token)}{self.extras(token, 'name', 'queue', 'wait', 'settle')}:"
+        yield f"{indent}token {self.any(token)}{self.extras(token, 'name', 'queue', 'wait', 'settle', 'lands')}:"
         wait = token.wait.body if isinstance(token.wait, WaitCode) else token.wait(0)
         yield from self.body((*wait, *token.settle), indent + "    ")
+        if token.lands:
+            yield from (f"{indent}lands:", *self.body(token.lands, indent + "    "))
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         known = len(self.buffers)

@@ -314,6 +314,7 @@ class Token:
     issuers: int | None = None  # how many of the team's threads issue it; only equal ones can be counted together
     by_hand: bool = False  # the program has its own Waits for the queue, and lowering adds none for this token
     settle: Body = ()  # of such a token: what follows each of those Waits
+    lands: Body = ()  # if a Wait only frees its sources: the code that then waits for its writes to global memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -332,6 +333,7 @@ class Block(Stmt):
     acquires: tuple[Buffer, ...] = ()  # it waits until another role has filled the next version of these tiles
     releases: tuple[Buffer, ...] = ()  # it hands a version back, so operations on them must be complete
     orders: tuple[Buffer, ...] = ()  # whoever made it has seen to the order of its accesses to these roots
+    global_fence: Call | None = None  # as `fence`, for ordinary writes to the tensors that it uses
     needs: tuple[Buffer, ...] = ()  # it might wait for ever if a release of these tiles were put off past it
 
 

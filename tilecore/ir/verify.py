@@ -174,7 +174,7 @@ class _Verifier:
         for token in (operand for operand in operands_of(stmt) if isinstance(operand, Token)):
             if isinstance(token.wait, WaitCode) and not self.flat:
                 self.variables.add(PENDING)
-                self.body((*token.wait.body, *token.settle), None)
+                self.body((*token.wait.body, *token.settle, *token.lands), None)
                 self.variables.remove(PENDING)
 
     def statement(self, stmt: Stmt) -> None:

@@ -22,12 +22,16 @@ _MOST_OPEN = 64  # accesses that each new one is compared with; past that, a bar
 Loops = Mapping[ir.Var, ir.Expr]
 
 
-class _Unfenced(NamedTuple):
-    """An ordinary access to a shared tile, which asynchronous units are not ordered with until the team's fence."""
+class _Debt(NamedTuple):
+    """An access that no barrier alone orders with some others, until its team has run a fence or a further wait.
+
+    It is an ordinary access that an asynchronous unit may follow, or else the writes that `token` has yet to land.
+    """
 
     root: ir.Buffer
     writes: bool
     teams: tuple[ir.Team, ...]
+    token: ir.Token | None = None
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,13 @@ class _Open:
     """What some thread may have done that the others cannot yet rely on."""
 
     accesses: frozenset[Footprint] = frozenset()  # since the last barrier
-    unfenced: frozenset[_Unfenced] = frozenset()
+    debts: frozenset[_Debt] = frozenset()
 
     def __or__(self, other: _Open) -> _Open:
-        return _Open(self.accesses | other.accesses, self.unfenced | other.unfenced)
+        return _Open(self.accesses | other.accesses, self.debts | other.debts)
 
-    def only(self, is_kept: Callable[[Footprint | _Unfenced], bool]) -> _Open:
-        return _Open(frozenset(filter(is_kept, self.accesses)), frozenset(filter(is_kept, self.unfenced)))
+    def only(self, is_kept: Callable[[Footprint | _Debt], bool]) -> _Open:
+        return _Open(frozenset(filter(is_kept, self.accesses)), frozenset(filter(is_kept, self.debts)))
 
 
 def _is_unit(stmt: ir.Stmt) -> bool:
@@ -49,7 +53,7 @@ def _is_unit(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Block) or is_one_access(stmt)
 
 
-def _is_within(done: Footprint | _Unfenced, team: ir.Team) -> bool:
+def _is_within(done: Footprint | _Debt, team: ir.Team) -> bool:
     return bool(done.teams) and done.teams[-1] <= team
 
 
@@ -77,15 +81,22 @@ class _Placer:
         self._self_ordered = {
             a for block in blocks if block.orders for a in ir.accesses([block]) if a.buffer.root in block.orders
         }
-        self._fences = {access: block.fence for block in blocks if block.fence for access in ir.accesses([block])}
+        self._fences = {
+            access: fence
+            for block in blocks
+            if block.fence
+            for access in ir.accesses([block])
+            if (fence := {"shared": block.fence, "global": block.global_fence}.get(access.buffer.scope))
+        }
         self._by_hand = started_by_hand(kernel.body)
-        everything = list(footprints(kernel.body, {})) if self._fences or self._by_hand else []
-        self._fenced = [each for each in everything if each.access in self._fences and each.root.scope == "shared"]
-        self._awaitable = [each for each in everything if each.access in self._by_hand]
+        self._everything = list(footprints(kernel.body, {})) if self._issues or self._fences else []
+        self._fenced = [each for each in self._everything if each.access in self._fences]
+        self._awaitable = [each for each in self._everything if each.access in self._by_hand]
         self._has_signals = bool(signalled(kernel.body))
         self._written = ir.roots_written(kernel.body)
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}  # or nested ones take exponential time
-        self._footprints: dict[ir.Stmt, list[Footprint]] = {}
+        self._footprints: dict[ir.Stmt | tuple[ir.Stmt], list[Footprint]] = {}  # own, and in a loop's body
+        self._carried: dict[tuple[Footprint, ir.Stmt], bool] = {}
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
         self._roles: tuple[ir.Role, ...] = ()  # that we are in
@@ -116,7 +127,7 @@ class _Placer:
             and offsets[second] < offsets[first] + layout(first).bytes
         )
 
-    def _is_left_to_a_role(self, earlier: Footprint | _Unfenced, later: Footprint) -> bool:
+    def _is_left_to_a_role(self, earlier: Footprint | _Debt, later: Footprint) -> bool:
         """Whether the role that makes the later access can order the two, with its own barrier."""
         return len(later.teams) > len(self._roles) and _is_within(earlier, later.teams[len(self._roles)])
 
@@ -139,8 +150,28 @@ class _Placer:
             self._verdicts[earlier, later] = self._clashes.between(earlier, later) is not False
         return self._verdicts[earlier, later]
 
-    def _need_fence(self, earlier: _Unfenced, later: Footprint) -> bool:
-        return (earlier.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
+    def _payment(self, debt: _Debt, later: Footprint) -> ir.Body:
+        """What the debt's team must run before that access, if anything."""
+        if debt.token:
+            return debt.token.lands if later.root is debt.root else ()
+        clashes = debt.writes or (later.access.writes and debt.root.scope == "shared")
+        is_due = clashes and later.access in self._fences and self._share_bytes(debt.root, later.root)
+        return (self._fences[later.access],) if is_due else ()
+
+    def _after(self, code: ir.Body, state: _Open) -> _Open:
+        """Without the debts that this code pays."""
+        fences = {(stmt.name, stmt.constants) for stmt in code if isinstance(stmt, ir.Call)}
+        scopes = {a.buffer.scope for a, fence in self._fences.items() if (fence.name, fence.constants) in fences}
+        left = (d for d in state.debts if not (d.token.lands == code if d.token else d.root.scope in scopes))
+        return _Open(state.accesses, frozenset(left))
+
+    def _pay(self, due: Iterable[tuple[_Debt, Footprint]], state: _Open, out: list[ir.Stmt]) -> _Open:
+        """`due` comes in the order of the text, so that the code does too."""
+        for debt, later in due:
+            if debt in state.debts and (code := self._payment(debt, later)):
+                out += [replace(stmt, location=later.location) for stmt in code]
+                state = self._after(code, state)
+        return state
 
     def _meet(self, location: Location | None) -> list[ir.Stmt]:
         if not self._roles or self._context.has_barrier((role := self._roles[-1]).team):
@@ -155,38 +186,44 @@ class _Placer:
 
     def _synchronise(self, coming: list[Footprint], state: _Open, out: list[ir.Stmt]) -> _Open:
         """Emit what must precede these accesses."""
-        for later in coming if state.unfenced else ():
-            if (fence := self._fences.get(later.access)) and any(
-                self._need_fence(earlier, later) and not self._is_left_to_a_role(earlier, later)
-                for earlier in state.unfenced
-            ):
-                out += [replace(fence, location=later.location), *self._meet(later.location)]
-                return _Open()
+        due = ((debt, later) for later in coming for debt in state.debts if not self._is_left_to_a_role(debt, later))
+        paid = self._pay(due, state, out)
         for later in coming:
-            if any(self._need_order(earlier, later) for earlier in state.accesses):
+            if paid.debts != state.debts or any(self._need_order(earlier, later) for earlier in state.accesses):
                 out += self._meet(later.location)
-                return _Open(unfenced=state.unfenced)
+                return _Open(debts=paid.debts)
         return state
 
     def _publish(self, stmt: ir.Stmt, state: _Open, out: list[ir.Stmt]) -> _Open:
-        """A signal may start another role's asynchronous operation on a tile, so the fence must come before it."""
-        for signal, by_all, role in _signals_in(stmt) if state.unfenced and self._has_signals else ():
+        """A signal may let another role go on to any of its accesses, so what is owed to those must come before it."""
+        for signal, by_all, role in _signals_in(stmt) if state.debts and self._has_signals else ():
             is_remote = isinstance(signal, ir.Arrive) and signal.block is not None
-            for earlier in state.unfenced:
-                if role and earlier.teams and (earlier.teams[-1] <= role or earlier.teams[-1].isdisjoint(role)):
-                    continue
-                for later in self._fenced:
-                    if (is_remote or later.teams[-1:] != earlier.teams[-1:]) and self._need_fence(earlier, later):
-                        out.append(replace(self._fences[later.access], location=signal.location))
-                        out += [] if by_all else self._meet(signal.location)
-                        return _Open(state.accesses if by_all else frozenset())
+            own = [
+                d
+                for d in state.debts
+                if not (role and d.teams and (d.teams[-1] <= role or d.teams[-1].isdisjoint(role)))
+            ]
+            due = (
+                (debt, replace(later, location=signal.location))
+                for later in self._everything
+                for debt in own
+                if (is_remote or later.teams[-1:] != debt.teams[-1:]) and self._payment(debt, later)
+            )
+            if (paid := self._pay(due, state, out)).debts != state.debts:
+                out += [] if by_all else self._meet(signal.location)
+                state = paid if by_all else _Open(debts=paid.debts)
         return state
 
-    def _left_open(self, found: Iterable[Footprint]) -> _Open:
+    def _left_open(self, found: Iterable[Footprint], token: ir.Token | None = None) -> _Open:
         found = frozenset(found)
-        ordinary = (each for each in found if each.root.scope == "shared" and each.access not in self._fences)
-        unfenced = {_Unfenced(each.root, each.access.writes, each.teams) for each in ordinary}
-        return _Open(found, frozenset(u for u in unfenced if any(self._need_fence(u, later) for later in self._fenced)))
+        ours = (each for each in found if each.access not in self._fences and each.access not in self._self_ordered)
+        ordinary = {_Debt(each.root, each.access.writes, each.teams) for each in ours}
+        debts = {debt for debt in ordinary if any(self._payment(debt, later) for later in self._fenced)}
+        if token and token.lands:
+            debts |= {
+                _Debt(f.root, True, f.teams, token) for f in found if f.root.scope == "global" and f.access.writes
+            }
+        return _Open(found, frozenset(debts))
 
     def _awaited_by(self, wait: ir.Wait) -> list[Footprint]:
         """The accesses that may have lasted until one of the program's own waits."""
@@ -205,11 +242,11 @@ class _Placer:
             if not isinstance(wait, ir.Wait):
                 return None
             if not wait.token.by_hand:
-                state |= self._left_open(self._of(self._issues[wait.token], {}))
+                state |= self._left_open(self._of(self._issues[wait.token], {}), wait.token)
                 return wait.token.wait(wait.pending)
             if wait not in self._footprints:
                 self._footprints[wait] = self._mattering(self._awaited_by(wait))
-            state |= self._left_open(found := self._footprints[wait])
+            state |= self._left_open(found := self._footprints[wait], wait.token)
             tokens = dict.fromkeys(self._by_hand[each.access] for each in found)
             code = (*wait.token.wait(wait.pending), *(each for token in tokens for each in token.settle))
             return (ir.Block("", code, location=wait.location),)
@@ -227,12 +264,12 @@ class _Placer:
             # Warpgroups may be waiting for each other's turn here, so a barrier that is not needed could hang them.
             is_paced = isinstance(stmt, ir.Block) and bool(stmt.token or stmt.acquires or stmt.releases)
             is_loop = isinstance(stmt, ir.For | ir.While) and not _is_unit(stmt)
-            if (is_loop or isinstance(stmt, ir.Fork)) and (state.accesses or state.unfenced):
+            if (is_loop or isinstance(stmt, ir.Fork)) and (state.accesses or state.debts):
                 # For a loop, better once before it than in each of its iterations.
                 state = self._synchronise(list(footprints([stmt], loops, (), self._teams)), state, out)
             if len(state.accesses) > _MOST_OPEN and own and not is_paced and self._may_add_a_barrier():
                 out.append(ir.Barrier(location=stmt.location))
-                state = _Open(unfenced=state.unfenced)
+                state = _Open(debts=state.debts)
             if not isinstance(stmt, ir.If):
                 state = self._publish(stmt, state, out)
             state = self._synchronise(own, state, out)
@@ -247,9 +284,9 @@ class _Placer:
 
     def _inside(self, stmt: ir.Stmt, is_loop: bool, loops: Loops, state: _Open) -> tuple[Iterable[ir.Stmt], _Open]:
         if isinstance(stmt, ir.Barrier) and stmt.threads is None:
-            return self._meet(stmt.location), _Open(unfenced=state.unfenced)
-        if isinstance(stmt, ir.Call) and any(stmt.name == fence.name for fence in self._fences.values()):
-            state = _Open(state.accesses)
+            return self._meet(stmt.location), _Open(debts=state.debts)
+        if isinstance(stmt, ir.Call):
+            state = self._after((stmt,), state)
         elif isinstance(stmt, ir.Jump):
             self._jumped |= state
         elif isinstance(stmt, ir.If):
@@ -289,10 +326,28 @@ class _Placer:
                 tail: list[ir.Stmt] = []
                 self._synchronise(self._of(loop, loops), after, tail)
                 body = ir.rewrite(body, partial(_before_continue, extra=tail)) + tuple(tail)
-            if state | after == state:
+            carried = after.only(partial(self._is_carried, loop=loop, loops=inner))
+            if state | carried == state:
                 self._jumped = outer_jumps
-                return replace(loop, body=body), state
-            state |= after
+                return replace(loop, body=body), state | after
+            state |= carried
+
+    def _is_carried(self, earlier: Footprint | _Debt, loop: ir.Stmt, loops: Loops) -> bool:
+        """False where each iteration has elements of its own, as in `for r in range(4): flags[16 * r + t // 8] = x`."""
+        if isinstance(earlier, _Debt) or not isinstance(loop, ir.For) or loop.var not in earlier.loops:
+            return True
+        if earlier.access.indices is None or ir.value_of(loop.extent) is None:
+            return True
+        if (key := (earlier, loop)) not in self._carried:
+            if (loop,) not in self._footprints:
+                self._footprints[loop,] = list(footprints(loop.body, loops, (), self._teams))
+            self._carried[key] = any(
+                self._share_bytes(earlier.root, later.root)
+                and (earlier.root is not later.root or earlier.conflicts_with(later))
+                and self._clashes.between(earlier, later, loop.var) is not False
+                for later in self._footprints[loop,]
+            )
+        return self._carried[key]
 
 
 def _before_continue(stmt: ir.Stmt, extra: list[ir.Stmt]) -> list[ir.Stmt] | None:

@@ -10,7 +10,7 @@ from ..layout.access import IndexFunction
 from ..layout.fragment import Layout
 from ..layout.infer import Inference
 from ..layout.sites import SerialLoops, Use, replication_is_safe, rewrite_units, teams_of_units, units, uses_in
-from .context import Context
+from .context import Context, Thrift
 from .redirect import Place, redirect
 
 
@@ -37,7 +37,27 @@ def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         unserved = [use for use in uses if not use.is_served(layout, context.layouts[use.fragment])]
         return _through_memory(stmt, uses, unserved, context) if unserved else [stmt]
 
-    return replace(kernel, body=rewrite_units(kernel.body, {}, convert))
+    earlier = set(context.scratch)
+    body = rewrite_units(kernel.body, {}, convert)
+    return replace(
+        kernel, body=_hoisted(body, context.scratch - earlier, context) if context.scratch != earlier else body
+    )
+
+
+def _hoisted(body: ir.Body, copies: set[ir.Buffer], context: Context) -> ir.Body:
+    """A fragment that a loop only reads is copied out once, before the loop."""
+    result: list[ir.Stmt] = []
+    for stmt in body:
+        stmt = ir.map_bodies(stmt, lambda inner: _hoisted(inner, copies, context))
+        if isinstance(stmt, ir.For | ir.While) and context.thrift < Thrift.SHORT_LIVES:
+            written = ir.roots_written(stmt.body)
+            outward = (each for each in stmt.body if isinstance(each, ir.Copy) and each.dst.buffer in copies)
+            steady = [copy for copy in outward if copy.src.buffer.root not in written]
+            context.scratch -= {copy.dst.buffer for copy in steady}  # they now last from one iteration to the next
+            result += steady
+            stmt = replace(stmt, body=tuple(each for each in stmt.body if each not in steady)) if steady else stmt
+        result.append(stmt)
+    return tuple(result)
 
 
 def _through_memory(stmt: ir.Stmt, uses: list[Use], unserved: list[Use], context: Context) -> list[ir.Stmt]:

@@ -84,9 +84,9 @@ class _Axis:
 
 @dataclass(frozen=True, eq=False)
 class _Touches:
-    """Which thread may touch which element."""
+    """Which thread may touch which element, and in which iteration of each loop that has a say."""
 
-    threads: np.ndarray
+    values: Mapping[ir.Var, np.ndarray]
     axes: tuple[_Axis, ...]
 
 
@@ -104,29 +104,33 @@ class Clashes:
         defined = {variable for stmt in ir.walk(kernel.body) for variable in ir.defined_by(stmt)}
         return cls(kernel.thread_var, threads, ir.vars_used(kernel.body) - defined - {kernel.thread_var})
 
-    def between(self, first: Footprint, second: Footprint) -> bool | None:
+    def between(self, first: Footprint, second: Footprint, counter: ir.Var | None = None) -> bool | None:
         """Whether two different threads touch one element of the same root, if their conditions allow it.
 
-        None if that cannot be told.
+        With a loop's counter, whether two different iterations do. None if that cannot be told.
         """
+        who = self.thread if counter is None else counter
         if first.access.buffer is not second.access.buffer or None in (first.access.indices, second.access.indices):
             return (
                 False if first.teams and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1 else None
             )
         ours, theirs = self._touches(first), self._touches(second)
-        if ours is None or theirs is None:
+        if ours is None or theirs is None or who not in ours.values or who not in theirs.values:
             return None
         pairs = list(zip(ours.axes, theirs.axes, strict=True))
         moduli = [math.gcd(a.modulus, b.modulus) if a.base == b.base else 1 for a, b in pairs]
         # Numbering by a fixed radix gives the same numbers to both accesses, whatever the buffer's real shape.
-        radix, threads = 1 << 50 // max(len(pairs), 1), np.concatenate([ours.threads, theirs.threads])
+        radix, threads = 1 << 50 // max(len(pairs), 1), np.concatenate([ours.values[who], theirs.values[who]])
         indices = [np.concatenate([a.values, b.values]) for a, b in pairs]
         position = [index % n if n else index + radix // 2 for index, n in zip(indices, moduli, strict=True)]
         elements = np.broadcast_to(element_numbers(position, [radix] * len(position)), threads.shape)
         if np.any(elements < 0):
             return None
-        common = np.intersect1d(elements[: len(ours.threads)], elements[len(ours.threads) :])
-        if len(np.unique((elements * self.threads + threads)[np.isin(elements, common)])) == len(common):
+        count = len(ours.values[who])
+        common = np.intersect1d(elements[:count], elements[count:])
+        shared = np.isin(elements, common)
+        places = np.searchsorted(common, elements[shared])
+        if len(np.unique(places * (threads.max(initial=0) + 1) + threads[shared])) == len(common):
             return False
         return None if any(moduli) else True
 
@@ -155,7 +159,8 @@ class Clashes:
             for test in tests:
                 happens &= np.asarray(ir.evaluate(test, values), bool)
             return _Touches(
-                in_each_case(self.thread), tuple(_Axis(in_each_case(known), base, n) for known, base, n in parts)
+                {variable: in_each_case(variable) for variable in ranges},
+                tuple(_Axis(in_each_case(known), base, n) for known, base, n in parts),
             )
 
     def _parts(self, index: ir.Expr, countable: Set[ir.Var]) -> tuple[ir.Expr, Hashable, int]:

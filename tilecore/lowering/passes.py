@@ -16,11 +16,13 @@ from .context import Context, from_plugins
 from .conversions import infer_layouts
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
+from .guards import hoist_guards
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
 from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
 from .owners import assign_fragments
 from .planner import order_loops, pace_groups, plan_after_layouts, plan_before_layouts
+from .planner.hand_rings import stage_hand_rings
 from .products import choose_products
 from .refusals import refuse_mistakes
 from .scheduled import in_forks, lower_forks, lower_signals
@@ -29,7 +31,7 @@ from .teams import find_teams
 from .tile_scheduler import lower_tile_loops, rasterize_grid
 from .tiles import lower_tile_operations
 from .updates import update_once
-from .variables import name_settled_variables
+from .variables import forward_stores, name_settled_variables
 from .vectorize import vectorize
 from .waits import place_waits
 
@@ -67,6 +69,7 @@ PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "drop_unlaunched_body": drop_unlaunched_body,
     "name_settled_variables": name_settled_variables,
+    "forward_stores": forward_stores,
     "find_teams": find_teams,
     "update_once": update_once,
     "check_budgets": check_budgets,
@@ -84,6 +87,7 @@ PASSES: dict[str, Pass] = {
     "infer_layouts": infer_layouts,
     "place_storage": _storage("place"),
     "schedule_tiles": _schedules("tiles"),
+    "stage_hand_rings": stage_hand_rings,
     "plan": plan_after_layouts,
     "rasterize_grid": rasterize_grid,
     "order_tiles": lower_tile_loops,
@@ -97,6 +101,7 @@ PASSES: dict[str, Pass] = {
     "place_barriers": place_barriers,
     "allocate_barrier_ids": allocate_barrier_ids,
     "lower_signals": lower_signals,
+    "hoist_guards": hoist_guards,
     "vectorize": vectorize,
     "compute_addresses": compute_addresses,
     "note_bank_conflicts": note_bank_conflicts,

@@ -94,7 +94,7 @@ class _Sealer:
 
     def _fork(self, fork: ir.Fork, team: ir.Team, is_last: bool) -> ir.Body:
         roles = [replace(r, body=self.body(r.body, r.team, is_last)) for r in fork.body if isinstance(r, ir.Role)]
-        can_split = self._context.has_barrier(team) and not _waits_for_others(fork.body)
+        can_split = not _waits_for_others(fork.body)
         split = [role for role in roles if can_split and not self._context.has_barrier(role.team)]
         kept = tuple(role for role in roles if role not in split)
         stepped = (new for role in split for new in self._in_step(role.body, team, [role.team.holds(self._thread)]))

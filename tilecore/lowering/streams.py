@@ -171,7 +171,10 @@ def in_iteration(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Seque
 
 def versioned_tile(stream: Stream, versions: int, context: Context) -> ir.Buffer:
     """A new tile for a stream, laid out as its own, with a first dimension that picks the version."""
-    tile = stream.copy.dst.buffer.root
+    return with_versions(stream.copy.dst.buffer.root, versions, context)
+
+
+def with_versions(tile: ir.Buffer, versions: int, context: Context) -> ir.Buffer:
     ring = replace(tile, shape=(versions, *tile.shape))
     context.shared_layouts[ring] = replace(context.shared_layout(tile), versions=versions)
     return ring

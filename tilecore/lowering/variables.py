@@ -1,15 +1,17 @@
-"""An integer variable that is assigned once is only a name. As one, bounds, teams and pipelines can see through it."""
+"""Names the values that a program keeps in memory only to read them back, so that later passes see through them."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from .. import ir
 from .context import Context
 
 
 def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """An integer variable that is assigned once is only a name."""
     writes = Counter(a.buffer.root for a in ir.accesses(kernel.body) if a.writes and not a.buffer.root.shape)
     if not any(root.dtype in ("int32", "int64", "bool") for root in writes):
         return kernel
@@ -40,6 +42,30 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return result
 
     return replace(kernel, body=tuple(visit(kernel.body, {})))
+
+
+def forward_stores(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """After `flags[i] = x`, the next statement's `flags[i]` is x. Threads that share that i then need no barrier."""
+
+    def visit(body: ir.Body) -> list[ir.Stmt]:
+        result: list[ir.Stmt] = []
+        for stmt in body:
+            last = result[-1] if result else None
+            if isinstance(last, ir.Store) and last.buffer.scope == "shared" and isinstance(stmt, ir.If | ir.Let):
+                stored = ir.load(last.buffer, last.indices)
+                is_read = any(ir.same(load, stored) for expr in ir.exprs_of(stmt) for load in ir.loads_in(expr))
+                if is_read and all(map(ir.is_index_arithmetic, last.indices)):
+                    value = ir.var(last.buffer.name, last.buffer.dtype)
+                    result[-1:] = ir.Let(value, last.value, location=last.location), replace(last, value=value)
+                    stmt = ir.map_operands(stmt, partial(_with_value, load=stored, value=value))
+            result.append(stmt if isinstance(stmt, ir.Parallel) else ir.map_bodies(stmt, visit))
+        return result
+
+    return replace(kernel, body=tuple(visit(kernel.body)))
+
+
+def _with_value(expr: ir.Expr, load: ir.Expr, value: ir.Expr) -> ir.Expr:
+    return ir.map_loads(expr, lambda buffer, indices: value if ir.same(ir.load(buffer, indices), load) else None)
 
 
 def is_of_thread_alone(expr: ir.Expr, thread: ir.Var) -> bool:
