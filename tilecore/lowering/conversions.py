@@ -10,7 +10,7 @@ from ..layout.access import IndexFunction
 from ..layout.fragment import Layout
 from ..layout.infer import Inference
 from ..layout.sites import SerialLoops, Use, replication_is_safe, rewrite_units, teams_of_units, units, uses_in
-from .context import Context, Thrift
+from .context import Context, MemoryPressure
 from .redirect import Place, redirect
 
 
@@ -49,7 +49,7 @@ def _hoisted(body: ir.Body, copies: set[ir.Buffer], context: Context) -> ir.Body
     result: list[ir.Stmt] = []
     for stmt in body:
         stmt = ir.map_bodies(stmt, lambda inner: _hoisted(inner, copies, context))
-        if isinstance(stmt, ir.For | ir.While) and context.thrift < Thrift.SHORT_LIVES:
+        if isinstance(stmt, ir.For | ir.While) and context.memory_pressure < MemoryPressure.SHORT_LIVES:
             written = ir.roots_written(stmt.body)
             outward = (each for each in stmt.body if isinstance(each, ir.Copy) and each.dst.buffer in copies)
             steady = [copy for copy in outward if copy.src.buffer.root not in written]
