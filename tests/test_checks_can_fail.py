@@ -61,13 +61,13 @@ def test_a_dropped_barrier(spoil):
         ("sm_90", "wgmma_fence", "no fence"),
         ("sm_90", "fence_proxy_async", "fence"),
         ("sm_90", "tma_store_wait", "a wait is missing"),
-        ("sm_90", "mbarrier_arrive_remote", "deadlock"),
+        ("sm_90", "barrier_arrive_remote", "deadlock"),
         ("sm_100", "tcgen05_commit", "deadlock"),
         ("sm_100", "tensor_memory_free", "without freeing"),
     ],
 )
 def test_a_dropped_instruction(spoil, target, instruction, report):
-    spoil("place_barriers", without(lambda stmt: isinstance(stmt, ir.Call) and stmt.name == instruction))
+    spoil("lower_signals", without(lambda stmt: isinstance(stmt, ir.Call) and stmt.name == instruction))
     kernel = tilecore.compile(matmul(*SIZES, tile=(128, 128, 32)), target=target)
     with pytest.raises(EmulationError, match=report):
         check_matmul(kernel, "cpu", *SIZES)

@@ -100,12 +100,21 @@ std::string cause_of_race(const Side& earlier, const Side& later, bool is_shared
   if (!reader.writes && (fill.barrier || !earlier.operation))
     if (const Event* wait = latest_wait(*reader.thread, reader.time, fill.barrier); wait && wait->is_idle())
       return blame_parity(*reader.thread, *wait);
+  if (!reader.writes && fill.barrier && writer.thread->block == fill.barrier->block)
+    if (const Event* wait = latest_wait(*reader.thread, reader.time, fill.barrier))
+      if (!arrival_of(*writer.thread, *wait) && (!later.writes || !was_written))
+        return because(text("the arrival count is too low. %s completes a phase without the thread that starts %s.",
+                            fill.barrier->name.c_str(), fill.what)) +
+               describe_arrivals(*fill.barrier, wait->phases - 1);
   if (later.writes && was_written) return blame_refill(earlier, later);
   if (later.writes)
     return because("a wait is missing. The tile is read before its first write" +
                    (fill.barrier ? ", which completes on " + fill.barrier->name : "") + ".");
   if (earlier.operation) return blame_wait(operation);
   const Signal signal = arrival_after(earlier);
+  if (!signal.event && later.operation)
+    return because(text("a wait is missing, if the write is meant to follow %s. Otherwise a barrier is.",
+                        state->operations[later.operation].what));
   if (!signal.event) return "";
   return because(text("a wait is missing on %s, where the writer arrives afterwards.",
                       signal.event->barrier->name.c_str())) +
