@@ -326,7 +326,7 @@ def test_a_warp_specialised_pipeline_across_a_cluster(monkeypatch):
         ("mbarrier_arrive_remote", 0, r"(?s)deadlock.*thread 256 of block 0: waiting for mbarrier bars\[2\]"),
         ("mbarrier_expect", 0, r"(?s)deadlock.*bars\[0\] with parity 0 \(phase 0 lacks 1 of 1 arrivals"),
         ("tma_load", 0, r"(?s)deadlock.*lacks 0 of 1 arrivals and 16384 bytes.*wrong byte count"),
-        ("mbarrier_init_fence", 0, "no fence followed its initialisation"),
+        ("mbarrier_init_fence", 0, r"race on bars\[0\]"),  # the cluster barrier is relaxed
         ("cluster_sync", 0, "race on bars|bars is used as an mbarrier, but was not initialised"),
         ("cluster_sync", 1, "a cluster barrier is missing"),
     ],
@@ -428,6 +428,39 @@ def test_one_barrier_covers_tma_cp_async_and_ordinary_stores():
     early = *loader, call("copy_async_wait", constants=[1]), put(out, tid, get(tile, 32 + tid))
     with pytest.raises(EmulationError, match=r"a write by cp\.async"):
         hopper([*start, barrier(), *early]).run()
+
+
+def test_mistakes_around_a_load_by_one_of_two_warps():
+    A, out = array("global", "A", "int32", 32), array("global", "out", "int32", 32)
+    tile, bars = array("shared", "tile", "int32", 32), array("shared", "bars", "uint64", 1)
+    full = ref(bars, 0, "")
+    load = call("tma_load", ref(tile), tensor_map(A, (32,), (32,)), full, 0, constants=(1, None))
+
+    def arriving(thread):
+        start = when(first_thread, call("mbarrier_expect_bytes", full, 128), load)
+        use = when(op("lt", tid, 32), call("mbarrier_wait", full, 0), put(out, tid, get(tile, tid)))
+        return [initialise(bars, 1), barrier(), start, when(op("eq", tid, thread), call("mbarrier_arrive", full)), use]
+
+    assert hopper(arriving(0), threads=64).run({A: np.arange(32)})[out].tolist() == list(range(32))
+    with pytest.raises(EmulationError, match=r"bars\[0\] .* no fence followed its initialisation"):
+        hopper(without(arriving(0), "mbarrier_init_fence"), threads=64).run()
+    # The threads happen to run in an order that would hide this.
+    with pytest.raises(EmulationError, match=r"bars\[0\] can complete a phase before it is told to expect bytes"):
+        hopper(arriving(40), threads=64).run()
+
+
+def test_phases_that_no_wait_orders(monkeypatch):
+    bars, out = array("shared", "bars", "uint64", 1), array("global", "out", "int32", 64)
+    arrive, done = call("mbarrier_arrive", ref(bars, 0, "")), put(out, tid, tid)
+    wait, start = call("mbarrier_wait", ref(bars, 0, ""), 0), [initialise(bars, 64), barrier()]
+    unawaited = hopper([*start, loop(3, lambda _: [arrive]), done], threads=64)
+    by_barriers = hopper([*start, loop(3, lambda _: [arrive, barrier()]), wait, done], threads=64)
+    unordered = hopper([*start, loop(3, lambda _: [arrive]), barrier(), wait], threads=64)
+    for seed in range(3):
+        monkeypatch.setenv("TILECORE_EMULATOR_SEED", str(seed))
+        assert unawaited.run()[out].tolist() == by_barriers.run()[out].tolist() == list(range(64))
+        with pytest.raises(EmulationError, match=r"bars\[0\] can get more than its 64 arrivals"):
+            unordered.run()
 
 
 def test_only_a_cluster_arrival_that_is_not_relaxed_publishes():

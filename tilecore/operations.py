@@ -6,25 +6,28 @@ functions here, and records statements with `emit`. The target is not known yet,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from . import ir
-from .language._arrays import Array, as_element
+from .language._arrays import UNNAMED, Array, Storage, as_element
 from .language._build import allocate
 from .language._copies import paired
+from .language._parameters import FunctionTrace
 from .language._products import traced_product as product
 from .language._threads import Pointer
 from .language._trace import here, in_kernel, launch, mistake, whole_block
-from .language._values import INT32, as_index, convert, static_int
+from .language._values import INT32, as_index, convert, describe, static_int
 from .language._values import condition as _condition
 from .language._values import wrap as value
 from .language.layouts import Fragment
 
 __all__ = [
-    "barrier", "cluster_size", "condition", "copy", "emit", "index", "mistake", "native", "new_barriers", "pointer",
-    "product", "start_early", "static_int", "value",
+    "barrier", "block_indices", "block_threads", "cluster_dims", "cluster_size", "condition", "copy", "emit", "index",
+    "is_multiple", "launch_integer", "mistake", "native", "new_barriers", "pointer", "product", "start_early",
+    "static_int", "tensor", "value", "variable",
 ]  # fmt: skip
 
 
@@ -53,6 +56,48 @@ def index(given: Any, what: str) -> ir.Expr:
     return convert(as_index(given, what), INT32).held().use()
 
 
+def _given_at_launch() -> set[Any]:
+    """The tensors, scalar parameters and dynamic sizes."""
+    trace = in_kernel()
+    given = [
+        *(trace.parameters.values() if isinstance(trace, FunctionTrace) else ()),
+        *trace.outputs,
+        *trace.workspaces,
+    ]
+    return {*given, *(size for each in given if isinstance(each, ir.Buffer) for size in each.dynamic_sizes)}
+
+
+def launch_integer(given: Any, what: str) -> ir.Expr | int:
+    """An integer argument that the host can work out: arithmetic on dynamic sizes and scalar parameters."""
+    number = as_index(given, what)
+    if number.constant is not None:
+        return int(number.constant)
+    if not number.is_index or not ir.free_vars(number.use()) <= _given_at_launch():
+        raise mistake(f"{what} must be integer arithmetic on sizes and scalar parameters, unlike `{number}`")
+    return number.use()
+
+
+def is_multiple(number: ir.Expr | int, factor: int) -> bool:
+    """Whether that can be shown from what is known here."""
+    return in_kernel().facts.is_multiple(number, factor)
+
+
+def variable(name: str, first: int) -> ir.Buffer:
+    """An int32 for each thread, which has that value when the kernel starts."""
+    buffer = ir.Buffer(name, (), INT32, "local", location=here())
+    launch().preamble.append(ir.Store(buffer, (), ir.const(first), location=here()))
+    return buffer
+
+
+def tensor(given: Any, what: str) -> ir.Buffer:
+    """A tensor that the launcher has, given as itself or as its `.data`."""
+    array = given.owner if isinstance(given, Storage) else given
+    if not isinstance(array, Array) or array.buffer.root not in _given_at_launch():
+        shown = array.name if isinstance(array, Array) else describe(array)
+        raise mistake(f"{what} must be the .data of one of the function's tensors, not {shown}")
+    return array.use().root
+
+
 def condition(given: Any) -> ir.Expr:
     return _condition(given).held().use()
 
@@ -75,9 +120,9 @@ def copy(src: Any, dst: Any, name: str, loop_layout: Any = None) -> ir.Copy:
     return replace(found, thread_map=loop_layout.for_box(found.src.shape, f"what {name} copies"))
 
 
-def new_barriers(counts: Sequence[int], name: str) -> Array:
+def new_barriers(counts: Sequence[int], name: str, buffer_name: str = UNNAMED) -> Array:
     """An array of barrier objects, one for each count of arrivals."""
-    array = allocate((len(counts),), ir.dtype("uint64"), "shared")
+    array = allocate((len(counts),), ir.dtype("uint64"), "shared", buffer_name)
     whole_block(name).annotations.barriers[array.buffer] = tuple(counts)
     return array
 
@@ -92,7 +137,22 @@ def barrier(given: Any, name: str) -> ir.Ref:
 
 def cluster_size() -> int:
     """How many blocks each cluster of the kernel has."""
-    return launch().cluster_size
+    return math.prod(cluster_dims())
+
+
+def cluster_dims() -> tuple[int, int, int]:
+    """A cluster's extents along x, y and z."""
+    return launch().cluster
+
+
+def block_indices() -> tuple[ir.Var, ir.Var, ir.Var]:
+    """The block's place in the grid, along x, y and z."""
+    return launch().block_vars
+
+
+def block_threads() -> int:
+    """How many threads the program gives a block."""
+    return launch().threads
 
 
 def start_early() -> None:

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilecore import ir
+
+# By the driver's codes. Its last three are float32 that is flushed to zero, read as tfloat32, or both.
+ELEMENT_TYPES = (
+    *("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16"),
+    *["float32"] * 3,
+)
+SWIZZLES = (0, 32, 64, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,3 +28,36 @@ class TensorMap(ir.HiddenParameter):
     byte_strides: tuple[int | ir.Expr, ...]  # of every dimension but the innermost
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
+    type_code: int | None = None  # where `element` does not tell it
+    element_strides: tuple[int, ...] = ()  # by default every element is taken
+    interleave: int = 0  # the driver's code, as is the next
+    l2_promotion: int = 2  # 128 bytes
+    fills_nan: bool = False  # in place of zero
+
+    def problem(self, extents: Sequence[int | None], strides: Sequence[int | None]) -> str | None:
+        """Why cuTensorMapEncodeTiled would refuse it, given the values of those extents and strides that are known."""
+        box, swizzle, rows = self.box, self.swizzle_bytes, [row * self.element.bytes for row in self.box[:1]]
+        known_extents, known_strides = ([size for size in sizes if size is not None] for sizes in (extents, strides))
+        unit = 32 if self.interleave == 2 else 16
+        rules = {
+            "1 to 5 dimensions, each with a box extent": 1 <= len(extents) <= 5 and len(box) == len(extents),
+            "a stride for each dimension but the innermost": len(strides) == len(extents) - 1,
+            "elements of whole bytes": self.element.bits >= 8,
+            "extents from 1 to 2^32": all(1 <= extent <= 1 << 32 for extent in known_extents),
+            f"strides that are multiples of {unit} below 2^40": all(
+                0 <= stride < 1 << 40 and stride % unit == 0 for stride in known_strides
+            ),
+            "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
+            "element strides from 1 to 8": all(1 <= step <= 8 for step in self.element_strides),
+            "box rows that are multiples of 16 bytes": self.interleave or all(row % 16 == 0 for row in rows),
+            "a swizzle of 0, 32, 64 or 128 bytes": swizzle in SWIZZLES,
+            "box rows no wider than the swizzle": self.interleave or not swizzle or all(row <= swizzle for row in rows),
+            "3 dimensions or more to interleave": not self.interleave or len(extents) >= 3,
+            "a swizzle of 32 bytes to interleave 32": self.interleave != 2 or swizzle == 32,
+            "a float type to fill with NaN": not self.fills_nan or self.element.is_float,
+        }
+        if (rule := next((rule for rule, holds in rules.items() if not holds), None)) is None:
+            return None
+        shown = (", ".join("?" if size is None else str(size) for size in sizes) for sizes in (extents, strides, box))
+        sizes = "extents [{}], strides [{}] in bytes, box [{}]".format(*shown)
+        return f"the tensor map of {self.tensor.name} needs {rule} ({sizes})"

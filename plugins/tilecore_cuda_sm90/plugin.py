@@ -13,7 +13,9 @@ from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
 from .barrier_objects import BarrierObjects
+from .early_start import EarlyStart
 from .engine import TmaEngine
+from .peers import Peers
 from .stmatrix import Stmatrix
 from .tma_copies import TmaCopy
 from .uniform import UniformDescriptors
@@ -50,7 +52,12 @@ def tilecore_operations() -> dict[str, Callable[..., Any]]:
 
 @hookimpl
 def tilecore_storage_spaces(target: Target) -> list[StorageSpace]:
-    return [BarrierObjects()] if "mbarrier" in target.features else []
+    spaces: dict[str, StorageSpace] = {
+        "mbarrier": BarrierObjects(),
+        "clusters": Peers(),
+        "griddepcontrol": EarlyStart(),
+    }
+    return [space for feature, space in spaces.items() if feature in target.features]
 
 
 @hookimpl

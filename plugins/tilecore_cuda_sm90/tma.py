@@ -188,6 +188,6 @@ def signals_others(kernel: ir.Kernel) -> bool:
     """Whether it may tell others, as by a release, that its stores have landed. Those of TMA might not have."""
     return any(
         (isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire"))
-        or (isinstance(stmt, ir.Call) and stmt.name in ("extern", "sync_grid"))
+        or (isinstance(stmt, ir.Call) and stmt.name in ("extern", "sync_grid", "cluster_arrive"))
         for stmt in ir.walk(kernel.body)
     )

@@ -8,7 +8,7 @@ enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, CLUSTER_SIZE = 912 };
 typedef struct { int id; char pad[4]; union { char pad[64]; unsigned numbers[3]; uint64_t align; } value; } Attribute;
 typedef struct { unsigned grid[3], block[3], shared; void *stream; Attribute *attributes; unsigned count; } Config;
 typedef struct { int parameters, shared_limit, large_clusters; } Function;
-typedef struct { int64_t head[11], parameters[16][16]; } Launch;
+typedef struct { int64_t head[12], parameters[16][16]; } Launch;
 
 Launch launches[8];
 int launch_count, modules_loaded, unsynchronized_unloads, next_status, capturing;
@@ -58,13 +58,16 @@ int cuOccupancyMaxActiveClusters(int *clusters, Function *function, const Config
 }
 
 // The "map" is the arguments: address, type, rank, swizzle, then five extents, four strides and three of the box.
+// The words that a rank of 3 leaves over hold the other arguments, a byte each.
 int cuTensorMapEncodeTiled(int64_t *map, int type, unsigned rank, void *address, const uint64_t *extents,
                            const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
                            int swizzle, int promotion, int fill) {
-  if ((uintptr_t)map % 64 || (uintptr_t)address % 16 || rank > 3 || interleave || fill) return INVALID_VALUE;
+  if ((uintptr_t)map % 64 || (uintptr_t)address % 16 || rank > 3) return INVALID_VALUE;
   memcpy(map, (int64_t[16]){(int64_t)address, type, rank, swizzle}, 128);
+  memcpy(map + 8, (char[]){interleave, promotion, fill}, 3);
   for (unsigned axis = 0; axis < rank; axis++) {
-    if (steps[axis] != 1 || !extents[axis] || (axis && strides[axis - 1] % 16)) return INVALID_VALUE;
+    ((char *)(map + 7))[axis] = steps[axis];
+    if (!extents[axis] || (axis && strides[axis - 1] % 16)) return INVALID_VALUE;
     map[4 + axis] = extents[axis];
     if (axis) map[8 + axis] = strides[axis - 1];
     map[13 + axis] = box[axis];
@@ -82,10 +85,11 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **parameters
   NEEDS_CONTEXT;
   if (next_status) { int status = next_status; next_status = 0; return status; }
   const unsigned *grid = config->grid, *cluster = (unsigned[]){1, 1, 1};
-  int cooperative = 0;
+  int cooperative = 0, early = 0;
   for (unsigned at = 0; at < config->count; at++) {
     if (config->attributes[at].id == 4) cluster = config->attributes[at].value.numbers;
     if (config->attributes[at].id == 2) cooperative = config->attributes[at].value.numbers[0];
+    if (config->attributes[at].id == 6) early = config->attributes[at].value.numbers[0];
   }
   if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || extra) return INVALID_VALUE;
   if (config->shared > function->shared_limit || config->block[1] != 1 || config->block[2] != 1) return INVALID_VALUE;
@@ -93,7 +97,7 @@ int cuLaunchKernelEx(const Config *config, Function *function, void **parameters
   synchronized = 0;
   Launch *launch = &launches[__sync_fetch_and_add(&launch_count, 1) % 8];
   memcpy(launch->head, (int64_t[]){grid[0], grid[1], grid[2], config->block[0], config->shared, (int64_t)config->stream,
-                                   cluster[0], cluster[1], cluster[2], cooperative, function->parameters}, 88);
+                                   cluster[0], cluster[1], cluster[2], cooperative, early, function->parameters}, 96);
   for (int at = 0; at < function->parameters; at++) memcpy(launch->parameters[at], parameters[at], 128);
   return 0;
 }

@@ -17,7 +17,7 @@ from tilecore_cuda_common.launch import Driver, Loaded
 from tilecore_cuda_common.targets import cuda_target
 
 TARGET = replace(cuda_target("sm_90"), name="mock", backend="mock")
-Launch = namedtuple("Launch", "grid threads shared stream cluster cooperative words")
+Launch = namedtuple("Launch", "grid threads shared stream cluster cooperative early words")
 
 
 def build_library(folder):
@@ -39,9 +39,9 @@ def kernel(parameters, grid=(1, 1, 1), threads=128, **fields):
 class MockModule(Module):
     source = ""
 
-    def __init__(self, gpu, lowered):
+    def __init__(self, gpu, lowered, target):
         names = [str(len(kernel.parameters)) for kernel in lowered.program.kernels]
-        self.gpu, self.loaded = gpu, Loaded(gpu.driver, 0, b"", names, lowered, TARGET)
+        self.gpu, self.loaded = gpu, Loaded(gpu.driver, 0, b"", names, lowered, target)
 
     def run(self, bindings, device):
         self.gpu.checked_calls += 1
@@ -57,7 +57,7 @@ class MockGpu(Backend):
     def __init__(self, path, monkeypatch):
         self.library, self.driver, self._monkeypatch = ctypes.CDLL(path), Driver(path), monkeypatch
         self.native, self.stream, self.checked_calls = True, 0, 0
-        self._lowerings = {}
+        self._lowerings, self.target = {}, TARGET
         self["launch_count"] = self["capturing"] = 0
         monkeypatch.setitem(registry().backends, self.name, self)
         monkeypatch.setattr("tilecore.lowering.lower", self._lower)
@@ -72,7 +72,7 @@ class MockGpu(Backend):
         return self._lowerings[program][assume_ordinary]
 
     def build(self, lowered, target, options, intrinsics):
-        return MockModule(self, lowered)
+        return MockModule(self, lowered, target)
 
     def compile(self, parameters, *kernels, written=(), alignments=None, requires=(), out_idx=None, added=(), **fields):
         """The lowering that assumes nothing differs in having 32 threads."""
@@ -83,13 +83,13 @@ class MockGpu(Backend):
         ordinary = Lowered(grown, alignments or {}, tuple(requires), touched, frozenset(written), (), ())
         narrow = replace(grown, kernels=tuple(replace(kernel, threads=32) for kernel in program.kernels))
         self._lowerings[program] = replace(ordinary, program=narrow, alignments={}, requires=()), ordinary
-        return tilecore.compile(program, out_idx, target=TARGET)
+        return tilecore.compile(program, out_idx, target=self.target)
 
     def take(self):
         """The launches since the last `take`. `words` has a row of 128 bytes for each parameter."""
-        records = np.array((ctypes.c_int64 * (11 + 256) * 8).in_dll(self.library, "launches"))
+        records = np.array((ctypes.c_int64 * (12 + 256) * 8).in_dll(self.library, "launches"))
         count, self["launch_count"] = self["launch_count"], 0
         return [
-            Launch(tuple(row[:3]), *row[3:6], tuple(row[6:9]), row[9], np.reshape(row[11:], (16, 16))[: row[10]])
+            Launch(tuple(row[:3]), *row[3:6], tuple(row[6:9]), *row[9:11], np.reshape(row[12:], (16, 16))[: row[11]])
             for row in records[:count].tolist()
         ]

@@ -5,6 +5,7 @@ import gc
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def test_addresses_sizes_and_the_grid(gpu):
     for rows, columns in (9, 7), (1, 300):
         a, b = torch.empty(rows, columns), torch.empty(2 * rows, 3, dtype=torch.bfloat16)
         for launch in twice(gpu, compiled, a, b):
-            assert launch[:-1] == ((-(-rows // 4), columns, 2), 96, 150_000, 0, (1, 1, 1), 0)
+            assert launch[:-1] == ((-(-rows // 4), columns, 2), 96, 150_000, 0, (1, 1, 1), 0, 0)
             assert launch.words[:, 0].tolist() == [b.data_ptr(), columns, a.data_ptr(), rows]
     assert gpu.checked_calls == 1
 
@@ -72,7 +73,7 @@ def test_tensor_maps_follow_the_address_and_the_sizes(gpu):
     for shape in (5, 64), (70, 8):
         a = torch.empty(shape, dtype=torch.bfloat16)
         for launch in twice(gpu, compiled, a):
-            expected = [a.data_ptr(), 9, 2, 3, shape[1], shape[0], 0, 0, 0, shape[1] * 2, 0, 0, 0, 64, 8, 0]
+            expected = [a.data_ptr(), 9, 2, 3, shape[1], shape[0], 0, 0x101, 0x200, shape[1] * 2, 0, 0, 0, 64, 8, 0]
             assert launch.words[1].tolist() == expected
 
 
@@ -91,6 +92,27 @@ def test_resident_blocks_clusters_and_cooperation(gpu, fields, resident):
     for launch in twice(gpu, gpu.compile((x,), main), torch.empty(2)):
         assert (launch.grid, launch.words[0, 0]) == ((resident, 1, 1), resident)
         assert (launch.cluster, launch.cooperative) == (main.cluster, main.cooperative)
+
+
+def test_a_tensor_maps_rarer_arguments(gpu):
+    x = tensor("x", (4, 4, 8))
+    rare = {"type_code": 11, "element_strides": (1, 2, 3), "interleave": 1, "l2_promotion": 3, "fills_nan": True}
+    compiled = gpu.compile(
+        (x,), kernel((TensorMap("map", x, "r", x.dtype, (8, 4, 4), (32, 128), (4, 2, 3), 0, **rare),))
+    )
+    for launch in twice(gpu, compiled, torch.empty(4, 4, 8)):
+        assert launch.words[0, [1, 7, 8]].tolist() == [11, 0x030201, 0x010301]
+
+
+@pytest.mark.parametrize(
+    ("fields", "lacking", "early"),
+    [({}, None, 1), ({"cluster": (2, 1, 1)}, None, 1), ({"cooperative": True}, None, 0), ({}, "griddepcontrol", 0)],
+)
+def test_a_kernel_starts_early_only_where_it_can_wait(gpu, fields, lacking, early):
+    x = tensor("x", (2,))
+    gpu.target = replace(gpu.target, features=gpu.target.features - {lacking})
+    compiled = gpu.compile((x,), kernel((x,)), kernel((x,), (2, 1, 1), starts_early=True, **fields))
+    assert [launch.early for launch in twice(gpu, compiled, torch.empty(2))] == [0, early] * 2
 
 
 def test_kernels_launch_in_order_and_an_empty_grid_is_skipped(gpu):

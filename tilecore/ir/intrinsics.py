@@ -31,6 +31,7 @@ INSTRUCTIONS = {
     "barrier_wait": "(barrier: Ref, parity) an Await",
     "set_max_registers": "() [registers, whether that is more than at launch] a Budget",
     "sync_grid": "() a barrier for every thread of a cooperative kernel",
+    "cluster_arrive": "() [relaxed] the first half of a barrier for every thread of the cluster",
     "dp4a": "(a: Ref to 4 int8, b: Ref to 4 int8, c: Ref to an int32) adds the dot product to c",
     "assert": "(condition) [message] stops the kernel unless the condition holds",
     "print": "(values...) [texts...] prints one line: text 0, value 0, text 1, ..., and one more text than values",

@@ -88,7 +88,7 @@ class Kernel:
         )
         self._grid = grid
         self._launch = trace.launch = Launch(
-            trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread, math.prod(self._cluster)
+            trace.open("kernel"), grid[:count], (x, y, z), self._threads, thread, self._cluster
         )
         return packed(get_block_bindings())
 
@@ -96,7 +96,7 @@ class Kernel:
         if kind is not None:
             return
         trace, state, notes = self._trace, self._launch, self._trace.annotations
-        body = trace.close(state.frame)
+        body = (*state.preamble, *trace.close(state.frame))
         name = self._name or f"{trace.name}_kernel" + (f"_{len(trace.kernels)}" if trace.kernels else "")
         x, y, z = self._grid
         kernel = ir.Kernel(

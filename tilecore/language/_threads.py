@@ -152,6 +152,8 @@ def flat_pointer(array: Array, access_type: Any, offset: Integer) -> Pointer:
 
 
 def _argument(thing: Any) -> Any:
+    if isinstance(thing, ir.HiddenParameter):
+        return thing
     if isinstance(thing, Storage) and isinstance(thing.owner, Array):
         thing = thing.owner
     if isinstance(thing, NotScalar):

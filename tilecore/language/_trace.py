@@ -114,7 +114,8 @@ class Launch:
     block_vars: tuple[ir.Var, ir.Var, ir.Var]
     thread_shape: tuple[int, int, int]
     thread_var: ir.Var
-    cluster_size: int
+    cluster: tuple[int, int, int]
+    preamble: list[ir.Stmt] = field(default_factory=list)  # runs before its body
     has_rng: bool = False
 
     @property

@@ -49,6 +49,8 @@ def _may_hand_over(stmt: ir.Stmt) -> bool:
         return False
     if isinstance(stmt, ir.Jump | ir.Arrive | ir.Fork) or (isinstance(stmt, ir.Barrier) and stmt.ids is None):
         return True
+    if isinstance(stmt, ir.Call) and stmt.name in ("sync_grid", "cluster_arrive"):
+        return True
     return any(_may_hand_over(inner) for body in ir.bodies_of(stmt) for inner in body)
 
 

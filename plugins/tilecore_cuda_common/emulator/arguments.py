@@ -52,22 +52,8 @@ def tensor_map(described: TensorMap, tensor: Array, bindings: Bindings) -> _Tens
     extents = [int(ir.evaluate(extent, bindings)) for extent in described.extents]
     strides = [int(ir.evaluate(stride, bindings)) for stride in described.byte_strides]
     box, size, swizzle = described.box, described.element.bytes, described.swizzle_bytes
-    rules = {
-        "1 to 5 dimensions, each with a box extent": 1 <= len(extents) <= 5 and len(box) == len(extents),
-        "a stride for each dimension but the innermost": len(strides) == len(extents) - 1,
-        "elements of whole bytes": described.element.bits >= 8,
-        "an address that is a multiple of 16": (tensor.data or 0) % 16 == 0,
-        "extents from 1 to 2^32": all(1 <= extent <= 1 << 32 for extent in extents),
-        "strides that are multiples of 16 below 2^40": all(0 <= s < 1 << 40 and s % 16 == 0 for s in strides),
-        "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
-        "box rows that are multiples of 16 bytes": all(row * size % 16 == 0 for row in box[:1]),
-        "a swizzle of 0, 32, 64 or 128 bytes": swizzle in (0, 32, 64, 128),
-        "box rows no wider than the swizzle": not swizzle or all(row * size <= swizzle for row in box[:1]),
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise EmulationError(
-                f"the tensor map of {described.tensor.name} needs {rule} "
-                f"(extents {extents}, strides {strides} in bytes, box {list(box)})"
-            )
+    if problem := described.problem(extents, strides):
+        raise EmulationError(problem)
+    if (tensor.data or 0) % 16:
+        raise EmulationError(f"the tensor map of {described.tensor.name} needs an address that is a multiple of 16")
     return _TensorMap(tensor, tuple(extents), (size, *strides), tuple(box), len(box), size, swizzle)

@@ -6,7 +6,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from tilecore.errors import ArgumentError, InternalError, TargetError
 from tilecore.lowered import Lowered
 from tilecore.target import Target
 
-from ..tensor_map import TensorMap
+from ..tensor_map import ELEMENT_TYPES, SWIZZLES, TensorMap
 from .checks import Checks, can_check
 from .driver import Driver
 from .script import Register, Script, Value
@@ -26,12 +26,9 @@ from .script import Register, Script, Value
 # Numbers from cuda.h.
 _DEVICE_PROCESSORS, _DEVICE_MOST_SHARED_BYTES = 16, 97
 _FUNCTION_MOST_SHARED_BYTES, _FUNCTION_LARGE_CLUSTERS = 8, 14
-_LAUNCH_COOPERATIVE, _LAUNCH_CLUSTER = 2, 4
+_LAUNCH_COOPERATIVE, _LAUNCH_CLUSTER, _LAUNCH_EARLY = 2, 4, 6
 _ATTRIBUTE_WORDS = 9
 _PORTABLE_CLUSTER = 8
-_MAP_TYPES = ("uint8", "uint16", "uint32", "int32", "uint64", "int64", "float16", "float32", "float64", "bfloat16")
-_MAP_SWIZZLES = (0, 32, 64, 128)
-_MAP_L2_PROMOTION_128B = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,7 @@ def _attributes(kernel: ir.Kernel) -> list[list[int]]:
     """The CUlaunchAttributes, in words."""
     found = [[_LAUNCH_CLUSTER, *_pairs(kernel.cluster)]] * (kernel.cluster != (1, 1, 1))
     found += [[_LAUNCH_COOPERATIVE, 1]] * kernel.cooperative
+    found += [[_LAUNCH_EARLY, 1]] * kernel.starts_early  # programmatic stream serialisation
     return [words + [0] * (_ATTRIBUTE_WORDS - len(words)) for words in found]
 
 
@@ -85,6 +83,9 @@ class Loaded:
 
     def _prepare(self, kernel: ir.Kernel, handle: int, ordinal: int) -> _Function:
         driver, cluster = self._driver, math.prod(kernel.cluster)
+        # Without the instruction it would not wait. And all blocks of a cooperative grid must find room at once.
+        if "griddepcontrol" not in self._target.features or kernel.cooperative:
+            kernel = replace(kernel, starts_early=False)
         if kernel.shared_bytes > (most := driver.attribute(ordinal, _DEVICE_MOST_SHARED_BYTES)):
             raise TargetError(
                 f"{kernel.name}, compiled for {self._target.name}, needs {kernel.shared_bytes:,} bytes of shared "
@@ -200,19 +201,20 @@ class _Launch:
             raise InternalError(f"the CUDA back end cannot make the parameter {type(tensor_map).__name__}")
         script, element, rank = self._script, tensor_map.element, len(tensor_map.box)
         place = script.address(script.block([0] * 16, alignment=128))
+        code = ELEMENT_TYPES.index(element if element in ELEMENT_TYPES else f"uint{element.bytes * 8}")
         self._encodings.append([
             place,
-            _MAP_TYPES.index(element if element in _MAP_TYPES else f"uint{element.bytes * 8}"),
+            code if tensor_map.type_code is None else tensor_map.type_code,
             rank,
             values[tensor_map.tensor],
             self._array([script.evaluate(extent, values) for extent in tensor_map.extents]),
             self._array([script.evaluate(stride, values) for stride in tensor_map.byte_strides]),
             self._array(_pairs(tensor_map.box)),
-            self._array(_pairs([1] * rank)),  # every element is taken
-            0,  # no interleaving
-            _MAP_SWIZZLES.index(tensor_map.swizzle_bytes),
-            _MAP_L2_PROMOTION_128B,
-            0,  # zero outside the tensor
+            self._array(_pairs(tensor_map.element_strides or [1] * rank)),
+            tensor_map.interleave,
+            SWIZZLES.index(tensor_map.swizzle_bytes),
+            tensor_map.l2_promotion,
+            int(tensor_map.fills_nan),
         ])  # fmt: skip
         return place
 

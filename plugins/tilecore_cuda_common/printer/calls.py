@@ -91,6 +91,8 @@ def _extern(printer: Expressions, call: ir.Call) -> str:
 
     def passed(argument: ir.Argument) -> str:
         code = _argument(printer, argument)
+        if isinstance(argument, ir.HiddenParameter):
+            return f"*(const ::CUtensorMap*)&{code}"
         dtype = argument.buffer.dtype if isinstance(argument, ir.Ref) else ir.dtype_of(argument)
         header = _HEADER_TYPES.get(dtype)
         if isinstance(argument, ir.Ref):

@@ -66,6 +66,8 @@ class KernelPrinter(Expressions):
         if not isinstance(parameter, ir.Buffer):
             return value_type(self.library, ir.dtype_of(parameter))
         kind = element_type(self.library, parameter.dtype)
+        if self._kernel.starts_early and "griddepcontrol" in self.library.target.features:
+            return f"Pointer<{'const ' * (parameter not in self.written)}{kind}>"  # the previous kernel may write it
         if parameter not in self.written:
             return f"Pointer<const {kind}> __restrict__"
         # The compiler moves accesses through a restricted pointer across barriers.

@@ -19,6 +19,8 @@ _INTEGER_TYPES = """\
 typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long int64_t;
 typedef unsigned char uint8_t; typedef unsigned short uint16_t;
 typedef unsigned uint32_t; typedef unsigned long uint64_t;"""
+# A reference needs no more than this, which agrees with <cuda.h> if the code has that too.
+_TENSOR_MAP = "typedef struct CUtensorMap_st CUtensorMap;"
 _HEADERS = {r"\b(__)?half2?\b|__float2half": "cuda_fp16.h", r"nv_bfloat16|__float2bfloat16": "cuda_bf16.h"}
 
 
@@ -64,5 +66,5 @@ def _whole_text(functions: list[str], user_code: str, kernels: str) -> str:
     includes += [f"#include <{header}>" for sign, header in _HEADERS.items() if re.search(sign, user_code)]
     # The user's code may have a `bf16` or a `store` of its own, and macros that would spoil what follows them.
     ours = ["namespace generated {", *(text for text in functions if text not in includes), "}"]
-    theirs = [*dict.fromkeys(includes), _INTEGER_TYPES, user_code]
+    theirs = [*dict.fromkeys(includes), _INTEGER_TYPES, *[_TENSOR_MAP] * ("CUtensorMap" in user_code), user_code]
     return "\n\n".join([*ours, *theirs, "namespace generated {", kernels, "}\n"])

@@ -11,7 +11,7 @@ from typing import Any
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 
-from . import accumulator, mbarrier, stmatrix, threads, tma, wgmma
+from . import accumulator, mbarrier, remote, stmatrix, threads, tma, wgmma
 
 __all__ = ["lookup"]
 
@@ -24,6 +24,7 @@ _FAMILIES: dict[str, tuple[Callable[..., DeviceFunction], ...]] = {
     "clusters": (
         *(threads.elect_one, threads.launched_blocks, threads.cluster_rank),
         *(threads.cluster_sync, threads.cluster_arrive, threads.cluster_wait),
+        *remote.INSTRUCTIONS,
     ),
     "griddepcontrol": (threads.grid_dependency_wait, threads.grid_dependency_trigger),
     "": (wgmma.matrix_descriptor, threads.named_barrier_arrive, threads.named_barrier_sync, threads.keep_registers),

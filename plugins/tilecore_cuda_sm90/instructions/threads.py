@@ -102,7 +102,7 @@ def launched_blocks() -> DeviceFunction:
 def cluster_sync() -> DeviceFunction:
     """() a barrier for all threads of the cluster that have not exited. It publishes only what was fenced before."""
     device = 'asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");'
-    return _define("void cluster_sync()", device, "emu::sync_cluster();")
+    return _define("void cluster_sync()", device, "emu::cluster_arrive(true), emu::cluster_wait();")
 
 
 def cluster_arrive(relaxed: bool) -> DeviceFunction:

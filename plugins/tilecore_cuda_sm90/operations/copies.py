@@ -16,6 +16,17 @@ from ..wgmma import ASYNC_PROXY_FENCE
 _FEATURE = "tma"
 
 
+def load_hints(eviction_policy: str | None, cluster_mask: int | None) -> dict[str, Any]:
+    if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
+        raise op.mistake(f"eviction_policy is 'evict_normal', 'evict_first' or 'evict_last', not {eviction_policy!r}")
+    hints: dict[str, Any] = {"eviction_policy": eviction_policy} if eviction_policy else {}
+    if cluster_mask is not None:
+        hints["cluster_mask"] = mask = op.static_int(cluster_mask, "cluster_mask", 1)
+        if mask >> op.cluster_size():
+            raise op.mistake(f"cluster_mask is for the ranks of {op.cluster_size()} block(s), not {mask:#b}")
+    return hints
+
+
 def tma_copy(
     src: Any,
     dst: Any,
@@ -38,19 +49,13 @@ def tma_copy(
         raise op.mistake(
             f"{name} copies between a tensor and a shared tile of its dtype, not from {source} to {target}"
         )
-    if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
-        raise op.mistake(f"eviction_policy is 'evict_normal', 'evict_first' or 'evict_last', not {eviction_policy!r}")
-    hints: dict[str, Any] = {"eviction_policy": eviction_policy} if eviction_policy else {}
+    if cluster_mask is not None and source.scope != "global":
+        raise op.mistake(f"cluster_mask is for loads, and this stores {source.name}")
+    hints = load_hints(eviction_policy, cluster_mask)
     if leader_scope_threads is not None:
         hints["leader_scope_threads"] = scope = op.static_int(leader_scope_threads, "leader_scope_threads", 1)
         if scope % 32:
             raise op.mistake(f"leader_scope_threads must be a multiple of 32, not {scope}")
-    if cluster_mask is not None:
-        hints["cluster_mask"] = mask = op.static_int(cluster_mask, "cluster_mask", 1)
-        if mask >> op.cluster_size() or source.scope != "global":
-            raise op.mistake(
-                f"cluster_mask is for loads, and for the ranks of {op.cluster_size()} block(s), not {mask:#b}"
-            )
     started = replace(copy, hints=hints, strategy=TmaCopy.name)
     if source.scope == "shared":
         plain = None if leader_scope_threads else [copy]

@@ -14,6 +14,8 @@
 #define __constant__
 #define __noinline__
 
+typedef emu::TensorMap CUtensorMap;
+
 template <emu::Type kType>
 struct EmulatedFloat {
   unsigned short bits;

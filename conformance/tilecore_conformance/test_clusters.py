@@ -1,0 +1,198 @@
+"""Clusters of blocks: ranks, their barrier, remote arrivals, multicast, and copies between blocks."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+from tilecore.errors import ProgramError
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+pytestmark = pytest.mark.needs("clusters")
+
+
+def test_ranks_count_along_x_first(build, device):
+    @T.prim_func
+    def kernel(out: T.Tensor((2, 4, 4), "int32")):
+        with T.ClusterKernel(4, 4, 2, cluster_dims=(2, 2, 2), threads=32) as (x, y, z):
+            out[z, y, x] = T.block_rank_in_cluster()
+
+    build(kernel)(out := poisoned((2, 4, 4), "int32", device))
+    assert_exact(out, torch.arange(8).view(2, 2, 2).repeat(1, 2, 2))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_cluster_barrier_publishes_stores(build, device, size):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 8, 64)), middle: T.Tensor((4, 8, 64)), out: T.Tensor((4, 8, 64))):
+        with T.ClusterKernel(4, cluster_dims=size, threads=64) as block:
+            tile, peer = T.alloc_shared((8, 64), "float32"), block ^ (size - 1)
+            T.cluster_arrive_relaxed()
+            T.copy(a[block, :, :], tile)
+            T.cluster_wait()
+            T.copy(tile, middle[block, :, :])
+            T.cluster_sync()
+            for i, j in T.Parallel(8, 64):
+                tile[i, j] = middle[peer, 7 - i, 63 - j]
+            T.cluster_arrive()
+            T.copy(tile, out[block, :, :])
+            T.cluster_wait()
+            T.fill(middle[block, :, :], 5)
+
+    a, (middle, out) = whole((4, 8, 64), "float32", 99), (poisoned((4, 8, 64), "float32", device) for _ in range(2))
+    build(kernel)(guarded(a, device), middle, out)
+    assert_exact(out, a[torch.arange(4) ^ (size - 1)].flip(1, 2))
+    assert_exact(middle, torch.full((4, 8, 64), 5))
+
+
+def check_product(kernel, device, m, k):
+    a, b, c = whole((m, k), "float16"), whole((k, 64), "float16", seed=1), poisoned((m, 64), "float32", device)
+    kernel(guarded(a, device), guarded(b, device), c)
+    assert_exact(c, a.float() @ b.float())
+
+
+def test_a_ring_that_is_filled_by_multicast_and_freed_by_remote_arrivals(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((256, 192), "float16"), b: T.Tensor((192, 64), "float16"), c: T.Tensor((256, 64))):
+        with T.ClusterKernel(4, cluster_dims=2, threads=160) as row:
+            a_ring, b_ring = T.alloc_shared((2, 64, 32), "float16"), T.alloc_shared((2, 32, 64), "float16")
+            accumulator = T.alloc_fragment((64, 64), "float32")
+            full, empty = T.alloc_barrier([32, 32]), T.alloc_cluster_barrier([256, 256])
+            if T.get_thread_binding() < 128:
+                for step in range(6):
+                    T.barrier_wait(full[step % 2], step // 2 % 2)
+                    T.gemm(a_ring[step % 2, :, :], b_ring[step % 2, :, :], accumulator, clear_accum=step == 0)
+                    T.mbarrier_arrive(empty[step % 2], 0)
+                    T.mbarrier_arrive(empty[step % 2], 1)
+                T.copy(accumulator, c[row * 64, 0])
+            else:
+                for step in range(6):
+                    T.barrier_wait(empty[step % 2], step // 2 % 2 ^ 1)
+                    T.tma_copy(a[row * 64, step * 32], a_ring[step % 2, :, :], barrier=full[step % 2])
+                    T.tma_copy(b[step * 32, 0], b_ring[step % 2, :, :], barrier=full[step % 2], cluster_mask=0b11)
+                    T.barrier_arrive(full[step % 2])
+
+    check_product(build(kernel), device, 256, 192)
+
+
+def test_a_block_that_returns_early_outlives_its_peers_signal(build, device):
+    @T.prim_func
+    def kernel(out: T.Tensor((4,), "int32")):
+        with T.ClusterKernel(4, cluster_dims=2, threads=32) as block:
+            seen = T.alloc_cluster_barrier(32)
+            out[block] = block
+            if T.block_rank_in_cluster() == 0:
+                return
+            T.mbarrier_arrive(seen, 0)
+
+    build(kernel)(out := poisoned(4, "int32", device))
+    assert_exact(out, [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("size", "mask"), [(2, 0b11), (4, 0b1010), (2, 0b10)])
+def test_copy_cluster_multicasts_in_a_loop(build, device, size, mask):
+    @T.prim_func
+    def kernel(a: T.Tensor((256, 96), "float16"), b: T.Tensor((96, 64), "float16"), c: T.Tensor((256, 64))):
+        with T.ClusterKernel(4, cluster_dims=size) as row:
+            a_tile, b_tile = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            accumulator = T.alloc_fragment((64, 64), "float32")
+            T.clear(accumulator)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(a[row * 64, step * 32], a_tile)
+                T.copy_cluster(b[step * 32, 0], b_tile, cluster_mask=mask)
+                T.gemm(a_tile, b_tile, accumulator)
+            T.copy(accumulator, c[row * 64, 0])
+
+    check_product(build(kernel), device, 256, 96)
+
+
+def test_a_multicast_takes_the_lowest_ranks_coordinates(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 8, 32)), out: T.Tensor((4, 8, 32))):
+        with T.ClusterKernel(4, cluster_dims=4) as block:
+            tile = T.alloc_shared((8, 32), "float32")
+            if T.get_thread_binding() >= 64:
+                T.copy_cluster(a[block, :, :], tile, cluster_mask=0b0110, eviction_policy="evict_first")
+                T.copy(tile, out[block, :, :])
+
+    a, out = whole((4, 8, 32), "float32", 99), poisoned((4, 8, 32), "float32", device)
+    build(kernel)(guarded(a, device), out)
+    assert_exact(out, a[[0, 1, 1, 3]])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "signals"),
+    [("float16", 64, True), ("float32", 6, True), ("int8", 4, True), ("int32", 32, False)],
+)
+def test_copy_cluster_gathers_in_the_next_block(build, device, dtype, columns, signals):
+    @T.prim_func
+    def kernel(a: T.Tensor((3, 8, columns), dtype), out: T.Tensor((3, 16, columns), dtype)):
+        with T.ClusterKernel(3, cluster_dims=3) as block:
+            own, both = T.alloc_shared((8, columns), dtype), T.alloc_shared((16, columns), dtype)
+            landed, following = T.alloc_cluster_barrier(1), (T.block_rank_in_cluster() + 1) % 3
+            T.copy(a[block, :, :], own)
+            T.copy(own, both[:8, :])
+            T.copy_cluster(own, both[8:, :], dst_block=following, remote_barrier=landed if signals else None)
+            T.clear(own)
+            if signals:
+                T.barrier_wait(landed, 0)
+            else:
+                T.cluster_sync()
+            T.copy(both, out[block, :, :])
+
+    a, out = whole((3, 8, columns), dtype, 99), poisoned((3, 16, columns), dtype, device)
+    build(kernel)(guarded(a, device), out)
+    assert_exact(out, torch.cat([a, a.roll(1, 0)], 1))
+
+
+def test_a_tile_from_a_peer_feeds_the_tensor_cores(build, device):
+    """The receiver is still using other shared memory when the tile lands."""
+
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), b: T.Tensor((64, 64), "float16"), c: T.Tensor((64, 64))):
+        with T.ClusterKernel(2, cluster_dims=2):
+            first, a_tile, b_tile = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            accumulator, landed = T.alloc_fragment((64, 64), "float32"), T.alloc_cluster_barrier(1)
+            T.copy(a, first)
+            T.copy(first, a_tile)
+            if T.block_rank_in_cluster() == 0:
+                T.copy(b, a_tile)
+                T.copy_cluster(a_tile, b_tile, dst_block=1, remote_barrier=landed)
+            else:
+                T.barrier_wait(landed, 0)
+                T.gemm(a_tile, b_tile, accumulator, clear_accum=True)
+                T.copy(accumulator, c)
+
+    check_product(build(kernel), device, 64, 64)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda a, x, y: T.copy_cluster(x, y), "either cluster_mask, or dst_block"),
+        (lambda a, x, y: T.copy_cluster(x, y, dst_block=2), "a cluster of 2 blocks has no rank 2"),
+        (lambda a, x, y: T.copy_cluster(a, y, dst_block=1), "copies from a shared tile .* not from a"),
+        (lambda a, x, y: T.copy_cluster(a, y, cluster_mask=0b101), "the ranks of 2 block"),
+        (lambda a, x, y: T.copy_cluster(x[:, 1:5], y[:, :4], dst_block=1), "multiples of 4 bytes, in both x and y"),
+        (
+            lambda a, x, y: (
+                T.annotate_layout({y: T.Layout((8, 8), lambda i, j: (j, i))}),
+                T.copy_cluster(x, y, dst_block=1),
+            ),
+            "the T.Layout of y keeps apart",
+        ),
+    ],
+)
+def test_a_copy_cluster_that_cannot_be_made(build, wrong, message):
+    with pytest.raises(ProgramError, match=message) as caught:
+
+        @T.prim_func
+        def kernel(a: T.Tensor((8, 8), "float16")):
+            with T.ClusterKernel(2, cluster_dims=2):
+                x = T.alloc_shared((8, 8), "float16")
+                y = T.alloc_shared((8, 8), "float16")
+                T.copy(a, x)
+                wrong(a, x, y)
+
+        build(kernel)
+    assert "test_clusters.py:" in str(caught.value)

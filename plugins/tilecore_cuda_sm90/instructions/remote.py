@@ -1,0 +1,75 @@
+"""Stores to the shared memory of another block of the cluster. Each Ref names the same place in this block."""
+
+from __future__ import annotations
+
+from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_common.helpers import SHARED_ADDRESS
+from tilecore_cuda_common.helpers.memory import LOAD_VECTOR
+
+_define = DeviceFunction.define
+
+_IN_BLOCK = _define(
+    "unsigned address_in_block(Address here, int rank)",
+    """
+    unsigned there;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(there) : "r"(shared_address(here)), "r"(rank));
+    return there;
+    """,
+    "return 0;",
+    [SHARED_ADDRESS],
+)
+
+
+def store_remote(size: int, signals: bool) -> DeviceFunction:
+    """(to, from this block's shared memory, rank, barrier if it `signals`) moves 4, 8 or 16 aligned bytes
+
+    With a barrier the store is asynchronous, and that block's barrier gets the bytes.
+    """
+    count = size // 4
+    vector, words = f".v{count}" * (count > 1), ", ".join(f"%{1 + i}" for i in range(count))
+    inputs = ['"r"(address_in_block(to, rank))', *(f'"r"(words[{i}])' for i in range(count))]
+    ptx, start = f"st.shared::cluster{vector}.b32 [%0], {{{words}}}", "const emu::Operation by = 0;"
+    if signals:
+        ptx = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32 [%0], {{{words}}}, [%{1 + count}]"
+        inputs.append('"r"(address_in_block(barrier, rank))')
+        start = 'const emu::Operation by = emu::start("a store to a peer");'
+        start += f" emu::mbarrier_attach(emu::in_block(barrier, rank), by, {size});"
+    name = f"store_remote{'_async' * signals}_{size}"
+    return _define(
+        f"void {name}(Address to, Address from, int rank{', Address barrier' * signals})",
+        f"""
+        unsigned words[{count}];
+        load_vector<{size}>(words, from, 0);
+        asm volatile("{ptx};"
+          :: {", ".join(inputs)} : "memory");
+        """,
+        f"""
+        unsigned words[{count}];
+        emu::read(words, from, {size}, {size});
+        emu::check(to, {size}, {size});
+        {start}
+        emu::write(emu::in_block(to, rank), words, {size}, {size}, by);
+        """,
+        [LOAD_VECTOR, _IN_BLOCK],
+    )
+
+
+def mbarrier_expect_remote() -> DeviceFunction:
+    """(barrier, rank, bytes) arrives on that block's barrier, and makes the phase wait for that many more bytes"""
+    return _define(
+        "void mbarrier_expect_remote(Address barrier, int rank, int bytes)",
+        """
+        asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
+          :: "r"(address_in_block(barrier, rank)), "r"(bytes) : "memory");
+        """,
+        "emu::mbarrier_arrive(emu::in_block(barrier, rank), bytes);",
+        [_IN_BLOCK],
+    )
+
+
+def reserve_tile() -> DeviceFunction:
+    """(Ref with the empty mode) no instruction. Like a barrier's word, the tile then shares its bytes with no other."""
+    return _define("void reserve_tile(Address tile)", "")
+
+
+INSTRUCTIONS = store_remote, mbarrier_expect_remote, reserve_tile

@@ -1,0 +1,78 @@
+"""What a kernel needs around its body if the program reaches into the other blocks of its cluster."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilecore import ir
+from tilecore.errors import ProgramError
+from tilecore.plugin import Context, call, flatten, ref
+
+from .wgmma import ASYNC_PROXY_FENCE
+
+_MEET = call("cluster_sync")
+
+
+class Peers:
+    scope = "cluster"
+
+    def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        for store in _remote_stores(context.source):
+            for side in _refs(store)[:2]:
+                _check_runs(side, store, context)
+        return kernel
+
+    def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
+        if context.source.cluster == (1, 1, 1):
+            return kernel
+        statements, stores = list(ir.walk(context.source.body)), _remote_stores(context.source)
+        filled = [stmt.dst.buffer for stmt in statements if isinstance(stmt, ir.Copy) and "cluster_mask" in stmt.hints]
+        filled += [_refs(store)[0].buffer for store in stores]
+        if not filled and not any(isinstance(stmt, ir.Arrive) and stmt.block is not None for stmt in statements):
+            return kernel
+        barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
+        has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
+
+        def change(stmt: ir.Stmt) -> ir.Body | None:
+            if isinstance(stmt, ir.Jump) and stmt.kind == "return":
+                return _MEET, stmt
+            # A peer's stores are ordinary ones, which no code of this block shows to need a fence.
+            if isinstance(stmt, ir.Await) and stmt.barrier.buffer in barriers:
+                return stmt, ASYNC_PROXY_FENCE
+            if isinstance(stmt, ir.Call) and stmt.name == "cluster_wait" and has_unsignalled:
+                return stmt, ASYNC_PROXY_FENCE
+            return None
+
+        # A peer may be anywhere in its code when it writes. And a block must be running for as long as it is reached.
+        tiles = dict.fromkeys(tile.root for tile in filled)
+        reserved = (call("reserve_tile", ref(tile, [0] * len(tile.shape), "")) for tile in tiles)
+        has_met = any(isinstance(stmt, ir.Call) and stmt.name == _MEET.name for stmt in kernel.body)
+        return replace(kernel, body=(*reserved, *[_MEET] * (not has_met), *ir.rewrite(kernel.body, change), _MEET))
+
+
+def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
+    if kernel.cluster == (1, 1, 1):
+        return []
+    return [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call) and stmt.name == "store_remote"]
+
+
+def _refs(store: ir.Call) -> list[ir.Ref]:
+    """Its destination, its source and any barrier."""
+    return [each for each in store.args if isinstance(each, ir.Ref)]
+
+
+def _check_runs(side: ir.Ref, store: ir.Call, context: Context) -> None:
+    """The compiler's own layouts keep 16 bytes together, but a T.Layout need not."""
+    if side.buffer.root not in context.index_maps:
+        return
+    view, mapping, shape = context.index_maps[side.buffer.root]
+    indices = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
+    offsets = np.broadcast_to(ir.evaluate(flatten(mapping.position, shape), indices), view.static_shape)
+    runs = offsets.reshape(-1, side.span)
+    if (runs != runs[:, :1] // side.span * side.span + np.arange(side.span)).any():
+        raise ProgramError(
+            f"T.copy_cluster moves {side.span} neighbours at once, which the T.Layout of {view.name} keeps apart",
+            store.location,
+        )
