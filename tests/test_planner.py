@@ -16,6 +16,7 @@ from tilecore.runtime.plugins import registry
 from tilecore.target import Options
 from tilecore_conformance.harness import assert_exact, poisoned, whole
 from tilecore_conformance.kernels import attention, check_matmul, matmul
+from tilecore_conformance.test_dependent_launch import chained
 
 WIDE = 128, 256, 64
 
@@ -233,3 +234,13 @@ def test_a_plan_prints_its_channels_and_each_loops_order(monkeypatch):
     assert [line[-6:] for line in lines if line.startswith("a producer warp")] == ["1 deep", "2 deep", "2 deep"]
     (order,) = (line for line in lines if line.startswith("acquire ks"))
     assert re.search(r"issue logits .*; acquire vs \[i - 1\];.* issue acc \+= weights @ vs \[i - 1\]", order), order
+
+
+def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
+    *_, kernel = dict(lowered(chained(waits_in_the_loop=False)).history)["plan"].kernels
+    producer = next(role for role in ir.walk(kernel.body) if isinstance(role, ir.Role))
+    names = [stmt.name for stmt in ir.walk(producer.body) if isinstance(stmt, ir.Call)]
+    assert names.index("grid_dependency_wait") < names.index("tma_load")
+    report = said(chained(waits_in_the_loop=True))
+    assert "a producer cannot repeat it" in report and "the loop may hold the program's wait" in report
+    assert "the loop is not pipelined" in report
