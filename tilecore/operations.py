@@ -112,7 +112,7 @@ def copy(src: Any, dst: Any, name: str, loop_layout: Any = None) -> ir.Copy:
     """The `T.copy` of these operands, not yet recorded. `loop_layout` is a `T.Fragment` of the copy's shape."""
     whole_block(name)
     source, target = paired(src, dst, name)
-    found = ir.Copy(source.region(name), target.region(name))
+    found = ir.Copy(source.as_region(name), target.as_region(name))
     if loop_layout is None:
         return found
     if not isinstance(loop_layout, Fragment):

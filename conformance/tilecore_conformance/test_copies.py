@@ -110,3 +110,20 @@ def test_overlapping_slices_of_run_time_length(build, device, scope, n):
     x, out = torch.arange(96, dtype=torch.int32), poisoned(96, "int32", device)
     build(kernel)(guarded(x, device), out, n)
     assert_exact(out, torch.cat([x[:1], x[:n], x[n + 1 :]]))
+
+
+def test_a_slice_tells_its_buffer_and_its_ranges(build, device):
+    def shifted(box):
+        """As libraries do, to wrap an operation."""
+        plane, rows, columns = box.region
+        assert (plane.extent, rows.extent, columns.min, columns.extent) == (1, 2, 0, 8)
+        return box.buffer[plane.min, rows.min + 1 : rows.min + 1 + rows.extent, :]
+
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 6, 8)), out: T.Tensor((2, 2, 8))):
+        with T.Kernel(2, threads=32) as block:
+            T.copy(shifted(x[1, block * 2 : block * 2 + 2, :]), out[block, :, :])
+
+    x, out = torch.arange(96.0).view(2, 6, 8), poisoned((2, 2, 8), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x[1, 1:5].view(2, 2, 8))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import ir
 from ..errors import IndexingError, ShapeError
@@ -158,6 +158,13 @@ class Variable(Value):
         return self.place.array.name
 
 
+class Range(NamedTuple):
+    """What a slice takes of one dimension."""
+
+    min: Integer
+    extent: Integer
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(NotScalar):
     """A box in a buffer. Along a dimension that was given one index, the length is None."""
@@ -165,6 +172,16 @@ class Slice(NotScalar):
     array: Array
     origin: tuple[Value, ...]
     lengths: tuple[Any, ...]
+
+    @property
+    def buffer(self) -> Array:
+        """The buffer that it is cut from."""
+        return self.array
+
+    @property
+    def region(self) -> list[Range]:
+        """A range for each dimension of `buffer`."""
+        return [Range(plain(start), extent) for start, extent in zip(self.origin, self.extents, strict=True)]
 
     @property
     def extents(self) -> tuple[Any, ...]:
@@ -209,7 +226,7 @@ class Slice(NotScalar):
             indices[axis] = indices[axis] + offset
         return Element(self.array, tuple(indices))
 
-    def region(self, operation: str) -> ir.Region:
+    def as_region(self, operation: str) -> ir.Region:
         if not self.is_static:
             raise mistake(f"{operation} needs sizes known at compile time, but is given {self}", ShapeError)
         return ir.Region(self.array.use(), tuple(start.held().use() for start in self.origin), self.axes, self.shape)

@@ -142,7 +142,7 @@ def copy(
         given = {"coalesced_width": coalesced_width, "disable_tma": disable_tma, "eviction_policy": eviction_policy}
         given |= {"prefer_instruction": prefer_instruction}
         hints = {key: value for key, value in {**given, **(annotations or {})}.items() if value and key in given}
-        trace.add(ir.Copy(source.region("T.copy"), target.region("T.copy"), hints, location=here()))
+        trace.add(ir.Copy(source.as_region("T.copy"), target.as_region("T.copy"), hints, location=here()))
     elif may_overlap(source, target) and (staged := _stand_in(source, target)) is not None:
         copy(source, staged)
         copy(staged, target)
@@ -171,8 +171,8 @@ def clear(buffer: Tile, annotations: Mapping[str, Any] | None = None) -> None:
 def transpose(src: Tile, dst: Tile) -> None:
     """`dst[j, i] = src[i, j]`. With more than two dimensions, the last two change places."""
     source, target = as_slice(src, "the source of T.transpose"), as_slice(dst, "the destination of T.transpose")
-    shape = source.region("T.transpose").shape
-    if len(shape) < 2 or target.region("T.transpose").shape != (*shape[:-2], shape[-1], shape[-2]):
+    shape = source.as_region("T.transpose").shape
+    if len(shape) < 2 or target.as_region("T.transpose").shape != (*shape[:-2], shape[-1], shape[-2]):
         raise mistake(f"T.transpose cannot turn {source} into {target}", ShapeError)
     is_private = "local" in (source.space, target.space) or in_kernel().parallel is not None
     source = apart_from(target, source)
@@ -203,7 +203,7 @@ def im2col(
     out_height, out_width = ((side + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for side in (height, width))
     if any(isinstance(side, int) and side < 1 for side in (out_height, out_width)):
         raise mistake(f"a window of {kernel}, dilated by {dilation}, does not fit {image} padded by {pad}", ShapeError)
-    rows, columns = tile.region("T.im2col").shape
+    rows, columns = tile.as_region("T.im2col").shape
     first_row, first_column = as_index(nhw_step, "nhw_step") * rows, as_index(c_step, "c_step") * columns
     with each((rows, columns), f"im2col {image.name} to {tile.name}") as (i, j):
         row, column = first_row + i, first_column + j

@@ -88,7 +88,7 @@ def gemm_scaled(A: Tile, A_scales: Tile, B: Tile, B_scales: Tile, C: Tile, clear
     if any(not each.dtype.is_float or each.dtype.bits > 8 for each in operands):
         raise mistake(f"T.gemm_scaled takes 8- or 4-bit floats, but {operands[0].name} is {operands[0].dtype}")
     boxes = _matrix(A_scales, "A_scales", ("shared",)), _matrix(B_scales, "B_scales", ("shared",))
-    left, right = (box.region("T.gemm_scaled") for box in boxes)
+    left, right = (box.as_region("T.gemm_scaled") for box in boxes)
     if left.buffer.dtype != right.buffer.dtype or left.buffer.dtype not in ("uint8", "float8_e4m3fn"):
         raise mistake(f"{boxes[0].name} and {boxes[1].name} must both be uint8, or both float8_e4m3fn")
     blocks = left.shape[1]
@@ -106,7 +106,7 @@ def traced_product(
         raise mistake(f"policy must be a T.GemmWarpPolicy, not {policy!r}")
     a, b = _matrix(A, "A", ("shared", "fragment")), _matrix(B, "B", ("shared", "fragment"))
     c = _matrix(C, "C", ("fragment",))
-    left, right, result = (box.region("T.gemm") for box in (a, b, c))
+    left, right, result = (box.as_region("T.gemm") for box in (a, b, c))
     rows, depth = left.shape[:: -1 if transpose_A else 1]
     other_depth, columns = right.shape[:: -1 if transpose_B else 1]
     sides = f"{a}{' transposed' * bool(transpose_A)} by {b}{' transposed' * bool(transpose_B)}"

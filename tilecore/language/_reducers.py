@@ -171,7 +171,7 @@ class _Terms:
         for axis in reversed(self.dropped):
             is_last, shape = axis == self.dropped[0], (*source.shape[:axis], *source.shape[axis + 1 :])
             result = self.target if is_last else allocate(shape, source.kind, "fragment", source.name).whole()
-            regions = source.region("a reducer"), result.region("a reducer")
+            regions = source.as_region("a reducer"), result.as_region("a reducer")
             in_kernel().add(ir.Reduce(self.op, *regions, axis, not is_last, location=self.location))
             source = result
 

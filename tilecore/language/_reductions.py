@@ -45,9 +45,9 @@ def _reduce(op: ir.ReduceOp, src: Any, out: Any, dim: Any, clear: bool, propagat
     operation = f"T.reduce_{op}"
     trace = in_kernel(operation)
     source, target = as_slice(src, f"the input of {operation}"), as_slice(out, f"the output of {operation}")
-    shape, axis = source.region(operation).shape, _axis(source, dim, operation)
+    shape, axis = source.as_region(operation).shape, _axis(source, dim, operation)
     removed, kept = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
-    if target.region(operation).shape not in (removed, kept):
+    if target.as_region(operation).shape not in (removed, kept):
         wanted = f"{shape_text(removed)} or {shape_text(kept)}" if removed else shape_text(kept)
         raise mistake(
             f"{operation} of {source} along dim {axis} gives {wanted}, but the output is {target}", ShapeError
@@ -72,7 +72,7 @@ def _reduce(op: ir.ReduceOp, src: Any, out: Any, dim: Any, clear: bool, propagat
             target.at(position).store(total.load())
         return
     source, result = _on_chip(source, True), _on_chip(target, not clear)
-    regions = source.region(operation), result.region(operation)
+    regions = source.as_region(operation), result.as_region(operation)
     trace.add(ir.Reduce(op, *regions, axis, bool(clear), propagates_nan and target.kind.is_float, location=here()))
     if result is not target:
         copy(result, target)
@@ -167,8 +167,8 @@ def _scan(op: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
     operation = f"T.cum{op}"
     trace, source = in_kernel(operation), as_slice(src, f"the input of {operation}")
     target = source if dst is None else as_slice(dst, f"the output of {operation}")
-    shape, axis = source.region(operation).shape, _axis(source, dim, operation)
-    if target.region(operation).shape != shape:
+    shape, axis = source.as_region(operation).shape, _axis(source, dim, operation)
+    if target.as_region(operation).shape != shape:
         raise mistake(f"{operation} needs sides of one shape, but is given {source} and {target}", ShapeError)
     length, lines, kind = shape[axis], (*shape[:axis], *shape[axis + 1 :]), target.kind
     label = f"cum{op} {source.name}"
