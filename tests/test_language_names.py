@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import tilecore
 import tilecore.language as T
 import tilecore_conformance
 from tilecore.errors import ProgramError
+from tilecore.runtime.plugins import registry
 
 # What TileLang's programs use beside `T`.
 OF_THE_PACKAGE = """
@@ -22,15 +24,12 @@ OF_THE_PACKAGE = """
     par_compile enable_cache tvm.DataType tvm.tirx.PrimExpr tvm.tirx.const tvm.tirx.decl_buffer tvm.tirx.reinterpret
     Profiler.assert_allclose Profiler.do_bench Profiler.assert_consistent JITKernel.get_kernel_source
     JITKernel.get_profiler JITKernel.run_once autotuner.AutoTuner.set_compile_args autotuner.AutoTuner.set_profile_args
+    layout.Layout layout.Fragment layout.make_linear_layout layout.make_full_bank_swizzled_layout
+    layout.make_half_bank_swizzled_layout layout.make_quarter_bank_swizzled_layout testing.process_func
+    utils.device.get_current_device utils.target.determine_target
 """.split()
 OF_RESULTS = "config latency ref_latency get_tir".split()
-OF_HAND_SCHEDULING = """
-    ws alloc_barrier barrier_arrive barrier_wait mbarrier_arrive mbarrier_wait_parity tma_copy wgmma_gemm wait_wgmma
-    set_max_nreg ptx_cp_async cp_async_barrier_noinc fence_proxy_async mbarrier_arrive_expect_tx ptx_commit_group
-    ptx_wait_group annotate_producer_reg_dealloc annotate_consumer_reg_alloc ClusterKernel alloc_cluster_barrier
-    block_rank_in_cluster clc_try_cancel alloc_tmem tcgen05_gemm mma_gemm_blockscaled
-    float4_e2m1_unpacked gemm_sp
-""".split()
+NOT_SUPPORTED = "clc_try_cancel alloc_tmem tcgen05_gemm mma_gemm_blockscaled float4_e2m1_unpacked gemm_sp".split()
 
 
 def names_used(*folders):
@@ -42,14 +41,24 @@ def names_used(*folders):
     return plain | {f"{node.value.id}.{node.attr}" for node in attributes if isinstance(node.value, ast.Name)}
 
 
+def language_names():
+    """The core's own, and those that the plugins supply."""
+    return [*T.__all__, *registry().operations]
+
+
 def test_each_name_of_the_language_has_a_conformance_case():
     used = names_used(*tilecore_conformance.__path__)
-    assert [name for name in T.__all__ if f"T.{name}" not in used and name != "fp8"] == []  # fp8 is imported
+    assert [name for name in language_names() if f"T.{name}" not in used and name != "fp8"] == []  # fp8 is imported
 
 
 def test_each_function_of_the_language_has_a_docstring():
-    things = {name: getattr(T, name) for name in T.__all__}
+    things = {name: getattr(T, name) for name in language_names()}
     assert [name for name, thing in things.items() if inspect.isfunction(thing) and not thing.__doc__] == []
+
+
+def test_each_operation_of_a_plugin_is_in_the_manual():
+    page = (Path(__file__).parents[1] / "docs" / "hand-scheduling.md").read_text()
+    assert [name for name in registry().operations if not re.search(rf"`T\.{name}\b", page)] == []
 
 
 def test_each_name_of_the_package_exists_and_has_a_test():
@@ -59,7 +68,7 @@ def test_each_name_of_the_package_exists_and_has_a_test():
     assert [name for name in OF_THE_PACKAGE + OF_RESULTS if name.split(".")[-1] not in used] == []
 
 
-@pytest.mark.parametrize("name", OF_HAND_SCHEDULING)
-def test_hand_scheduling_is_refused_with_advice(name):
-    with pytest.raises(ProgramError, match=f"T.{name} is not supported; (use|write|leave|expand)"):
+@pytest.mark.parametrize("name", NOT_SUPPORTED)
+def test_what_is_not_supported_is_refused_with_advice(name):
+    with pytest.raises(ProgramError, match=f"T.{name} is not supported; (use|expand)"):
         getattr(T, name)

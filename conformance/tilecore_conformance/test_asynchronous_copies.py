@@ -188,17 +188,27 @@ def test_each_warp_issues_its_own_load(build, device):
     assert_exact(out, x.view(4, 8, 32).flip(0).view(32, 32))
 
 
-def test_a_target_without_mbarriers_refuses_them_by_line(build, target):
-    if "mbarrier" in target.features:
-        pytest.skip(f"{target.name} has them")
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("feature", "operation"),
+    [
+        ("mbarrier", lambda x, tile, bar: T.barrier_arrive(bar)),
+        ("mbarrier", lambda x, tile, bar: T.barrier_wait(bar, 1)),
+        ("tma", lambda x, tile, bar: T.tma_copy(x, tile, barrier=bar)),
+        ("named_barriers", lambda x, tile, bar: T.named_barrier_arrive(1, 64)),
+    ],
+    ids=["arrive", "wait", "load", "named"],
+)
+def test_what_has_no_plain_meaning_is_refused_by_line_and_target(build, target, feature, operation):
+    if feature in target.features:
+        pytest.skip(f"{target.name} has it")
 
     @T.prim_func
-    def kernel(out: T.Tensor(32)):
-        with T.Kernel(1, threads=32):
-            meeting = T.alloc_barrier(32)
-            T.barrier_arrive(meeting)
-            T.barrier_wait(meeting, 0)
-            T.clear(out)
+    def kernel(x: T.Tensor(32)):
+        with T.Kernel(1, threads=64):
+            operation(x, T.alloc_shared(32, "float32"), T.alloc_barrier(32))
 
-    with pytest.raises(ProgramError, match=rf"test_asynchronous_copies.py:\d+: .*{target.name}"):
+    with pytest.raises(
+        ProgramError, match=rf"test_asynchronous_copies.py:{operation.__code__.co_firstlineno}: .*{target.name}"
+    ):
         build(kernel)
