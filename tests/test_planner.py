@@ -16,7 +16,6 @@ from tilecore.runtime.plugins import registry
 from tilecore.target import Options
 from tilecore_conformance.harness import assert_exact, poisoned, whole
 from tilecore_conformance.kernels import attention, check_matmul, matmul
-from tilecore_conformance.test_dependent_launch import chained
 
 WIDE = 128, 256, 64
 
@@ -40,7 +39,11 @@ def summing(way, stages=2):
             T.clear(acc)
             if way == "carried":
                 T.clear(tile)
+            if way == "waits first":
+                T.pdl_sync()
             for step in T.Pipelined(8, num_stages=stages):
+                if way == "waits inside":
+                    T.pdl_sync()
                 if way == "jump":
                     if x[step, 0] < 0:
                         break
@@ -237,10 +240,10 @@ def test_a_plan_prints_its_channels_and_each_loops_order(monkeypatch):
 
 
 def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
-    *_, kernel = dict(lowered(chained(waits_in_the_loop=False)).history)["plan"].kernels
+    (kernel,) = dict(lowered(summing("waits first")).history)["plan"].kernels
     producer = next(role for role in ir.walk(kernel.body) if isinstance(role, ir.Role))
     names = [stmt.name for stmt in ir.walk(producer.body) if isinstance(stmt, ir.Call)]
     assert names.index("grid_dependency_wait") < names.index("tma_load")
-    report = said(chained(waits_in_the_loop=True))
+    report = said(summing("waits inside"))
     assert "a producer cannot repeat it" in report and "the loop may hold the program's wait" in report
     assert "the loop is not pipelined" in report
