@@ -27,7 +27,7 @@ def _guard_of(stmt: ir.Stmt, thread: ir.Var) -> ir.If | None:
 
 def hoist_guards(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def change(stmt: ir.Stmt) -> ir.Body | None:
-        is_serial = isinstance(stmt, ir.For) and stmt.kind == "serial"
-        return (guard,) if is_serial and (guard := _guard_of(stmt, kernel.thread_var)) else None
+        is_the_programs = isinstance(stmt, ir.For) and all(isinstance(each, ir.Block) for each in stmt.body)
+        return (guard,) if is_the_programs and (guard := _guard_of(stmt, kernel.thread_var)) else None
 
     return replace(kernel, body=ir.rewrite(kernel.body, change))

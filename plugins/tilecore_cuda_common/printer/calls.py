@@ -33,9 +33,9 @@ def print_call(printer: Expressions, call: ir.Call) -> str:
     return _OWN[call.name](printer, call)
 
 
-def _argument(printer: Expressions, argument: ir.Argument) -> str:
+def _argument(printer: Expressions, argument: ir.Argument, with_immediate: bool = False) -> str:
     if isinstance(argument, ir.Ref):
-        return printer.address(argument)
+        return printer.address(argument, with_immediate)
     if not isinstance(argument, ir.HiddenParameter):
         return printer.typed(ir.as_expr(argument))
     if "w" in argument.mode:
@@ -46,7 +46,12 @@ def _argument(printer: Expressions, argument: ir.Argument) -> str:
 
 
 def _plain(function: DeviceFunction) -> Callable[[Expressions, ir.Call], str]:
-    return lambda printer, call: printer.effect(function, *(_argument(printer, each) for each in call.args))
+    def printed(printer: Expressions, call: ir.Call) -> str:
+        # A copy from a tensor, thread by thread, comes in long unrolled runs.
+        copies = {each.buffer.scope for each in call.args if isinstance(each, ir.Ref)} == {"global", "shared"}
+        return printer.effect(function, *(_argument(printer, each, copies) for each in call.args))
+
+    return printed
 
 
 def _shuffle(printer: Expressions, call: ir.Call) -> str:

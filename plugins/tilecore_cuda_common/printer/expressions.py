@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilecore import ir
 from tilecore.errors import InternalError, Location, ProgramError, located
@@ -15,6 +15,14 @@ from ..helpers.types import element_type, from_bits, literal, reinterpreted, to_
 from .names import Names
 
 
+def _terms(expr: ir.Expr, sign: int) -> Iterator[tuple[ir.Expr, int]]:
+    if (op := ir.op_of(expr)) in ("add", "sub"):
+        left, right = ir.operands(expr)
+        yield from (*_terms(left, sign), *_terms(right, sign if op == "add" else -sign))
+    else:
+        yield expr, sign
+
+
 class Expressions:
     """Prints those of one kernel, and notes what they need declared."""
 
@@ -23,6 +31,7 @@ class Expressions:
         self.location: Location | None = None  # of the statement being printed
         self.role: ir.Role | None = None  # where a local that is used only here could be declared
         self.called: dict[str, None] = {}
+        self.counters: set[ir.Var] = set()  # of the loops of constant length
         self.used: set[ir.Var] = set()
         self.written: set[ir.Buffer] = set()
         self.undeclared: dict[ir.Buffer, ir.Role | None] = {}
@@ -116,8 +125,23 @@ class Expressions:
             raise self.mistake(f"{buffer.name} has {len(indices)} indices, but thread IR has one")
         return self.print(ir.as_expr(indices[0])) if indices else "0"
 
-    def address(self, ref: ir.Ref) -> str:
+    def _with_immediate(self, offset: ir.Expr) -> str:
+        """With the terms that unrolling makes constant added last, in 64 bits.
+
+        They then become an instruction's immediate. Else each address is worked out anew, or takes a register.
+        """
+        parts: dict[bool, ir.Expr] = {True: 0, False: 0}
+        for term, sign in _terms(offset, 1):
+            is_constant = ir.free_vars(term) <= self.counters and not ir.loads_in(term)
+            parts[is_constant] = parts[is_constant] + term if sign > 0 else parts[is_constant] - term
+        if any(ir.value_of(part) == 0 for part in parts.values()):
+            return self.print(offset)
+        return self.print(ir.make("add", ir.cast(parts[False], "int64"), ir.cast(ir.as_expr(parts[True]), "int64")))
+
+    def address(self, ref: ir.Ref, with_immediate: bool = False) -> str:
         buffer, index = ref.buffer, self.index(ref.buffer, ref.indices)
+        if with_immediate and buffer.scope != "local" and ref.indices:
+            index = self._with_immediate(ref.indices[0])
         if ref.mode != "r":
             self.written.add(buffer.root)
         if buffer.dtype.bits == 4 and buffer.scope != "local":

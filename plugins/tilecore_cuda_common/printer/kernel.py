@@ -225,6 +225,8 @@ class KernelPrinter(Expressions):
         # NVRTC does not see that a loop to max(n, 1) is always entered, and keeps a way round it.
         is_entered = ir.op_of(extent) == "max" and ir.value_of(ir.operands(extent)[1]) == 1
         limit = bound(self.print(ir.operands(extent)[0] if is_entered else extent), SUM)
+        if ir.value_of(extent) is not None and loop.kind != "rolled":
+            self.counters.add(loop.var)
         if loop.kind in _PRAGMAS:
             self._emit(_PRAGMAS[loop.kind])
         with self.names.scope():
