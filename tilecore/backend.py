@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from .errors import TargetError
+from .forking import fork_safe
 from .ir import Buffer, Var
 from .lowered import Lowered
 from .runtime.cache import cached
 from .target import Options, Target
 
-__all__ = ["Backend", "Bindings", "IntrinsicLookup", "Launcher", "Module", "cached"]
+__all__ = ["Backend", "Bindings", "IntrinsicLookup", "Launcher", "Module", "cached", "fork_safe"]
 
 # A checked call: a tensor (or None, if untouched) for each tensor parameter and workspace, and a Python number for
 # each scalar parameter and dynamic size.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 @cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="tilecore")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has the pool, but none of its threads
 
 
 def _word(parameter: Any, value: Any) -> int:

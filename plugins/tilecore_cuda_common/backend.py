@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tilecore import ir
-from tilecore.backend import Backend, Bindings, IntrinsicLookup, Launcher, Module
+from tilecore.backend import Backend, Bindings, IntrinsicLookup, Launcher, Module, fork_safe
 from tilecore.errors import ArgumentError, InternalError, ProgramError, TargetError
 from tilecore.lowered import Lowered
 from tilecore.target import Options, Target
@@ -64,7 +64,7 @@ class CudaModule(Module):
         self._binary = binary or self._assemble(version)
         self._binaries = {version: self._binary}
         self._loaded: dict[torch.device, Loaded] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def _assemble(self, version: Version) -> nvrtc.Binary:
         try:

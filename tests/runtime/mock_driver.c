@@ -17,6 +17,10 @@ static __thread void *contexts[8];
 static __thread int depth;
 #define PRIMARY ((void *)0x7000deadbeef)
 #define NEEDS_CONTEXT if (contexts[depth] != PRIMARY) return INVALID_CONTEXT
+// A green context of device 0, one of device 1, and an ordinary context of device 0 are 0x100, 0x101 and 0x200.
+#define GREEN ((void *)0x100)
+#define NEEDS_MODULES if (contexts[depth] != PRIMARY && contexts[depth] != GREEN) return INVALID_CONTEXT
+void *launch_context;
 
 int context_depth(void) { return depth; }
 int cuInit(unsigned flags) { return 0; }
@@ -26,6 +30,11 @@ int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 16 ? 10 : which == 97 ? 200000 : 0; return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = PRIMARY; return 0; }
 int cuCtxGetCurrent(void **context) { *context = contexts[depth]; return 0; }
+int cuCtxGetDevice(int *device) { *device = contexts[depth] == GREEN + 1; return 0; }
+int cuStreamGetGreenCtx(void *stream, void **green) {
+  *green = !stream && (uintptr_t)contexts[depth] >> 8 == 1 ? contexts[depth] : 0;
+  return 0;
+}
 int cuCtxPushCurrent_v2(void *context) { contexts[++depth] = context; return 0; }
 int cuCtxPopCurrent_v2(void **context) { *context = contexts[depth--]; return 0; }
 int cuCtxSynchronize(void) { NEEDS_CONTEXT; synchronized = 1; return 0; }
@@ -76,13 +85,14 @@ int cuTensorMapEncodeTiled(int64_t *map, int type, unsigned rank, void *address,
 }
 
 int cuMemsetD8Async(void *address, unsigned char value, size_t bytes, void *stream) {
-  NEEDS_CONTEXT;
+  NEEDS_MODULES;
   memset(address, value, bytes);
   return 0;
 }
 
 int cuLaunchKernelEx(const Config *config, Function *function, void **parameters, void **extra) {
-  NEEDS_CONTEXT;
+  NEEDS_MODULES;
+  launch_context = contexts[depth];
   if (next_status) { int status = next_status; next_status = 0; return status; }
   const unsigned *grid = config->grid, *cluster = (unsigned[]){1, 1, 1};
   int cooperative = 0, early = 0;

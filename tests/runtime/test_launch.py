@@ -160,6 +160,23 @@ def test_a_failed_launch_is_an_error_and_is_not_repeated(gpu):
     assert gpu.library.context_depth() == 0
 
 
+@pytest.mark.parametrize(
+    ("current", "stream", "is_kept"),
+    [(0x100, 0, True), (0x100, 0x1234, False), (0x101, 0, False), (0x200, 0, False)],
+    ids=["green", "green_with_a_primary_stream", "green_of_another_device", "ordinary"],
+)
+def test_only_a_green_context_of_the_device_stays_current(gpu, current, stream, is_kept):
+    compiled, gpu.stream = gpu.compile((tensor("x", (2,)),)), stream
+    gpu.native = not stream  # the stub takes the default stream for CPU tensors
+    with gpu.driver.within(current):
+        for _ in range(2):
+            compiled(torch.empty(2))
+            used = ctypes.c_void_p.in_dll(gpu.library, "launch_context").value
+            assert used == (current if is_kept else gpu.driver.context(0))
+            assert (gpu.driver.get("cuCtxGetCurrent"), gpu.library.context_depth()) == (current, 1)
+    assert len(gpu.take()) == 2
+
+
 def test_more_shared_memory_than_the_gpu_has_is_refused(gpu):
     with pytest.raises(TargetError, match=r"220,000 bytes of shared memory.*200,000"):
         gpu.compile((), kernel((), shared_bytes=220_000))

@@ -17,6 +17,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import ArgumentError
+from ..forking import fork_safe
 from ..runtime.jit import JITFunction, jit
 from ..runtime.kernel import JITKernel
 from ..runtime.plugins import registry
@@ -69,7 +70,7 @@ class TunedFunction:
         self._check_names(self._ignored, "do_not_specialize")
         self._configs = configs if callable(configs) else self._checked(configs)
         self._winners: dict[Hashable, tuple[Any, dict[str, Any], AutotuneResult]] = {}
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -13,6 +13,7 @@ from functools import partial
 from .. import ir
 from ..backend import Module
 from ..errors import InternalError, TilecoreError, recorded_warnings, warn
+from ..forking import fork_safe
 from ..lowered import Lowered
 from ..target import Options, Target
 from . import cache
@@ -79,7 +80,7 @@ class _Lowering:
         self._program, self._target, self._options = program, target, options
         self._hooks, self._assume_ordinary = registry.hooks, assume_ordinary
         self._lowered: Lowered | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def __call__(self) -> Lowered:
         from ..lowering import lower

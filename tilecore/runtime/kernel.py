@@ -14,6 +14,7 @@ import torch
 from .. import ir
 from ..backend import Launcher
 from ..errors import ArgumentError, TilecoreError
+from ..forking import fork_safe
 from . import custom_op
 from .arguments import Completer, Signature, unmet_assumption
 from .build import Build
@@ -78,7 +79,7 @@ class JITKernel:
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
         self._cache_key = self._ordinary.key
         self._general: Build | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         # The back end's launchers, one for each kind of call seen so far. The commonest case is tried without a loop.
         self._launch: Launcher = _decline
         self._shortcuts: list[tuple[Completer, Launcher]] = []

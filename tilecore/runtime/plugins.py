@@ -17,6 +17,7 @@ import pluggy
 from .. import hookspecs
 from ..backend import Backend
 from ..errors import ArgumentError, TargetError, TilecoreWarning
+from ..forking import fork_safe
 from ..target import Target
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target | None
@@ -165,7 +166,7 @@ def _name_of(target: object) -> str:
     return target.partition("-arch=")[2].partition(" ")[0] or target  # TVM's spelling is "cuda -arch=NAME"
 
 
-_loading = threading.RLock()
+_loading = fork_safe(threading.RLock())
 
 
 def registry() -> Registry:

@@ -62,7 +62,12 @@ def _compiled(text: str, flags: Sequence[str], depends_on: str = "") -> bytes:
         with tempfile.TemporaryDirectory(prefix="tilecore") as folder:
             result = Path(folder, "result.so")
             paths = [f"-I{_HERE / 'include'}", f"-I{_HERE / 'runtime'}", "-x", "c++", "-", "-o", str(result)]
-            done = subprocess.run(command + paths, input=text, capture_output=True, encoding="utf-8", errors="replace")
+            # Not a pipe: a process forked meanwhile would hold it open, and the compiler would wait for its end.
+            (source := Path(folder, "source")).write_text(text, "utf-8", "replace")
+            with source.open() as stdin:
+                done = subprocess.run(
+                    command + paths, stdin=stdin, capture_output=True, encoding="utf-8", errors="replace"
+                )
             if done.returncode:
                 lines = done.stderr.splitlines()
                 raise Rejected("\n".join(([line for line in lines if "error" in line] or lines)[:8]))
@@ -92,7 +97,7 @@ def runtime() -> ctypes.CDLL:
         library = _loaded(_compiled(parts, _RUNTIME_FLAGS, _contents("runtime")), ctypes.RTLD_GLOBAL)
     except Rejected as rejection:
         raise TargetError(f"{compiler()} cannot build the emulator, which takes C++17:\n{rejection}") from None
-    library.emu_launch.restype = ctypes.c_char_p
+    library.emu_run.restype = ctypes.c_char_p
     return library
 
 

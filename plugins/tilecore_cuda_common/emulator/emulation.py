@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from tilecore import ir
-from tilecore.backend import Bindings
+from tilecore.backend import Bindings, fork_safe
 from tilecore.errors import ArgumentError, EmulationError, InternalError, Location, TargetError
 from tilecore.target import Target
 
@@ -22,7 +22,7 @@ from ..tensor_map import TensorMap
 from . import arguments, build
 
 _RESIDENT_CLUSTERS = 3
-_ONE_LAUNCH_AT_A_TIME = threading.Lock()
+_ONE_LAUNCH_AT_A_TIME = fork_safe(threading.Lock())
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.S)
 _INCLUDE_OF_CUDA = re.compile(r"^[ \t]*#[ \t]*include[ \t]*[<\"]cuda.*$", re.M)
 
@@ -77,9 +77,15 @@ class Emulation:
             *(_seed(), kernel.shared_bytes, printed.local_bytes),
         )
         with _ONE_LAUNCH_AT_A_TIME:
-            report = build.runtime().emu_launch(ctypes.byref(launch)).decode(errors="replace")
+            runtime = build.runtime()
+            try:
+                runtime.emu_start(ctypes.byref(launch))
+                while (report := runtime.emu_run()) is None:
+                    pass  # Python runs its signal handlers here, so Ctrl-C stops a kernel that never ends
+            finally:
+                runtime.emu_finish()
         if report:
-            raise EmulationError(self._explain(report, kernel))
+            raise EmulationError(self._explain(report.decode(errors="replace"), kernel))
 
     def _argument(self, parameter: Any, printed: PrintedKernel, values: Bindings) -> Any:
         if isinstance(parameter, TensorMap):
@@ -113,6 +119,8 @@ class Emulation:
         yield _INCLUDE_OF_CUDA.sub("", source.user_code)
         # So that a model's reports have a line, though it takes none as an argument.
         yield from (f"#define {name}(...) (emu::now.line = __LINE__, {name}(__VA_ARGS__))" for name in source.called)
+        yield "#define for(...) for (__VA_ARGS__) if (emu::tick(), true)"
+        yield "#define while(...) while (emu::tick(), (__VA_ARGS__))"
         yield "namespace generated {\n#line 1"
         yield source.kernel_text
         for kernel in source.kernels:

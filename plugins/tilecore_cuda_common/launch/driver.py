@@ -28,8 +28,11 @@ class Driver:
         self._unused: dict[int, list[int]] = defaultdict(list)  # modules to unload, by their context
         self.call("cuInit", 0)
 
+    def has(self, function: str) -> bool:
+        return hasattr(self._library, function)
+
     def address(self, function: str) -> int:
-        if not hasattr(self._library, function):
+        if not self.has(function):
             raise TargetError(f"the CUDA driver lacks {function}; it takes one for CUDA 12 or later")
         return address_of(getattr(self._library, function))
 

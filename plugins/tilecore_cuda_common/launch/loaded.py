@@ -71,7 +71,7 @@ class Loaded:
         self, driver: Driver, ordinal: int, cubin: bytes, names: Sequence[str], outline: Lowered, target: Target
     ) -> None:
         self._driver, self._outline, self._target = driver, outline, target
-        self._context = driver.context(ordinal)
+        self._context, self._device = driver.context(ordinal), driver.get("cuDeviceGet", ordinal)
         self._captured = ctypes.c_uint64()  # whether a launch was ever recorded in a graph
         with driver.within(self._context):
             module = driver.get("cuModuleLoadData", cubin)
@@ -144,6 +144,9 @@ class Loaded:
         current, status, capturing = (script.block([0]) for _ in range(3))
         script.call(driver.address("cuCtxGetCurrent"), script.address(current))
         elsewhere = script.op("ne", current, self._context)
+        if driver.has("cuStreamGetGreenCtx"):
+            with script.when(elsewhere), script.when(current):
+                script.op("eq", self._is_green(script, stream), 0, into=elsewhere)
         with script.when(elsewhere):
             script.call(driver.address("cuCtxPushCurrent_v2"), self._context)
         with script.when(stream):  # the default stream cannot be captured
@@ -162,6 +165,16 @@ class Loaded:
             script.python("Py_DecRef", number)
             script.op("return", 0)
         return script.finish()
+
+    def _is_green(self, script: Script, stream: Register) -> Register:
+        """Whether the caller works in a green context of our device: a share of its SMs, with the primary's modules.
+
+        The default stream is that of the current context, so to swap the context would leave the share, and its order.
+        """
+        green, device = script.block([0]), script.block([0xFFFFFFFF])
+        script.call(self._driver.address("cuStreamGetGreenCtx"), stream, script.address(green))
+        script.call(self._driver.address("cuCtxGetDevice"), script.address(device))
+        return script.op("and", script.op("ne", green, 0), script.op("eq", device, self._device))
 
 
 class _Launch:

@@ -34,6 +34,7 @@ void* local_element(const Array* array, long index, int line);
 const void* load_element(const Array* array, long index, int line);
 void store_element(const Array* array, long index, int line, const void* value);
 void* raw_pointer(Address address);
+void tick();  // in each iteration of a loop, so that the launch can be interrupted
 
 }  // namespace emu
 

@@ -1,6 +1,7 @@
 // Runs a launch: one fiber a thread, each until it has to wait, and one cluster of blocks after another.
 #include <sys/mman.h>
 
+#include <chrono>
 #include <numeric>
 
 #include "state.h"
@@ -13,6 +14,8 @@ Thread* self;
 
 // A thread that polls memory may be waiting for a block that has not started.
 constexpr unsigned long kPollsBeforeAnotherCluster = 4096, kMostClusters = 256, kPollsBeforeDeadlock = 1 << 23;
+constexpr long kTicksBetweenLooks = 1 << 14;
+constexpr std::chrono::milliseconds kTimeSlice(100);
 
 static Dim coordinates(unsigned long number, Dim size) {
   return {unsigned(number % size.x), unsigned(number / size.x % size.y), unsigned(number / size.x / size.y)};
@@ -59,6 +62,13 @@ void poll() {
   if (++state->polls > kPollsBeforeDeadlock) fail("deadlock: an atomic polls memory that no thread changes");
   state->ready.push_back(self);
   park("an atomic");
+}
+
+// The thread stays first in line, so the order of threads does not depend on the time.
+void tick() {
+  if (--state->ticks_left > 0) return;
+  state->ready.push_front(self);
+  park("a loop");
 }
 
 static void check_block_exit(Block& block) {
@@ -143,21 +153,27 @@ static void start_cluster() {
   }
 }
 
-static void run() {
+// Whether the launch is over, and not only its slice of time.
+static bool run() {
+  const auto deadline = std::chrono::steady_clock::now() + kTimeSlice;
   const unsigned long clusters = volume(state->launch.grid) / cluster_size();
   now.block_size = {state->launch.threads, 1, 1};
   now.grid_size = state->launch.grid;
   while (state->failure.empty()) {
+    if (--state->ticks_left <= 0) {
+      state->ticks_left = kTicksBetweenLooks;
+      if (std::chrono::steady_clock::now() > deadline) return false;
+    }
     bool stuck = state->polls > kPollsBeforeAnotherCluster && state->clusters.size() < kMostClusters;
     if (state->started_clusters < clusters && (state->clusters.empty() || state->launch.cooperative || stuck)) {
       self = nullptr, state->polls = 0;
       start_cluster();
       continue;
     }
-    if (state->clusters.empty()) return;
+    if (state->clusters.empty()) return true;
     if (state->ready.empty()) {
       state->failure = state->lapping.empty() ? describe_deadlock() : state->lapping;
-      return;
+      return true;
     }
     self = state->ready.front();
     state->ready.pop_front();
@@ -171,25 +187,35 @@ static void run() {
                                          [&](auto& each) { return each.get() == cluster; }));
     }
   }
+  return true;
 }
 
 }  // namespace emu
 
-// Gives the report of what went wrong, or an empty string.
-extern "C" const char* emu_launch(const emu::Launch* launch) {
+// A forked child may find the state of its parent's launch, in any condition. That is left alone.
+extern "C" void emu_start(const emu::Launch* launch) {
   using namespace emu;
-  static std::string report;
-  State launched{*launch};
-  state = &launched;
+  state = new State{*launch};
   state->random.seed(launch->seed);
+}
+
+// Runs for a while. Gives null if there is more to do, and else the report of what went wrong, or an empty string.
+extern "C" const char* emu_run() {
+  using namespace emu;
   try {
-    run();
+    if (!run()) return nullptr;
   } catch (const std::bad_alloc&) {
     state->failure = "this machine has too little memory to emulate the launch";
   }
-  report = state->failure;
+  return state->failure.c_str();
+}
+
+extern "C" void emu_finish() {
+  using namespace emu;
+  if (!state) return;
   state->clusters.clear();
-  for (char* stacks : state->spare_stacks) munmap(stacks, stack_bytes() * launch->threads);
+  for (char* stacks : state->spare_stacks) munmap(stacks, stack_bytes() * state->launch.threads);
+  delete state;
+  state = nullptr;
   fflush(stdout);
-  return report.c_str();
 }

@@ -266,6 +266,7 @@ struct State {
   Clock fenced;
   std::string lapping;  // the first report of a waiter that can be lapped
   std::string failure;
+  long ticks_left = 0;  // until the scheduler looks at the time
 };
 
 extern State* state;
