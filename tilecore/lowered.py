@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,12 @@ class Note:
     topic: str  # "product", "copy", "conversion", "schedule", "memory" or "banks"
     text: str
     location: Location | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Checked:
+    program: Program
+    subjects: tuple[tuple[Buffer, int], ...]  # the buffer and the axis that a check is about, by its number
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +41,6 @@ class Lowered:
     notes: tuple[Note, ...]
     history: tuple[tuple[str, Program], ...]  # the program after each pass, by the pass's name
     layouts: Mapping[Buffer, Any] = field(default_factory=dict)  # of the fragments
+    # For an emulator: given whether to be strict, the program lowered again with `ir.CHECKS`, which takes the same
+    # calls and may have other workspaces. None if everything that would be checked is proved.
+    checked: Callable[[bool], Checked | None] | None = None

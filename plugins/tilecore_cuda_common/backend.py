@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,11 +55,11 @@ class CudaModule(Module):
         options: Options,
         text: str,
         names: Sequence[str],
-        printed: Callable[[], tuple[Source, ir.Program]],
+        emulated: Callable[[bool], Emulation],
         binary: nvrtc.Binary | None = None,
     ) -> None:
         self._outline, self._target, self._options = outline, target, options
-        self._text, self._names, self._printed = text, tuple(names), printed
+        self._text, self._names, self._emulated = text, tuple(names), cache(emulated)
         version = _runs_on(target) or target.version
         self._binary = binary or self._assemble(version)
         self._binaries = {version: self._binary}
@@ -133,15 +133,15 @@ class CudaModule(Module):
                 driver.unload_retired(driver.context(device.index))
         return Loaded(driver, device.index, self._binaries[gpu].cubin, self._names, self._outline, target)
 
-    @cached_property
+    @property
     def _emulation(self) -> Emulation:
-        from .emulator import Emulation
-
-        return Emulation(*self._printed(), self._target)
+        if (strict := os.environ.get("TILECORE_EMULATOR_STRICT") or "0") not in ("0", "1"):
+            raise ArgumentError(f"TILECORE_EMULATOR_STRICT must be 0 or 1, not {strict!r}")
+        return self._emulated(strict == "1")
 
     def _emulate_on_copies(self, bindings: Bindings) -> None:
         """Whole storages are copied, so that tensors keep their alignment and stay the same tensor if they were."""
-        program = self._printed()[1]
+        program = self._emulation.program
         statements = (stmt for kernel in program.kernels for stmt in ir.walk(kernel.body))
         if any(isinstance(stmt, ir.Declare) and stmt.address is not None for stmt in statements):
             raise TargetError(
@@ -165,8 +165,11 @@ class CudaBackend(Backend):
     name = "cuda"
 
     def build(self, lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Module:
-        printed = _print(lowered, target, options, intrinsics)
-        return CudaModule(lowered, target, options, printed[0].text, printed[0].kernel_names, lambda: printed)
+        from .printer import print_program
+
+        source = print_program(lowered.program, target, options, intrinsics)
+        emulated = partial(_emulation, lambda: lowered, source, target, options, intrinsics)
+        return CudaModule(lowered, target, options, source.text, source.kernel_names, emulated)
 
     def restore(
         self,
@@ -179,9 +182,8 @@ class CudaBackend(Backend):
     ) -> Module:
         text, names, ptx, log = json.loads(saved["texts"])
         binary = nvrtc.Binary(saved["cubin"], ptx, log)
-        return CudaModule(
-            outline, target, options, text, names, lambda: _print(lower(), target, options, intrinsics), binary
-        )
+        emulated = partial(_emulation, lower, None, target, options, intrinsics)
+        return CudaModule(outline, target, options, text, names, emulated, binary)
 
     def preferred_target(self, targets: Sequence[Target]) -> Target | None:
         if gpu := _capability():
@@ -228,9 +230,22 @@ class CudaBackend(Backend):
         ]
 
 
-def _print(
-    lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup
-) -> tuple[Source, ir.Program]:
+def _emulation(
+    lower: Callable[[], Lowered],
+    source: Source | None,
+    target: Target,
+    options: Options,
+    intrinsics: IntrinsicLookup,
+    strict: bool,
+) -> Emulation:
+    """The device's own source serves, unless there are checks to add or flushes to spell out."""
+    from .emulator import Emulation
+    from .helpers.library import flushes_subnormals
     from .printer import print_program
 
-    return print_program(lowered.program, target, options, intrinsics), lowered.program
+    lowered = lower()
+    checked = lowered.checked(strict) if lowered.checked else None
+    program = checked.program if checked else lowered.program
+    if source is None or checked or flushes_subnormals(options):
+        source = print_program(program, target, options, intrinsics, is_emulated=True)
+    return Emulation(source, program, target, checked.subjects if checked else ())

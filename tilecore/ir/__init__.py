@@ -32,7 +32,7 @@ from .expr import (
     var,
     with_operands,
 )
-from .intrinsics import FUNCTIONS, INSTRUCTIONS
+from .intrinsics import CHECKS, FUNCTIONS, INSTRUCTIONS
 from .printer import format_expr, format_program
 from .sizes import FOUND, SizeSource, size_sources
 from .stmt import (
@@ -90,6 +90,7 @@ from .walk import (
 )
 
 __all__ = [
+    "CHECKS",
     "FLOAT_TYPES",
     "FOUND",
     "FUNCTIONS",

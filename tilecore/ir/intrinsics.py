@@ -39,3 +39,12 @@ INSTRUCTIONS = {
     "rng_init": "(seed: uint64, sequence: uint64, offset: uint64) seeds this thread's Philox 4x32-10, as cuRAND does",
     "rng_next": "() [distribution] -> uint32 for 'bits'; the result's float type for 'uniform' and 'normal'",
 }
+
+# For `expr.call`, only in what `Lowered.checked` gives. Each gives its first operand, and the others are int64.
+# A run is (tile's number, tile's size, owners, owner, element's size, first, count), with sizes in half bytes.
+# A local array has each thread for an owner, and any other tile has one.
+CHECKS = {
+    "in_range": "(value, subject, first, count, extent) stops unless those indices lie within the extent",
+    "was_written": "(value, subject, run...) stops unless the block has written those elements",
+    "now_written": "(value, subject, run...) notes, once the value is known, that it has",
+}

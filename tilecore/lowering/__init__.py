@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .. import ir
-from ..errors import InternalError
-from ..lowered import Lowered
+from ..errors import InternalError, is_repeating
+from ..lowered import Checked, Lowered
 from ..target import Options, Target
+from .checks import with_checks
 from .context import Context, MemoryPressure
 from .memory import SharedMemoryExceeded
 from .natives import for_target
@@ -42,7 +44,7 @@ def lower(
     alignments: dict[ir.Buffer, int] = {}
     for tensor, size in (item for context in contexts for item in context.alignments.items()):
         alignments[tensor] = max(size, alignments.get(tensor, 1))
-    return Lowered(
+    lowered = Lowered(
         program=steps[-1],
         alignments=alignments,
         requires=tuple(each for context in contexts for each in context.requires),
@@ -52,6 +54,35 @@ def lower(
         history=tuple(zip(PASSES, steps, strict=True)),
         layouts={fragment: layout for context in contexts for fragment, layout in context.layouts.items()},
     )
+    again = partial(lower, target=target, hooks=hooks, assume_ordinary=assume_ordinary)
+    return replace(lowered, checked=partial(_lower_with_checks, program, contexts, options, lowered, again))
+
+
+def _lower_with_checks(
+    program: ir.Program,
+    contexts: list[Context],
+    options: Options,
+    plain: Lowered,
+    again: Callable[..., Lowered],
+    strict: bool,
+) -> Checked | None:
+    subjects: list[tuple[ir.Buffer, int]] = []
+    pairs = zip(program.kernels, contexts, strict=True)
+    kernels = [with_checks(for_target(k, c.target), c.facts(k), strict, subjects) for k, c in pairs]
+    if not subjects:
+        return None
+    if strict:  # a block then takes one tile of the grid, whole, and nothing is read ahead
+        options = replace(options, disabled=options.disabled | {"schedules"})
+    again = partial(again, replace(program, kernels=tuple(kernels)), options=options)
+    token = is_repeating.set(True)
+    try:
+        lowered = again()
+        is_aligned = all(size <= plain.alignments.get(tensor, 1) for tensor, size in lowered.alignments.items())
+        if not is_aligned or not {*map(ir.key_of, lowered.requires)} <= {*map(ir.key_of, plain.requires)}:
+            lowered = again(assume_ordinary=False)
+    finally:
+        is_repeating.reset(token)
+    return Checked(lowered.program, tuple(subjects))
 
 
 def _sees_its_threads(kernel: ir.Kernel) -> bool:

@@ -68,7 +68,9 @@ def _outline_of(lowered: Lowered) -> Lowered:
         replace(kernel, body=(), layouts={}, safe_values={}, barriers={}, offsets={}, padded={}, evicted_first=())
         for kernel in lowered.program.kernels
     ]
-    return replace(lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=(), layouts={})
+    return replace(
+        lowered, program=replace(lowered.program, kernels=tuple(kernels)), history=(), layouts={}, checked=None
+    )
 
 
 class _Lowering:

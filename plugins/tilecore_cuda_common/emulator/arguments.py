@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilecore import ir
 from tilecore.backend import Bindings
@@ -40,6 +42,11 @@ def array(buffer: ir.Buffer, tensor: Any, name: int, written: bool) -> Array:
         last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
         address, size = tensor.data_ptr(), (last + 1) * tensor.element_size()
     return Array(address, size, name, buffer.dtype.bytes, _GLOBAL if written else _READ_ONLY)
+
+
+def workspace(buffer: ir.Buffer, bindings: Bindings) -> torch.Tensor:
+    count = math.prod(int(ir.evaluate(extent, bindings)) for extent in buffer.shape)
+    return torch.empty(-(-count * buffer.dtype.bits // 8), dtype=torch.uint8, device="cpu")
 
 
 def scalar(dtype: ir.DType, value: float) -> ctypes.Array[ctypes.c_char]:

@@ -7,9 +7,11 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from tilecore import ir
 from tilecore.backend import Bindings, fork_safe
@@ -39,12 +41,20 @@ class _Launch(ctypes.Structure):
 class Emulation:
     """A program that runs on the CPU. It is compiled when it is first run."""
 
-    def __init__(self, source: Source, program: ir.Program, target: Target) -> None:
-        self._source, self._program, self._target = source, program, target
+    def __init__(
+        self, source: Source, program: ir.Program, target: Target, subjects: Sequence[tuple[ir.Buffer, int]] = ()
+    ) -> None:
+        self._source, self._program, self._target, self._subjects = source, program, target, subjects
         self._tensors = [each for each in (*program.parameters, *program.workspaces) if isinstance(each, ir.Buffer)]
+
+    @property
+    def program(self) -> ir.Program:
+        return self._program
 
     def run(self, bindings: Bindings) -> None:
         """Run the kernels in order. A race, a deadlock, a bad access or a failed assertion is an EmulationError."""
+        added = [each for each in self._program.workspaces if each not in bindings]  # if it was lowered again
+        bindings = {**bindings, **{each: arguments.workspace(each, bindings) for each in added}}
         for kernel, printed in zip(self._program.kernels, self._source.kernels, strict=True):
             values = dict(bindings)
             if kernel.resident_blocks is not None:
@@ -131,6 +141,11 @@ class Emulation:
     def _explain(self, report: str, kernel: ir.Kernel) -> str:
         def fill(mark: re.Match[str]) -> str:
             kind, number = mark[1], int(mark[2])
+            if kind in "AE":
+                buffer, axis = self._subjects[number]
+                if kind == "A":
+                    return f"axis {axis} of {buffer.name}"
+                return f"{buffer.name}[{', '.join(map(str, np.unravel_index(int(mark[3]), buffer.static_shape)))}]"
             if kind == "S":
                 return _shared_name(kernel, number)
             if kind == "B" and number < 0:
@@ -140,7 +155,7 @@ class Emulation:
             line = self._source.lines[number - 1]
             return _place(line.location or kernel.location, line.text) if kind == "L" else line.subject
 
-        return re.sub(r"\{([LBSM])(-?\d+)\}", fill, report)
+        return re.sub(r"\{([LBSMAE])(-?\d+)(?::(\d+))?\}", fill, report)
 
 
 def _place(location: Location | None, generated: str) -> str:

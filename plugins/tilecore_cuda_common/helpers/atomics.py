@@ -5,14 +5,27 @@ from __future__ import annotations
 from tilecore import ir
 
 from ..device_function import DeviceFunction
+from .casts import FLUSH
 from .library import Library
 from .maths import operation
 from .memory import READ_WORDS, SHARED_ADDRESS
-from .types import bits_type, from_bits, short_name, to_bits, value_type
+from .types import BIT_CAST, bits_type, from_bits, short_name, to_bits, value_type
 
 _HOST_ORDERS = {"relaxed": "kRelaxed", "acquire": "kAcquire", "release": "kRelease", "acq_rel": "kAcquireRelease"}
 _REGISTERS = {16: ("unsigned short", "h"), 32: ("unsigned", "r"), 64: ("unsigned long long", "l")}
 _FLOAT_ADDS = {"float16": "add.noftz.f16", "bfloat16": "add.noftz.bf16", "float32": "add.f32", "float64": "add.f64"}
+# With fast math or without, the instruction flushes subnormals in global memory, and keeps them in shared memory.
+_ADD_FLOATS = {
+    space: DeviceFunction(
+        f"add_{space}_floats",
+        "",
+        f"static inline emu::Bits add_{space}_floats(emu::Bits old, emu::Bits operand) {{\n"
+        "  const float a = bit_cast<float>((unsigned)old), b = bit_cast<float>((unsigned)operand);\n"
+        f"  return bit_cast<unsigned>({total});\n}}",
+        (BIT_CAST, FLUSH),
+    )
+    for space, total in {"global": "flush(flush(a) + flush(b))", "shared": "a + b"}.items()
+}
 
 
 def _instruction(library: Library, op: str, dtype: ir.DType) -> str | None:
@@ -32,7 +45,9 @@ def _order_for(op: str, order: str) -> str:
     return ("relaxed", "acquire", "release", "acq_rel")[acquires + 2 * releases]
 
 
-def _combiner(library: Library, op: str, dtype: ir.DType) -> str:
+def _combiner(library: Library, op: str, dtype: ir.DType, space: str) -> str:
+    if (op, dtype) == ("add", "float32"):
+        return library.use(_ADD_FLOATS[space])
     if op == "store":
         name, result = "second_of", "operand"
     else:
@@ -48,7 +63,7 @@ def atomic(library: Library, stmt: ir.Atomic) -> DeviceFunction:
     """(array, index[, value]) -> the value found there, if the statement names it."""
     op, dtype, shared, returns = stmt.op, stmt.buffer.dtype, stmt.buffer.scope == "shared", stmt.result is not None
     order, kind = _order_for(op, stmt.order), value_type(library, dtype)
-    combine = "nullptr" if op == "load" else _combiner(library, op, dtype)
+    combine = "nullptr" if op == "load" else _combiner(library, op, dtype, stmt.buffer.scope)
     operand = "0" if op == "load" else to_bits(library, "value", dtype)
     byte, shift = ("(i >> 1)", "(i & 1) * 4") if dtype.bits == 4 else (f"i * {dtype.bytes}", "0")
     found = f"emu::atomic(array + {byte}, {shift}, {dtype.bits}, emu::{_HOST_ORDERS[order]}, {combine}, {operand})"
@@ -119,7 +134,7 @@ def add_vector(library: Library, dtype: ir.DType, count: int) -> DeviceFunction:
         for (int at = 0; at < {4 * words}; at += {dtype.bytes}) {{
           emu::Bits term = 0;
           emu::read(&term, from + at, {dtype.bytes});
-          emu::atomic(to + at, 0, {dtype.bits}, emu::kRelaxed, {_combiner(library, "add", dtype)}, term);
+          emu::atomic(to + at, 0, {dtype.bits}, emu::kRelaxed, {_combiner(library, "add", dtype, "global")}, term);
         }}
         """,
         [READ_WORDS],

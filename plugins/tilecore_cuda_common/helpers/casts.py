@@ -40,6 +40,22 @@ _STICKY = _define(
 )
 
 
+FLUSH = DeviceFunction(
+    "flush", "", "static inline float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }"
+)
+
+
+class _Flushed(str):
+    """Code whose value is no subnormal."""
+
+
+def flushed(library: Library, value: str) -> str:
+    """A float32 as an instruction takes or gives it. The device's text needs nothing for that."""
+    if not library.spells_out_flushes or isinstance(value, _Flushed):
+        return value
+    return _Flushed(library.call(FLUSH, value))
+
+
 def cast(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str:
     if source == dtype:
         return value
@@ -56,13 +72,16 @@ def cast(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str
     if source.is_float and dtype.is_integer:
         whole = dtype if dtype.bits >= 32 else ir.dtype("int32")
         return cast(library, library.call(_truncate(library, source, whole), value), whole, dtype)
-    return from_bits(library, value, dtype) if dtype.bits == 4 else prefix(f"({value_type(library, dtype)})", value)
+    if dtype.bits == 4:
+        return from_bits(library, value, dtype)
+    converted = prefix(f"({value_type(library, dtype)})", flushed(library, value) if source == FLOAT else value)
+    return flushed(library, converted) if (source, dtype) == ("float64", FLOAT) else converted
 
 
 def float_for(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str:
     """A float32 that rounds to the small float `dtype` just as the value itself does."""
     if source == "float64":
-        return library.call(_ODD_FROM_DOUBLE, value)
+        return flushed(library, library.call(_ODD_FROM_DOUBLE, value))
     # An integer that float32 has to round is beyond the range of every small float but bfloat16.
     if dtype == "bfloat16" and source.is_integer and source.bits == 32:
         return prefix("(float)", f"{library.use(_STICKY)}<24>({value})")

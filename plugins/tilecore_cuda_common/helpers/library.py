@@ -51,11 +51,20 @@ def string_literal(text: str) -> str:
     return '"' + "".join(plain).replace("\\012", "\\n") + '"'
 
 
+def flushes_subnormals(options: Options) -> bool:
+    """Whether NVRTC makes float32 instructions take and give zero in place of a subnormal."""
+    stated = [flag.endswith("=true") for flag in options.compile_flags if flag.lstrip("-").startswith("ftz=")]
+    return stated[-1] if stated else options.fast_math
+
+
 class Library:
     """The device functions of one program, each after those that it needs."""
 
-    def __init__(self, target: Target, options: Options, intrinsics: IntrinsicLookup) -> None:
+    def __init__(
+        self, target: Target, options: Options, intrinsics: IntrinsicLookup, is_emulated: bool = False
+    ) -> None:
         self.target, self.options, self._intrinsics = target, options, intrinsics
+        self.spells_out_flushes = is_emulated and flushes_subnormals(options)  # as the host's compiler has no such flag
         self.functions: dict[DeviceFunction, None] = {}
         self._supplied: dict[tuple[str, str], DeviceFunction | None] = {}
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from tilecore import ir
 
 from ..device_function import DeviceFunction
-from .casts import FLOAT, cast
+from .casts import FLOAT, FLUSH, cast, flushed
 from .library import Library, infix, prefix
-from .types import BIT_CAST, SMALL_FLOATS, emulator_type, from_bits, reinterpreted, to_bits, value_type
+from .types import BIT_CAST, SMALL_FLOATS, emulator_type, from_bits, literal, reinterpreted, to_bits, value_type
 
 _define = DeviceFunction.define
 
@@ -20,9 +22,11 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _C_NAMES = {"round": "rint", "abs": "fabs", "min": "fmin", "max": "fmax", "mod": "fmod"}
 _NATIVE = {"float16": "fp16.math", "bfloat16": "bf16.math"}
 
-_FLUSH = DeviceFunction(
-    "flush", "", "static inline float flush(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }"
-)
+_TESTS = (*_COMPARISONS, "isnan", "isinf", "isfinite")
+# These only move or look at bits.
+_KEEP_SUBNORMALS = ("copysign", "isnan", "isinf", "isfinite", "max_nan", "min_nan")
+_MOST_MULTIPLIED = 64  # each product adds to the error, which beyond this exponent passes that of a logarithm
+
 # The instruction, and its model.
 _APPROXIMATE = {
     "exp2": ("ex2", "__builtin_exp2f(flush(a))"),
@@ -38,7 +42,7 @@ def operation(library: Library, op: str, dtype: ir.DType, *operands: str) -> str
     if dtype in SMALL_FLOATS:
         return _of_small_floats(library, op, dtype, operands)
     if op == "neg":
-        return prefix("-", operands[0])
+        return prefix("-", flushed(library, operands[0]) if dtype == FLOAT else operands[0])
     return (_of_floats if dtype.is_float else _of_integers)(library, op, dtype, operands)
 
 
@@ -48,6 +52,40 @@ def function(library: Library, name: str, result: ir.DType, dtypes: list[ir.DTyp
     if name == "reinterpret":
         return reinterpreted(library, operands[0], dtypes[0], result)
     return operation(library, name, dtypes[0], *operands) if name in ir.FUNCTIONS else None
+
+
+def whole_power(library: Library, dtype: ir.DType, base: str, exponent: float | None) -> str | None:
+    """With fast math, a small whole power by squaring and multiplying: x ** 5 is (x * x) * (x * x) * x."""
+    if not library.options.fast_math or dtype == "float64" or exponent is None:
+        return None
+    if not 1 <= abs(exponent) <= _MOST_MULTIPLIED or exponent % 1:
+        return None
+    count = int(abs(exponent))
+    lines = [f"x = {_of_floats(library, 'div', FLOAT, ('1.0f', 'x'))};"] * (exponent < 0) + ["float y = x;"]
+    for bit in f"{count:b}"[1:]:
+        lines += [f"y = {_of_floats(library, 'mul', FLOAT, ('y', factor))};" for factor in "yx"[: 1 + int(bit)]]
+    signature = f"float power_{'minus_' * (exponent < 0)}{count}(float x)"
+    power = library.call(_define(signature, "\n".join([*lines, "return y;"])), cast(library, base, dtype, FLOAT))
+    return cast(library, power, FLOAT, dtype)
+
+
+def _fast_power(library: Library) -> DeviceFunction:
+    """CUDA's is 2 ** (b * log2(a)) and no more, which is NaN for any negative a, and for 0 ** 0 and 1 ** inf."""
+
+    def of(op: str, *operands: str) -> str:
+        return _of_floats(library, op, FLOAT, operands)
+
+    return _define(
+        "float fast_pow(float a, float b)",
+        f"""
+        const float base = {of("abs", "a")}, half = {of("mul", "b", "0.5f")};
+        const bool is_whole = {of("eq", of("trunc", "b"), "b")}, is_odd = is_whole && {of("trunc", "half")} != half;
+        const float size = {of("eq", "b", "0.0f")} || base == 1 && (is_whole || a == 1)
+          ? 1 : {of("exp2", of("mul", "b", of("log2", "base")))};
+        if (!is_whole && {of("lt", "a", "0.0f")} && !{of("isinf", "a")}) return {literal(library, math.nan, FLOAT)};
+        return is_odd ? {of("copysign", "size", "a")} : size;
+        """,
+    )
 
 
 def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
@@ -62,7 +100,7 @@ def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple
         library.use(native)
         return infix(operands[0], SYMBOLS[op], operands[1])
     result = _of_floats(library, op, FLOAT, tuple(cast(library, operand, dtype, FLOAT) for operand in operands))
-    return result if op in (*_COMPARISONS, "isnan", "isinf", "isfinite") else cast(library, result, FLOAT, dtype)
+    return result if op in _TESTS else cast(library, result, FLOAT, dtype)
 
 
 def _native(library: Library, op: str, dtype: ir.DType) -> DeviceFunction:
@@ -92,6 +130,14 @@ def _built_in(name: str, host: str) -> DeviceFunction:
 
 
 def _of_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
+    is_approximate_tanh = op == "tanh" and library.options.fast_math  # the instruction has no form that flushes
+    if dtype != FLOAT or op in _KEEP_SUBNORMALS or is_approximate_tanh:
+        return _of_floats_unflushed(library, op, dtype, operands)
+    result = _of_floats_unflushed(library, op, dtype, tuple(flushed(library, operand) for operand in operands))
+    return result if op in _TESTS else flushed(library, result)
+
+
+def _of_floats_unflushed(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
     kind, suffix = value_type(library, dtype), "f" * (dtype == FLOAT)
 
     def again(op: str, *operands: str) -> str:
@@ -104,6 +150,12 @@ def _of_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, 
             return again("exp2", infix(operands[0], "*", "1.442695f"))
         if op == "log":
             return infix(again("log2", *operands), "*", "0.6931472f")
+        if op == "pow":
+            return library.call(_fast_power(library), *operands)
+        if op == "tanh" and library.target.version < (7, 5):  # its stand-in flushes, though a newer GPU may run this
+            tanh = library.call(_built_in("tanhf", "__builtin_tanhf(__VA_ARGS__)"), "x")
+            body = f"return {again('eq', 'x', '0.0f')} ? x : {tanh};"
+            return library.call(_define("float fast_tanh(float x)", body), *operands)
     if op in SYMBOLS and op != "mod":
         return infix(operands[0], SYMBOLS[op], operands[1])
     if op == "floordiv":
@@ -112,7 +164,7 @@ def _of_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, 
         body = f"const {kind} r = {again('mod', 'a', 'b')};\nreturn r != 0 && (r < 0) != (b < 0) ? r + b : r;"
         return library.call(_define(f"{kind} floormod({kind} a, {kind} b)", body), *operands)
     if op in ("max_nan", "min_nan"):
-        body = f"return a != a || a {'>' if op == 'max_nan' else '<'} b ? a : b;"
+        body = f"return a != a || {again('gt' if op == 'max_nan' else 'lt', 'a', 'b')} ? a : b;"
         return library.call(_define(f"{kind} {op}({kind} a, {kind} b)", body), *operands)
     if op in ("isnan", "isinf", "isfinite"):
         size = f"bit_cast<unsigned{' long long' * (dtype != FLOAT)}>(x) << 1"
@@ -120,6 +172,10 @@ def _of_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, 
         body = "return x != x;" if op == "isnan" else f"return {size} {'==' if op == 'isinf' else '<'} {infinite};"
         return library.call(_define(f"bool is_{op[2:]}({kind} x)", body, needs=[BIT_CAST]), *operands)
     name = _C_NAMES.get(op, op) + suffix
+    if op in ("min", "max"):  # C leaves the order of the two zeros open, and a GPU does not
+        wins = f"a {'<' if op == 'min' else '>'} b || (a == b && {'!' * (op == 'max')}__builtin_signbit(a))"
+        model = f"static inline {kind} {name}({kind} a, {kind} b) {{ return b != b || {wins} ? a : b; }}"
+        return library.call(DeviceFunction(name, "", model), *operands)
     host = {"rsqrt": f"(1 / __builtin_sqrt{suffix}(__VA_ARGS__))", "exp10": f"__builtin_pow{suffix}(10, __VA_ARGS__)"}
     return library.call(_built_in(name, host.get(op, f"__builtin_{name}(__VA_ARGS__)")), *operands)
 
@@ -131,7 +187,7 @@ def _approximate(op: str, count: int) -> DeviceFunction:
         f"float fast_{op}(float a{', float b' * (count - 1)})",
         f'float y;\nasm("{instruction}.approx.ftz.f32 %0, {places};" : "=f"(y) : {inputs});\nreturn y;',
         f"return flush({model});",
-        [_FLUSH],
+        [FLUSH],
     )
 
 

@@ -10,6 +10,7 @@ from tilecore.errors import InternalError, Location, ProgramError, located
 from ..device_function import DeviceFunction
 from ..helpers import maths, memory
 from ..helpers.casts import cast
+from ..helpers.checks import CHECKS
 from ..helpers.library import CHOICE, Code, Library, bound, infix, prefix
 from ..helpers.types import element_type, from_bits, literal, reinterpreted, to_bits, value_type, wrapped
 from .names import Names
@@ -21,6 +22,13 @@ def _terms(expr: ir.Expr, sign: int) -> Iterator[tuple[ir.Expr, int]]:
         yield from (*_terms(left, sign), *_terms(right, sign if op == "add" else -sign))
     else:
         yield expr, sign
+
+
+def _constant(expr: ir.Expr) -> float | None:
+    if ir.op_of(expr) == "cast" and (inner := _constant(ir.operands(expr)[0])) is not None:
+        return ir.dtype_of(expr).convert(inner)
+    number: float | None = ir.value_of(expr)
+    return number
 
 
 class Expressions:
@@ -79,6 +87,10 @@ class Expressions:
             return cast(library, operands[0], ir.dtype_of(children[0]), ir.dtype_of(expr))
         if op == "call":
             name, dtypes = ir.function_of(expr), [ir.dtype_of(child) for child in children]
+            if name in CHECKS:
+                return library.call(CHECKS[name], *operands[1:], operands[0])
+            if name == "pow" and (code := maths.whole_power(library, dtypes[0], operands[0], _constant(children[1]))):
+                return code
             if (code := maths.function(library, name, ir.dtype_of(expr), dtypes, operands)) is None:
                 raise self.unknown(f"the function {name}({', '.join(dtypes)})")
             return code

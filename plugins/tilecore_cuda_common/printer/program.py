@@ -24,14 +24,16 @@ _TENSOR_MAP = "typedef struct CUtensorMap_st CUtensorMap;"
 _HEADERS = {r"\b(__)?half2?\b|__float2half": "cuda_fp16.h", r"nv_bfloat16|__float2bfloat16": "cuda_bf16.h"}
 
 
-def print_program(program: ir.Program, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Source:
+def print_program(
+    program: ir.Program, target: Target, options: Options, intrinsics: IntrinsicLookup, is_emulated: bool = False
+) -> Source:
     user_code = "\n\n".join(program.sources)
     macros = re.findall(r"#\s*define\s+(\w+)(\(?)", user_code)
     user_code += "".join(f"\n#undef {name}" for name, takes_arguments in macros if not takes_arguments)
     reserved = {*RESERVED, *(name for name, _ in macros)}
     # Which functions are used is known only afterwards. If a variable hides one, which is rare, print again.
     while True:
-        library = Library(target, options, intrinsics)
+        library = Library(target, options, intrinsics, is_emulated)
         source, given = _print(program, user_code, library, reserved)
         hidden = given.intersection(function.name for function in library.functions)
         if not hidden:

@@ -1,6 +1,7 @@
 // The host's meaning of what the text of a kernel takes for granted.
 #pragma once
 
+#include "checks.h"
 #include "emulator.h"
 
 #define __global__

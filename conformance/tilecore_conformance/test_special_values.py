@@ -1,0 +1,146 @@
+"""Functions at special values, with fast math and without. One table holds for a GPU and for its emulator."""
+
+import itertools
+import math
+import operator
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned
+
+TINY = 2.0**-126  # the least normal float32
+SIZES = [0.0, 1e-40, 1.5 * TINY, 1e-20, 0.5, 1.0, 2.0, 2.5, 3.0, 95.0, 130.0, 1e20, 3e38, math.inf]
+VALUES = torch.tensor([*SIZES, *(-size for size in SIZES), math.nan], dtype=torch.float32)
+FAST = {"tl.enable_fast_math": True}
+
+
+def flush(x):
+    return torch.where(x.abs() < TINY, x * 0, x)
+
+
+def least(a, b):
+    return torch.where(b.isnan() | (a < b) | (a == b) & a.signbit(), a, b)
+
+
+def alike(*names):
+    return {name: (getattr(T, name), getattr(torch, name)) for name in names}
+
+
+def power(exponent):
+    return (lambda x: x**exponent), (lambda x: x ** torch.full_like(x, exponent))
+
+
+UNARY = {
+    **alike("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin"),
+    **alike("acos", "atan", "sinh", "cosh", "tanh", "erf", "abs", "floor", "ceil", "trunc", "round"),
+    **alike("isnan", "isinf", "isfinite"),
+    **{f"x ** {exponent}": power(exponent) for exponent in (0, 2, 3, 4, 7, -1, -2, -3, 101, 0.5, -1.5)},
+    "exp10": (T.exp10, lambda x: 10**x),
+    "sigmoid": (T.sigmoid, lambda x: 1 / (1 + (-x).exp().float().double())),
+    "neg": (operator.neg, operator.neg),
+    "bool": (T.bool, lambda x: x != 0),
+    "widen": (lambda x: T.float64(x) * 2.0**30, lambda x: x * 2.0**30),
+    "narrow": (lambda x: T.float64(x) * 2.0**-70, lambda x: x * 2.0**-70),
+    "bfloat16": (T.bfloat16, lambda x: x.bfloat16()),
+    "copy": (lambda x: x, lambda x: x),
+}
+BINARY = {
+    **{name: (getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "truediv", "lt", "le", "eq", "ne")},
+    **alike("pow", "atan2", "fmod", "copysign"),
+    "min": (T.min, least),
+    "max": (T.max, lambda a, b: -least(-a, -b)),
+    "fma": (lambda a, b: T.fma(a, b, a), lambda a, b: a * b + a),
+}
+KEEP_SUBNORMALS = ("copy", "bfloat16", "copysign", "tanh")  # even with fast math
+
+
+def expectation(name, reference, operands, fast):
+    """The values, the absolute error allowed in each, and which of them are defined at all."""
+    flushes = fast and name not in KEEP_SUBNORMALS
+    operands = [flush(each) if flushes else each for each in operands]
+    expected = reference(*(each.double() for each in operands)).float()
+    a, b = operands[0], operands[-1]
+    slack = torch.where(expected.abs() < TINY, 4e-45, 0) * (expected != 0)
+    defined = ~b.isnan() if name == "copysign" else torch.ones_like(a, dtype=torch.bool)
+    if fast and name == "truediv":  # a product with the reciprocal, which is flushed
+        expected = torch.where(b.abs() > 1 / TINY, a * (0 * b.sign()), expected)
+    if fast and name in ("sin", "cos", "tan"):  # their error is absolute, and grows with the angle
+        slack, defined = 1e-4 * (a != 0), (a.abs() < 200) | ~a.isfinite()
+    return flush(expected) if flushes else expected, slack, defined
+
+
+def mismatches(name, found, reference, operands, fast):
+    expected, slack, defined = expectation(name, reference, operands, fast)
+    error = (found.double() - expected.double()).abs()
+    tolerance = (1e-3 if name in ("tanh", "tan") else 1e-4) if fast else 1e-5
+    is_close = (found == expected) | expected.isfinite() & (error <= tolerance * expected.double().abs() + slack)
+    has_sign = (found.signbit() == expected.signbit()) | (expected.abs() <= slack) & (slack > 0)
+    wrong = defined & ~(is_close & has_sign | found.isnan() & expected.isnan())
+    for at in wrong.nonzero().flatten().tolist():
+        arguments = ", ".join(f"{each[at]:g}" for each in operands)
+        yield f"{name}({arguments}) is {found[at]:.9g}, not {expected[at]:.9g}"
+
+
+@pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
+@pytest.mark.parametrize(("table", "arity"), [(UNARY, 1), (BINARY, 2)], ids=["unary", "binary"])
+def test_table(build, device, target, table, arity, fast):
+    operands = torch.tensor(list(itertools.product(VALUES.tolist(), repeat=arity))).T
+    count, functions = operands.shape[1], [ours for ours, _ in table.values()]
+
+    @T.prim_func
+    def kernel(x: T.Tensor((arity, count), "float32"), out: T.Tensor((len(table), count), "float32")):
+        with T.Kernel(count, threads=1) as i:
+            for row, function in enumerate(functions):
+                out[row, i] = T.cast(function(*[x[n, i] for n in list(range(arity))]), "float32")
+
+    out = guarded(torch.full((len(table), count), -7777.0), device)  # poison would pass for an expected NaN
+    build(kernel, pass_configs=FAST if fast else {})(guarded(operands, device), out)
+    approximates = fast and target.backend == "cuda"
+    if fast and not approximates and target.backend != "llvm":
+        pytest.skip("the table does not know this back end's fast math")
+    rows = zip(table.items(), out.cpu(), strict=True)
+    wrong = [line for (name, (_, f)), found in rows for line in mismatches(name, found, f, operands, approximates)]
+    if wrong:
+        pytest.fail("\n".join([f"{len(wrong)} mismatches on {device}:", *wrong]), pytrace=False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_fast_powers_of_negative_bases(build, device, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((6,), dtype), three: T.int32, out: T.Tensor((5, 6), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(6):
+                out[0, i] = x[i] ** 3
+                out[1, i] = T.pow(x[i], 4.0)
+                out[2, i] = T.round(x[i] ** three)
+                out[3, i] = T.round((-2.0) ** x[i] * 8)
+                out[4, i] = T.round(x[i] ** -3 * 8)
+
+    x = torch.tensor([-3, -2, -1, 1, 2, 3], dtype=torch.float64)
+    out = poisoned((5, 6), "float32", device)
+    build(kernel, pass_configs=FAST)(guarded(x.to(T.dtype(dtype).as_torch()), device), 3, out)
+    assert_exact(out, torch.stack([x**3, x**4, x**3, (-2) ** x * 8, (x**-3 * 8).round()]))
+
+
+@pytest.mark.parametrize("options", [{}, FAST], ids=["exact", "fast"])
+def test_subnormals_in_float64_and_in_atomic_sums(build, device, target, options):
+    """Fast math leaves float64 alone. On CUDA, an atomic sum flushes in a tensor, and never in a tile."""
+
+    @T.prim_func
+    def kernel(x: T.Tensor((1,), "float32"), sums: T.Tensor((2,), "float32"), wide: T.Tensor((1,), "float64")):
+        with T.Kernel(1, threads=1):
+            tile = T.alloc_shared((1,), "float32")
+            tile[0] = x[0]
+            T.atomic_add(tile[0], x[0])
+            sums[0] = tile[0]
+            T.atomic_add(sums[1], x[0])
+            wide[0] = wide[0] + wide[0]
+
+    x, sums = guarded(torch.tensor([2.0**-140]), device), guarded(torch.zeros(2), device)
+    wide = guarded(torch.tensor([2.0**-1050], dtype=torch.float64), device)
+    build(kernel, pass_configs=options)(x, sums, wide)
+    assert_exact(sums, [2.0**-139, 0 if target.backend == "cuda" else 2.0**-140])
+    assert_exact(wide, [2.0**-1049])
