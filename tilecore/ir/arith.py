@@ -19,6 +19,7 @@ from .expr import (
     as_expr,
     const,
     dtype_of,
+    free_vars,
     make,
     op_of,
     operands,
@@ -74,7 +75,10 @@ def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
 
 
 class Facts:
-    """What is known about variables at one place in a program. It assumes that no index overflows."""
+    """What is known about variables at one place in a program.
+
+    It assumes that the signed arithmetic which it is given does not overflow, and adds none that might.
+    """
 
     def __init__(self, thread: Var | None = None, threads: int = 1024) -> None:
         self.thread = thread  # the kernel's thread index, whose range a Role narrows
@@ -128,7 +132,28 @@ class Facts:
         return self._simplify_index(rebuilt) if is_index else rebuilt
 
     def _simplify_index(self, expr: Expr) -> Expr:
-        return expr if op_of(expr) == "const" else self._analyzer.simplify(expr)
+        if op_of(expr) == "const":
+            return expr
+        simpler = self._analyzer.simplify(expr)
+        if simpler.same_as(expr) or not (risks := list(self._overflows(simpler))):
+            return simpler
+        # TVM makes `i < n + 5` of `i - 5 < n`, which is wrong for the greatest n.
+        given = list(self._overflows(expr))
+        if all(any(ours <= theirs and a <= low and high <= b for theirs, a, b in given) for ours, low, high in risks):
+            return simpler
+        return with_operands(expr, [self._simplify_index(child) for child in operands(expr)])
+
+    def _overflows(self, expr: Expr, is_observed: bool = False) -> Iterator[tuple[set[Var], int, int]]:
+        """The variables and bounds of each sum or product that may not fit, and is compared, divided or the like."""
+        if not (children := operands(expr)):
+            return
+        is_modular = op_of(expr) in ("add", "sub", "mul")
+        if is_modular and is_observed:
+            found, limit = self._analyzer.const_int_bound(expr), 1 << 31 if dtype_of(expr) == "int32" else (1 << 63) - 1
+            if found.min_value < -limit or found.max_value >= limit:
+                yield free_vars(expr), found.min_value, found.max_value
+        for child in children:
+            yield from self._overflows(child, not is_modular)
 
     def _simplify_below(self, expr: Expr) -> tuple[Expr, bool]:
         children = [self._simplify_below(child) for child in operands(expr)]
@@ -159,7 +184,24 @@ class Facts:
             children = operands(node)
             if _is_index_node(node) and all(dtype_of(child) in _INDEX_TYPES for child in children):
                 return with_operands(node, [hidden(child) for child in children])
-            return var("unknown", dtype_of(node))
+            unknown = var("unknown", dtype_of(node))
+            return unknown * factor if (factor := twos(node)) > 1 and dtype_of(node) in _INDEX_TYPES else unknown
+
+        def twos(node: Expr) -> int:
+            """A power of two that divides it. Wrapping keeps those."""
+            op, children = op_of(node), operands(node)
+            if not dtype_of(node).is_integer or dtype_of(node).bits < 32:
+                return 1
+            if op == "const":
+                return math.gcd(value_of(node), 1024)
+            if op == "cast":
+                is_signed = dtype_of(children[0]) in ("int32", "int64")
+                return math.gcd(self.greatest_factor(children[0]), 1024) if is_signed else twos(children[0])
+            if op == "shl" and value_of(children[1]) in range(32):
+                return math.gcd(twos(children[0]) << value_of(children[1]), 1024)
+            if op == "mul":
+                return math.gcd(math.prod(map(twos, children)), 1024)
+            return min(map(twos, children)) if op in ("add", "sub") else 1
 
         return self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
 

@@ -66,6 +66,11 @@ def operands_of(stmt: Stmt) -> Iterator[Any]:
             yield value
 
 
+def named_operands(stmt: Stmt) -> Iterator[tuple[str, Any]]:
+    """The fields that `operands_of` goes through, with their names."""
+    return ((name, getattr(stmt, name)) for name in _fields(type(stmt), False))  # type: ignore[arg-type]
+
+
 def exprs_of(stmt: Stmt) -> Iterator[Expr]:
     """The expressions that the statement itself evaluates, apart from those in its bodies."""
     for operand in operands_of(stmt):

@@ -12,11 +12,11 @@ from .build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, s
 from .context import Context
 
 
-def _widened(index: ir.Expr | int) -> ir.Expr:
+def widened(index: ir.Expr | int) -> ir.Expr:
     """In 64 bits from the leaves up: `block * 1024 + i` may overflow before any cast of the whole could help."""
     index = ir.as_expr(index)
     if ir.dtype_of(index) == "int32" and ir.op_of(index) in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
-        return ir.with_operands(index, [_widened(child) for child in ir.operands(index)])
+        return ir.with_operands(index, [widened(child) for child in ir.operands(index)])
     return ir.const(ir.value_of(index), "int64") if ir.op_of(index) == "const" else ir.cast(index, "int64")
 
 
@@ -32,7 +32,7 @@ class _Addresser:
 
     def _indices(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
         if not self._is_short(buffer):
-            return [_widened(index) for index in indices]
+            return [widened(index) for index in indices]
         # An index of another type may be out of range in ways that a cast to 32 bits would hide from the guard.
         fits = ("int32", "int16", "int8", "int4", "uint16", "uint8", "uint4", "bool")
         return [ir.cast(i, "int32" if buffer.scope != "global" or ir.dtype_of(i) in fits else "int64") for i in indices]
@@ -57,7 +57,7 @@ class _Addresser:
             offset = self.context.shared_layout(buffer).offset(buffer, indices, self.facts)
             return (self.expr(offset),)
         else:
-            size: Callable[[Any], Any] = (lambda each: each) if self._is_short(buffer) else _widened
+            size: Callable[[Any], Any] = (lambda each: each) if self._is_short(buffer) else widened
             strides = buffer.strides or ir.row_major_strides([size(extent) for extent in buffer.shape])
             offset = sum(index * size(stride) for index, stride in zip(indices, strides, strict=True))
         return (self.expr(self.facts.simplify(offset)),)

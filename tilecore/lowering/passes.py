@@ -20,6 +20,7 @@ from .guards import hoist_guards
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
 from .normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
+from .overflow import wrap_overflow
 from .owners import assign_fragments
 from .planner import order_loops, pace_groups, plan_after_layouts, plan_before_layouts
 from .planner.hand_rings import stage_hand_rings
@@ -70,6 +71,7 @@ PASSES: dict[str, Pass] = {
     "drop_unlaunched_body": drop_unlaunched_body,
     "name_settled_variables": name_settled_variables,
     "forward_stores": forward_stores,
+    "wrap_overflow": wrap_overflow,
     "find_teams": find_teams,
     "update_once": update_once,
     "check_budgets": check_budgets,

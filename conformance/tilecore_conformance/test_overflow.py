@@ -1,0 +1,93 @@
+"""Signed integers wrap, and no rewriting or proof of bounds takes for granted that they do not."""
+
+import numpy as np
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned
+
+MOST, LEAST = 2**31 - 1, -(2**31)
+
+# Each is traced, and also run on NumPy's int32, which wraps.
+FORMULAS = [
+    lambda i, n: i - 5 < n,
+    lambda i, n: i + 7 > n,
+    lambda i, n: n + i > n,
+    lambda i, n: n - i < 3,
+    lambda i, n: (n + i) // 4,
+    lambda i, n: n * 6 // 3 + i,
+    lambda i, n: (n * 3 + i) % 3,
+    lambda i, n: (i * 1103515245 + 12345) % 1000,
+    lambda i, n: i * 1103515245 >= 0,
+    lambda i, n: (i << 28) >> 28,
+    lambda i, n: -n < i,
+]
+
+
+@pytest.mark.parametrize("source", ["scalar", "loaded"])
+def test_arithmetic_at_the_limits(build, device, source):
+    @T.prim_func
+    def main(given: T.Tensor((1,), "int32"), scalar: T.int32, out: T.Tensor((len(FORMULAS), 32), "int32")):
+        with T.Kernel(1, threads=32):
+            n = scalar if source == "scalar" else given[0]
+            for i in T.Parallel(32):
+                for row, formula in enumerate(FORMULAS):
+                    out[row, i] = formula(i, n)
+
+    kernel, i = build(main), np.arange(32, dtype=np.int32)
+    for n in 9, MOST, MOST - 3, LEAST, LEAST + 3, -9:
+        out = poisoned((len(FORMULAS), 32), "int32", device)
+        kernel(torch.tensor([n], dtype=torch.int32, device=device), n, out)
+        assert_exact(out, np.stack([formula(i, np.full(32, n, np.int32)) for formula in FORMULAS]))
+
+
+def test_a_hashed_index_wraps_whatever_the_tensors_alignment(build, device):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(table: T.Tensor((n,), "int32"), out: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(128):
+                out[i] = table[(i * 1103515245 + 12345) % 1000]
+
+    kernel, table = build(main), guarded(torch.arange(1000, dtype=torch.int32), device)
+    for skipped in 0, 1:
+        out = poisoned(128 + skipped, "int32", device)[skipped:]
+        kernel(table, out)
+        assert_exact(out, (np.arange(128, dtype=np.int32) * 1103515245 + 12345) % 1000)
+
+
+def test_a_start_at_the_limit_reads_nothing(build, device):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "int32"), starts: T.Tensor((4,), "int32"), out: T.Tensor((4, 4, 64), "int32")):
+        with T.Kernel(4, threads=32) as b:
+            start = starts[b]
+            tile = T.alloc_shared((64,), "int32")
+            for i in T.Parallel(64):
+                out[b, 0, i] = x[start + i]
+                out[b, 1, i] = x[start * 3 + i] if b < 2 else 0
+            T.copy(x[start], tile)
+            T.copy(tile, out[b, 2, :])
+            T.copy(x[start + 8], tile)
+            T.copy(tile, out[b, 3, :])
+
+    starts, out = [4, 2**30 - 1, MOST - 5, LEAST], poisoned((4, 4, 64), "int32", device)
+    x = guarded(torch.arange(1, 101, dtype=torch.int32), device)
+    build(main)(x, torch.tensor(starts, dtype=torch.int32, device=device), out)
+    expected = torch.zeros(4, 4, 64)
+    expected[0] = torch.tensor([5, 13, 5, 13])[:, None] + torch.arange(64)
+    assert_exact(out, expected)
+
+
+def test_a_narrowing_cast_wraps(build, device):
+    @T.prim_func
+    def main(out: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                out[i] = T.cast(T.cast(i, "int64") * 2**28, "int32") < 0
+
+    assert_exact(build(main, out_idx=0)(), (np.arange(32) * 2**28).astype(np.int32) < 0)
