@@ -35,6 +35,8 @@ Launcher = Callable[..., bool]
 class Module(ABC):
     """One lowered program, printed and assembled."""
 
+    checks_aliases = False  # whether its launchers test `Lowered.aliases`; if not, calls in place are checked in Python
+
     @property
     @abstractmethod
     def source(self) -> str:

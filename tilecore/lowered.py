@@ -9,6 +9,8 @@ from typing import Any
 from .errors import Location
 from .ir import Buffer, Expr, Program
 
+Aliases = tuple[tuple[Buffer, Buffer], ...]
+
 
 @dataclass(frozen=True)
 class Note:
@@ -44,3 +46,5 @@ class Lowered:
     # For an emulator: given whether to be strict, the program lowered again with `ir.CHECKS`, which takes the same
     # calls and may have other workspaces. None if everything that would be checked is proved.
     checked: Callable[[bool], Checked | None] | None = None
+    # Pairs of parameters that must be the very same tensor. No other tensor may overlap one that is written.
+    aliases: Aliases = ()

@@ -48,6 +48,8 @@ def _emulates(target: Target, device: torch.device) -> bool:
 
 
 class CudaModule(Module):
+    checks_aliases = True
+
     def __init__(
         self,
         outline: Lowered,

@@ -37,7 +37,7 @@ def kernel(parameters, grid=(1, 1, 1), threads=128, **fields):
 
 
 class MockModule(Module):
-    source = ""
+    source, checks_aliases = "", True
 
     def __init__(self, gpu, lowered, target):
         names = [str(len(kernel.parameters)) for kernel in lowered.program.kernels]
@@ -57,10 +57,11 @@ class MockGpu(Backend):
     def __init__(self, path, monkeypatch):
         self.library, self.driver, self._monkeypatch = ctypes.CDLL(path), Driver(path), monkeypatch
         self.native, self.stream, self.checked_calls = True, 0, 0
-        self._lowerings, self.target = {}, TARGET
+        self._lowerings, self._merged, self.target = {}, set(), TARGET
         self["launch_count"] = self["capturing"] = 0
         monkeypatch.setitem(registry().backends, self.name, self)
         monkeypatch.setattr("tilecore.lowering.lower", self._lower)
+        monkeypatch.setattr("tilecore.ir.with_aliases", self._with_aliases)
 
     def __getitem__(self, name):
         return ctypes.c_int.in_dll(self.library, name).value
@@ -69,7 +70,12 @@ class MockGpu(Backend):
         ctypes.c_int.in_dll(self.library, name).value = value
 
     def _lower(self, program, *rest, assume_ordinary):
-        return self._lowerings[program][assume_ordinary]
+        lowered, merged, self._merged = self._lowerings[program][assume_ordinary], self._merged, set()
+        return replace(lowered, touched=lowered.touched - merged)
+
+    def _with_aliases(self, program, aliases):
+        self._merged = {parameter for parameter, _ in aliases}
+        return program
 
     def build(self, lowered, target, options, intrinsics):
         return MockModule(self, lowered, target)

@@ -68,9 +68,9 @@ def test_a_wrong_scalar_or_count_is_named(gpu, compiled, rest, message):
 
 def test_a_written_tensor_may_be_the_input_itself_but_not_overlap_it(gpu, compiled):
     memory = torch.empty(6, 4)
-    compiled(memory[:3], memory[:3], 1)
-    compiled(memory[:3], memory[3:], 1)
-    assert (len(gpu.take()), gpu.checked_calls) == (2, 1)
+    for checked_calls, out in (1, memory[3:]), (2, memory[:3]), (2, memory[:3]), (2, memory[3:]):
+        compiled(memory[:3], out, 1)  # in place it is another kernel, with a native launcher of its own
+        assert (len(gpu.take()), gpu.checked_calls) == (1, checked_calls)
     for pair in (memory[:3], memory[2:5]), (memory[2:5], memory[:3]):
         with pytest.raises(ArgumentError, match="out is written, and overlaps x"):
             compiled(*pair, 1)

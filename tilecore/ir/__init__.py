@@ -1,5 +1,6 @@
 """The intermediate representation. What this module exports is part of the plugin API."""
 
+from .aliases import with_aliases
 from .arith import Facts, evaluate, is_index_arithmetic
 from .buffers import Buffer, HiddenParameter, IndexMap, Mode, Ref, Region, ThreadMap, row_major_strides
 from .dtypes import FLOAT_TYPES, INTEGER_TYPES, DType, dtype
@@ -195,5 +196,6 @@ __all__ = [
     "vars_used",
     "verify",
     "walk",
+    "with_aliases",
     "with_operands",
 ]  # fmt: skip

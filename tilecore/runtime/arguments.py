@@ -14,7 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from .. import ir
 from ..errors import ArgumentError, ProgramError
-from ..lowered import Lowered
+from ..lowered import Aliases, Lowered
 from ..target import Target
 from .tensors import Values, allocate, name_of, overlap, packing, tensor_shape, tensor_strides, variables_of
 
@@ -308,6 +308,16 @@ class Signature:
                 raise self.error(f"the grid divides by zero, with {_numbers(values)}") from None
             if min(grid) > 0 and any(extent > limit for extent, limit in zip(grid, target.max_grid, strict=True)):
                 raise self.error(f"with {_numbers(values)} the grid is {grid}; {target.name} allows {target.max_grid}")
+
+
+def aliases_in(lowered: Lowered, values: Values) -> Aliases:
+    """The parameters of a bound call that share a tensor which is written, each with the first of them."""
+    groups: dict[int, list[ir.Buffer]] = {}
+    for buffer, tensor in _tensors(values):
+        if buffer in lowered.touched and tensor.numel():
+            groups.setdefault(tensor.data_ptr(), []).append(buffer)  # `bind` has refused any other overlap with these
+    shared = (group for group in groups.values() if not lowered.written.isdisjoint(group))
+    return tuple((other, first) for first, *others in shared for other in others)
 
 
 def unmet_assumption(lowered: Lowered, values: Values) -> str | None:

@@ -14,7 +14,7 @@ from .. import ir
 from ..backend import Module
 from ..errors import InternalError, TilecoreError, recorded_warnings, warn
 from ..forking import fork_safe
-from ..lowered import Lowered
+from ..lowered import Aliases, Lowered
 from ..target import Options, Target
 from . import cache
 from .plugins import Registry
@@ -29,17 +29,23 @@ class Build:
     module: Module
 
     def __init__(
-        self, program: ir.Program, target: Target, options: Options, registry: Registry, assume_ordinary: bool
+        self,
+        program: ir.Program,
+        target: Target,
+        options: Options,
+        registry: Registry,
+        assume_ordinary: bool,
+        aliases: Aliases = (),
     ) -> None:
         backend, codec = registry.backends[target.backend], Codec()
         target = backend.fitted(target)
-        self._lowering = _Lowering(program, target, options, registry, assume_ordinary)
+        self._lowering = _Lowering(program, target, options, registry, assume_ordinary, aliases)
         intrinsics = partial(registry.intrinsic, target)
         with self._lowering.blaming_tilecore():
             if cache.is_enabled():
                 code = cache.code_digest([__name__, *(plugin.module.__name__ for plugin in registry.plugins.values())])
                 with suppress(Unserializable):
-                    subject = codec.encode((program, target, options, assume_ordinary))
+                    subject = codec.encode((program, target, options, assume_ordinary, aliases))
                     self.key = cache.key_of(subject, sorted(registry.plugins), code, backend.fingerprint(target))
             if self.key and (saved := cache.load(self.key)):
                 self.outline, drawn = codec.decode(json.loads(saved.pop("outline")))
@@ -77,10 +83,17 @@ class _Lowering:
     """Lowers when first called. After a hit in the cache that may be never."""
 
     def __init__(
-        self, program: ir.Program, target: Target, options: Options, registry: Registry, assume_ordinary: bool
+        self,
+        program: ir.Program,
+        target: Target,
+        options: Options,
+        registry: Registry,
+        assume_ordinary: bool,
+        aliases: Aliases,
     ) -> None:
         self._program, self._target, self._options = program, target, options
         self._hooks, self._assume_ordinary = registry.hooks, assume_ordinary
+        self._aliases = aliases
         self._lowered: Lowered | None = None
         self._lock = fork_safe(threading.Lock())
 
@@ -89,8 +102,9 @@ class _Lowering:
 
         with self._lock, self.blaming_tilecore():
             if self._lowered is None:
-                arguments = self._program, self._target, self._options, self._hooks
-                self._lowered = lower(*arguments, assume_ordinary=self._assume_ordinary)
+                program = ir.with_aliases(self._program, self._aliases) if self._aliases else self._program
+                arguments = program, self._target, self._options, self._hooks
+                self._lowered = replace(lower(*arguments, assume_ordinary=self._assume_ordinary), aliases=self._aliases)
             return self._lowered
 
     @contextmanager

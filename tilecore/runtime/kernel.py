@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,9 @@ from .. import ir
 from ..backend import Launcher
 from ..errors import ArgumentError, TilecoreError
 from ..forking import fork_safe
+from ..lowered import Aliases
 from . import custom_op
-from .arguments import Completer, Signature, unmet_assumption
+from .arguments import Completer, Signature, aliases_in, unmet_assumption
 from .build import Build
 from .explain import explain
 from .options import parse_options
@@ -78,7 +79,7 @@ class JITKernel:
         self._signature = Signature(func, out_idx)
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
         self._cache_key = self._ordinary.key
-        self._general: Build | None = None
+        self._builds: dict[tuple[bool, Aliases], Build] = {(True, ()): self._ordinary}
         self._lock = fork_safe(threading.Lock())
         # The back end's launchers, one for each kind of call seen so far. The commonest case is tried without a loop.
         self._launch: Launcher = _decline
@@ -99,9 +100,13 @@ class JITKernel:
 
     def _call_checked(self, arguments: Sequence[Any]) -> Any:
         tried = []
-        for build in self._builds():
-            signature = self._signature_of(build)
-            values, device = signature.bind(arguments, build.outline, lambda: self.device)
+        signature = self._signature_of(self._ordinary)
+        values, device = signature.bind(arguments, self._ordinary.outline, lambda: self.device)
+        aliases = aliases_in(self._ordinary.outline, values)
+        for assume_ordinary in True, False:
+            if (build := self._build(assume_ordinary, aliases)) is not self._ordinary:
+                signature = self._signature_of(build)
+                values, device = signature.bind(arguments, build.outline, lambda: self.device)
             everything = list(arguments)
             for at in signature.allocated:
                 everything.insert(at, values[signature.everything[at]])
@@ -117,16 +122,15 @@ class JITKernel:
         if any(isinstance(argument, torch.Tensor) for argument in arguments):  # else the next call's device may differ
             # The general lowering would take ordinary calls too, so the ordinary one is always offered them first.
             for each, example in tried:
-                self._add_shortcut(each, example, device)
+                self._add_shortcut(each, example, device, is_ordinary=each is tried[0][0])
         return signature.results(everything)
 
-    def _builds(self) -> Iterator[Build]:
-        """The ordinary lowering, and then one that assumes nothing, which is made only if it is asked for."""
-        yield self._ordinary
+    def _build(self, assume_ordinary: bool, aliases: Aliases) -> Build:
+        """Any but the ordinary lowering for tensors that are apart is made only when a call needs it."""
         with self._lock:
-            if self._general is None:
-                self._general = Build(self.prim_func, self.target, self._options, self._registry, assume_ordinary=False)
-        yield self._general
+            if (kind := (assume_ordinary, aliases)) not in self._builds:
+                self._builds[kind] = Build(self.prim_func, self.target, self._options, self._registry, *kind)
+            return self._builds[kind]
 
     def _signature_of(self, build: Build) -> Signature:
         """A lowering may add workspaces of its own."""
@@ -134,14 +138,16 @@ class JITKernel:
         same = program.workspaces == self.prim_func.workspaces
         return self._signature if same else Signature(program, None if program.outputs else self.out_idx)
 
-    def _add_shortcut(self, build: Build, example: Sequence[Any], device: torch.device) -> None:
+    def _add_shortcut(self, build: Build, example: Sequence[Any], device: torch.device, is_ordinary: bool) -> None:
+        if build.outline.aliases and not build.module.checks_aliases:
+            return
         kind = (build, device, *((type(value), getattr(value, "dtype", None)) for value in example))
         with self._lock:
             if kind not in self._kinds_seen:
                 self._kinds_seen.add(kind)
                 if launch := build.module.launcher(example, device):
                     signature = self._signature_of(build)
-                    if build is self._ordinary and self._launch is _decline and not signature.allocated:
+                    if is_ordinary and self._launch is _decline and not signature.allocated:
                         self._launch = launch
                     else:
                         self._shortcuts.append((signature.completer(device), launch))

@@ -87,6 +87,7 @@ class Checks:
         for condition in lowered.requires:
             script.require(script.evaluate(condition, self.values))
         self._check_overlap([tensor for tensor in tensors if tensor.buffer in lowered.touched])
+        self._check_aliases({tensor.buffer: tensor for tensor in tensors})
 
     def stream(self) -> Register:
         """torch's current stream on the tensors' device."""
@@ -172,20 +173,19 @@ class Checks:
         return self._script.when(reduce(partial(self._script.op, "mul"), tensor.shape))
 
     def _check_overlap(self, tensors: Sequence[_Tensor]) -> None:
-        """Two tensors of which one is written lie in separate ranges of memory, or are the same tensor."""
+        """Two tensors of which one is written lie in separate ranges of memory."""
         script, written = self._script, self._lowered.written
         ends = {tensor.buffer: self._end(tensor) for tensor in tensors}
         for one, other in itertools.combinations(tensors, 2):
             if one.buffer in written or other.buffer in written:
                 starts_within = [script.op("slt", a.address, ends[b.buffer]) for a, b in ((one, other), (other, one))]
-                with script.when(script.op("and", starts_within[0], starts_within[1])):
-                    script.require(
-                        one.buffer.dtype.bytes == other.buffer.dtype.bytes and len(one.shape) == len(other.shape)
-                    )
-                    for pair in zip(
-                        *((each.address, *each.shape, *each.strides) for each in (one, other)), strict=False
-                    ):
-                        self._equal(*pair)
+                self._equal(script.op("and", starts_within[0], starts_within[1]), 0)
+
+    def _check_aliases(self, tensors: dict[ir.Buffer, _Tensor]) -> None:
+        for buffers in self._lowered.aliases:
+            one, other = ((each.address, *each.shape, *each.strides) for each in map(tensors.__getitem__, buffers))
+            for pair in zip(one, other, strict=True):
+                self._equal(*pair)
 
     def _end(self, tensor: _Tensor) -> Register:
         script = self._script

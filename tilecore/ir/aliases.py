@@ -1,0 +1,48 @@
+"""A program as it is when one tensor is passed for several of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from .buffers import Buffer, HiddenParameter
+from .expr import Expr, load, map_loads
+from .stmt import Call, Kernel, Program, Stmt
+from .walk import map_exprs, rewrite
+
+
+def with_aliases(program: Program, aliases: Iterable[tuple[Buffer, Buffer]]) -> Program:
+    """Each pair is a parameter, which is no longer used, and the one with the same memory that stands in for it."""
+    homes = dict(aliases)
+    return replace(program, kernels=tuple(_merged(kernel, homes) for kernel in program.kernels))
+
+
+def _merged(kernel: Kernel, homes: dict[Buffer, Buffer]) -> Kernel:
+    annotated = {*kernel.safe_values, *kernel.layouts}
+
+    @cache
+    def twin(buffer: Buffer) -> Buffer:
+        if (home := homes.get(buffer.root)) is None:
+            return buffer
+        is_alike = buffer.base is None and buffer.dtype == home.dtype and annotated.isdisjoint((buffer, home))
+        return home if is_alike else replace(buffer, base=home)
+
+    @cache
+    def described(parameter: HiddenParameter) -> HiddenParameter:
+        return replace(parameter, tensor=homes[parameter.tensor]) if parameter.tensor in homes else parameter
+
+    def on_load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr | None:
+        return load(twin(buffer), indices) if buffer.root in homes else None
+
+    def on_call(stmt: Stmt) -> list[Stmt] | None:
+        if not isinstance(stmt, Call):
+            return None
+        return [replace(stmt, args=tuple(described(a) if isinstance(a, HiddenParameter) else a for a in stmt.args))]
+
+    def rekeyed(annotations: Any) -> Any:
+        return {twin(buffer): value for buffer, value in annotations.items()}
+
+    body = rewrite(map_exprs(kernel.body, lambda expr: map_loads(expr, on_load), twin), on_call)
+    return replace(kernel, body=body, safe_values=rekeyed(kernel.safe_values), layouts=rekeyed(kernel.layouts))
