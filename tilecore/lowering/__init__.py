@@ -17,8 +17,8 @@ from .context import Context, MemoryPressure
 from .memory import SharedMemoryExceeded
 from .natives import for_target
 from .passes import PASSES
-from .refusals import warn_of_unwritten_tiles
 from .switches import WatchedOptions
+from .unwritten import clear_unwritten_tiles
 
 __all__ = ["lower"]
 
@@ -28,9 +28,8 @@ def lower(
 ) -> Lowered:
     contexts, histories, watched = [], [], WatchedOptions(**vars(options))
     for kernel in program.kernels:
-        kernel = for_target(kernel, target)
-        if assume_ordinary:  # the second lowering of a program has nothing new to say
-            warn_of_unwritten_tiles(kernel)
+        # The second lowering of a program has nothing new to say.
+        kernel = clear_unwritten_tiles(for_target(kernel, target), warns=assume_ordinary)
         if target.prefers_one_thread and kernel.threads <= target.max_threads and not _sees_its_threads(kernel):
             kernel = replace(kernel, threads=min(kernel.threads, 1))
         context, history = _lower_kernel(Context(program, kernel, target, watched, hooks, assume_ordinary))

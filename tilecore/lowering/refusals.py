@@ -1,9 +1,9 @@
-"""Mistakes that can be proved from the traced kernel: limits exceeded, racing iterations, tiles never written."""
+"""Mistakes that can be proved from the traced kernel: limits exceeded, and racing iterations."""
 
 from __future__ import annotations
 
 from .. import ir
-from ..errors import ProgramError, warn
+from ..errors import ProgramError
 from .context import Context
 
 _MOST_ELEMENTS = 1 << 22  # of a fragment, whose layout is checked by enumeration
@@ -57,27 +57,3 @@ def _refuse_updates_along(body: ir.Body, moving: set[ir.Var], read: set[object],
         else:
             for inner in ir.bodies_of(stmt):
                 _refuse_updates_along(inner, moving, set(read), axis)
-
-
-def warn_of_unwritten_tiles(kernel: ir.Kernel) -> None:
-    """Warn of each tile that is read before any statement can have written it."""
-    # Roles run side by side, so what one writes may come first wherever it stands.
-    roles = (s for s in ir.walk(kernel.body) if isinstance(s, ir.If) and kernel.thread_var in ir.free_vars(s.condition))
-    written = {a.buffer.root for a in ir.accesses(roles) if a.mode == "w" and a.buffer.scope == "shared"}
-
-    def visit(body: ir.Body) -> None:
-        for stmt in body:
-            if isinstance(stmt, ir.For | ir.While):  # a later statement's write may come from an earlier pass
-                written.update(a.buffer.root for a in ir.accesses([stmt]) if a.mode == "w")
-            for access in ir.own_accesses(stmt):
-                root = access.buffer.root
-                may_clear = isinstance(stmt, ir.Gemm) and access.writes and ir.value_of(stmt.clear) is None
-                by_address = access.indices is None and access.region is None
-                if access.reads and root.scope != "global" and root not in written and not (may_clear or by_address):
-                    message = f"{root.name} is read before anything is written to it, so its contents are undefined"
-                    warn(message, stmt.location)
-                written.add(root)
-            for inner in ir.bodies_of(stmt):
-                visit(inner)
-
-    visit(kernel.body)

@@ -1,0 +1,80 @@
+"""A tile that is read before it is written draws a warning with the line, and starts at zero."""
+
+import warnings
+
+import pytest
+
+import tilecore.language as T
+from tilecore.errors import TilecoreWarning
+
+from .harness import assert_exact, guarded, whole
+
+WARNING = r"(?s)(?=.*test_unwritten_tiles\.py)(?=.*total is read before anything is written)"
+
+
+@pytest.mark.parametrize("scope", ["local.fragment", "shared"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_sum_that_was_never_cleared(build, device, scope, skips):
+    @T.prim_func
+    def main(x: T.Tensor((4, 64), "float32"), out: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=32):
+            total = T.alloc_buffer((64,), "float32", scope)
+            for k in T.serial(4):
+                if not skips or k != 1:
+                    for i in T.Parallel(64):
+                        total[i] += x[k, i]
+            T.copy(total, out)
+
+    with pytest.warns(TilecoreWarning, match=WARNING):
+        kernel = build(main, out_idx=1)
+    x = whole((4, 64), "float32")
+    assert_exact(kernel(guarded(x, device)), x.sum(0) - skips * x[1])
+
+
+def test_an_accumulator_that_was_never_cleared(build, device):
+    @T.prim_func
+    def main(a: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(a[0, k * 32], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] *= 2
+            T.copy(total, out)
+
+    with pytest.warns(TilecoreWarning, match=WARNING):
+        kernel = build(main, out_idx=1)
+    a = whole((64, 64), "float16")
+    left, right = a.float().split(32, 1)
+    assert_exact(kernel(guarded(a, device)), 4 * left @ left.T + 2 * right @ right.T)
+
+
+def test_a_private_array_starts_at_zero_each_time(build, device):
+    @T.prim_func
+    def main(out: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=1):
+            for k in T.serial(3):
+                total = T.alloc_local((2,), "int32")
+                total[1] += k + 1
+                out[k] = total[0] + total[1]
+
+    with pytest.warns(TilecoreWarning, match=WARNING):
+        kernel = build(main, out_idx=0)
+    assert_exact(kernel(), [1, 2, 3])
+
+
+def test_a_read_of_what_an_earlier_iteration_wrote_draws_no_warning(build, device):
+    @T.prim_func
+    def main(x: T.Tensor((4, 64), "float32"), out: T.Tensor((3, 64), "float32")):
+        with T.Kernel(1, threads=32):
+            last = T.alloc_fragment((64,), "float32")
+            for k in T.serial(4):
+                if k > 0:
+                    T.copy(last, out[k - 1, :])
+                T.copy(x[k, :], last)
+
+    with warnings.catch_warnings(action="error"):
+        kernel = build(main, out_idx=1)
+    x = whole((4, 64), "float32")
+    assert_exact(kernel(guarded(x, device)), x[:3])
