@@ -126,6 +126,30 @@ def replication_is_safe(loop: ir.Parallel) -> bool:
         return False
     if any(isinstance(stmt, ir.Call) and ir.roots_written([stmt]) for stmt in ir.walk(loop.body)):
         return False
+    if _reads_before_writing(loop.body, set(outer_locals_written(loop))):
+        return False  # as in `count += 1`, where each replica would go on from a value of its own
     stores = [stmt for stmt in ir.walk(loop.body) if not isinstance(stmt, ir.Atomic)]
     read = {access.buffer.root for stmt in stores for access in ir.own_accesses(stmt) if access.reads}
     return not any(root.scope in ("global", "shared") for root in read & ir.roots_written(loop.body))
+
+
+def outer_locals_written(loop: ir.Parallel) -> list[ir.Buffer]:
+    """The variables and private arrays that a loop writes, and that outlive an iteration."""
+    own = {stmt.buffer for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Declare)}
+    written = dict.fromkeys(access.buffer.root for access in ir.accesses(loop.body) if access.writes)
+    return [root for root in written if root.scope == "local" and root not in own]
+
+
+def _reads_before_writing(body: ir.Body, unwritten: set[ir.Buffer]) -> bool:
+    """Whether it may read one of those. They are taken out of the set as they are surely written."""
+    for stmt in body if unwritten else ():
+        for access in ir.own_accesses(stmt):
+            if access.reads and access.buffer.root in unwritten:
+                return True
+            unwritten.discard(access.buffer.root)
+        left = [set(unwritten) for _ in ir.bodies_of(stmt)]
+        if any(map(_reads_before_writing, ir.bodies_of(stmt), left)):
+            return True
+        if isinstance(stmt, ir.If) or (isinstance(stmt, ir.For) and ir.value_of(stmt.extent)):
+            unwritten &= set().union(*left)
+    return False

@@ -16,8 +16,8 @@ from ..layout.fit import from_thread_map
 from ..layout.fragment import Layout
 from ..layout.infer import usage_of
 from ..layout.shared import unflatten
-from ..layout.sites import SerialLoops, Use, inside
-from .build import MOST_UNROLLED_SLOTS, over_digits, repeat, when
+from ..layout.sites import SerialLoops, Use, inside, outer_locals_written
+from .build import MOST_UNROLLED_SLOTS, local, over_digits, repeat, store, when
 from .context import Context
 from .masks import without_masks
 from .redirect import Place, redirect
@@ -55,11 +55,17 @@ def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: 
     thread, body = context.thread, loop.body
     takes_part = context.among_first(layout.threads)
     fragments = [buffer for buffer in ir.buffers_in(body) if buffer.scope == "fragment"]
+    save: list[ir.Stmt] = []
+    restore: list[ir.Stmt] = []
     if ir.roots_written(body).isdisjoint(fragments):
         takes_part += layout.is_first_replica(thread)
     elif layout.replicas > 1:  # every replica must update its registers, but memory is updated once
         first = layout.is_first_replica(thread)
         body = ir.rewrite(body, lambda stmt: when(first, [stmt]) if _has_outside_effect(stmt) else None)
+        for array in outer_locals_written(loop):  # the other replicas may use these, but leave them as they were
+            kept = local(f"{array.name}_before", array.dtype, *array.static_shape)
+            save += ir.Declare(kept), *_copy_local(array, kept)
+            restore += when([ir.make("not", ir.all_of(first))], _copy_local(kept, array))
 
     def iteration(digits: list[Any]) -> ir.Body:
         position = [ir.as_expr(index) for index in layout.coordinates(thread, digits)]
@@ -71,9 +77,16 @@ def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: 
     words = max((context.layouts[f].slots * max(1, f.dtype.bits // 32) for f in fragments), default=0)
     operations = sum(1 for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for _ in ir.subexpressions(expr))
     unroll = words <= MOST_UNROLLED_SLOTS and layout.slots * operations <= max(_MOST_UNROLLED_NODES, 32 * operations)
-    return when(
-        takes_part, over_digits(layout.slot, iteration, vector_axis=usage.axis, vector=usage.vector, unroll=unroll)
-    )
+    iterations = over_digits(layout.slot, iteration, vector_axis=usage.axis, vector=usage.vector, unroll=unroll)
+    return when(takes_part, (*save, *iterations, *restore))
+
+
+def _copy_local(src: ir.Buffer, dst: ir.Buffer) -> ir.Body:
+    def element(number: Any) -> list[ir.Stmt]:
+        position = unflatten(number, src.shape)
+        return [store(dst, position, ir.load(src, position))]
+
+    return repeat("e", src.size, element)
 
 
 def _has_outside_effect(stmt: ir.Stmt) -> bool:
