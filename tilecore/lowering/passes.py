@@ -16,6 +16,7 @@ from .context import Context, from_plugins
 from .conversions import infer_layouts
 from .eviction import choose_evictions
 from .fragments import place_fragments, resolve_fragment_views
+from .gathers import flatten_gathers
 from .guards import hoist_guards
 from .memory import plan_shared_memory
 from .memory_layouts import lay_out_memory
@@ -26,6 +27,7 @@ from .planner import order_loops, pace_groups, plan_after_layouts, plan_before_l
 from .planner.hand_rings import stage_hand_rings
 from .products import choose_products
 from .refusals import refuse_mistakes
+from .rolling import roll_repeats
 from .scheduled import in_forks, lower_forks, lower_signals
 from .sealing import seal_divergent_code
 from .teams import find_teams
@@ -69,8 +71,10 @@ def _storage(step: str) -> Pass:
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "drop_unlaunched_body": drop_unlaunched_body,
+    "roll_repeats": roll_repeats,
     "name_settled_variables": name_settled_variables,
     "forward_stores": forward_stores,
+    "flatten_gathers": flatten_gathers,
     "wrap_overflow": wrap_overflow,
     "find_teams": find_teams,
     "update_once": update_once,
