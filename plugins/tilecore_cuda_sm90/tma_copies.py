@@ -97,7 +97,7 @@ class _Started:
     def _store(self) -> tuple[ir.Token, ir.Body]:
         copy, transfer, context, is_first = self.copy, self.transfer, self.context, self._leads(1)
         tensor, body = copy.dst.buffer.root, context.source.body
-        is_alone = sum(access.buffer.root is tensor for access in ir.accesses(body)) == 1
+        is_alone = sum(access.buffer.root is tensor or access.releases for access in ir.accesses(body)) == 1
 
         def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
             return call(

@@ -21,6 +21,10 @@ class Access:
     indices: tuple[Expr, ...] | None = None
     region: Region | None = None
     atomic: bool = False
+    commutes_as: str = ""  # atomics for which this is equal, and not empty, give the same in either order
+    has_result: bool = False
+    acquires: bool = False
+    releases: bool = False
 
     @property
     def reads(self) -> bool:
@@ -49,7 +53,16 @@ def _declared(stmt: Stmt) -> Iterator[Access]:
     if isinstance(stmt, Store):
         yield Access(stmt.buffer, "w", stmt.indices)
     elif isinstance(stmt, Atomic):
-        yield Access(stmt.buffer, "r" if stmt.op == "load" else "rw", stmt.indices, atomic=True)
+        yield Access(
+            stmt.buffer,
+            "r" if stmt.op == "load" else "rw",
+            stmt.indices,
+            atomic=True,
+            commutes_as=f"{stmt.op} {stmt.buffer.dtype}" if stmt.op != "store" and stmt.result is None else "",
+            has_result=stmt.result is not None,
+            acquires=stmt.op != "store" and stmt.order in ("acquire", "acq_rel", "seq_cst"),
+            releases=stmt.op != "load" and stmt.order in ("release", "acq_rel", "seq_cst"),
+        )
     elif isinstance(stmt, Copy):
         yield from (of(stmt.src, "r"), of(stmt.dst, "w"))
         if stmt.barrier:

@@ -110,7 +110,7 @@ class _Placer:
         return tuple(role.team for role in self._roles)
 
     def _mattering(self, found: Iterable[Footprint]) -> list[Footprint]:
-        return [each for each in found if each.root.scope != "global" or each.root in self._written]
+        return [f for f in found if f.root.scope != "global" or f.root in self._written or f.access.acquires]
 
     def _of(self, stmt: ir.Stmt, loops: Loops) -> list[Footprint]:
         if stmt not in self._footprints:
@@ -134,6 +134,11 @@ class _Placer:
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         if not self._context.options.automatic_barriers and later.root not in self._context.movable:
             return False  # but the program cannot order the tiles that it does not know of
+        if earlier.is_fenced_from(later) and not self._clashes.are_by_one_thread(earlier, later):
+            in_roles = min(len(earlier.teams), len(later.teams)) > len(self._roles)
+            is_signalled = in_roles and self._signals.order(earlier.access, later.access)
+            if not is_signalled and not self._is_left_to_a_role(earlier, later):
+                return True
         if earlier.root is not later.root:
             overlap = (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
             return overlap and not self._is_left_to_a_role(earlier, later)
@@ -153,7 +158,7 @@ class _Placer:
     def _payment(self, debt: _Debt, later: Footprint) -> ir.Body:
         """What the debt's team must run before that access, if anything."""
         if debt.token:
-            return debt.token.lands if later.root is debt.root else ()
+            return debt.token.lands if later.root is debt.root or later.access.releases else ()
         clashes = debt.writes or (later.access.writes and debt.root.scope == "shared")
         is_due = clashes and later.access in self._fences and self._share_bytes(debt.root, later.root)
         return (self._fences[later.access],) if is_due else ()
@@ -346,7 +351,7 @@ class _Placer:
                 and (earlier.root is not later.root or earlier.conflicts_with(later))
                 and self._clashes.between(earlier, later, loop.var) is not False
                 for later in self._footprints[loop,]
-            )
+            ) or any(map(earlier.is_fenced_from, self._footprints[loop,]))
         return self._carried[key]
 
 

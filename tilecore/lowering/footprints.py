@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,14 +24,27 @@ class Footprint:
     loops: Mapping[ir.Var, ir.Expr]
     conditions: tuple[ir.Expr, ...]
     teams: tuple[ir.Team, ...] = ()  # of the roles, outermost first
+    polls: bool = False  # it is an atomic in a `while` loop, which may wait there for another thread's
 
     @property
     def root(self) -> ir.Buffer:
         return self.access.buffer.root
 
     def conflicts_with(self, other: Footprint) -> bool:
-        """Whether their order would matter if they touched the same place."""
-        return (self.access.writes or other.access.writes) and not (self.access.atomic and other.access.atomic)
+        """Whether its order with a later one would matter if they touched the same place."""
+        ours, theirs = self.access, other.access
+        if ours.atomic and theirs.atomic:
+            draws_tickets = ours is theirs and ours.has_result  # which come in no order within a statement either
+            if self.polls or draws_tickets or ours.commutes_as == theirs.commutes_as != "":
+                return False
+        return ours.writes or theirs.writes
+
+    def is_fenced_from(self, later: Footprint) -> bool:
+        """Whether a release or an acquire orders the two, wherever they are. A thread's counts for its whole team."""
+        if self.access is later.access or (self.polls and later.access.atomic and self.root is later.root):
+            return False
+        pairs = (later, self, later.access.releases), (self, later, self.access.acquires)
+        return any(orders and data.root.scope in ("global", flag.root.scope) for flag, data, orders in pairs)
 
 
 def own_footprints(
@@ -57,6 +70,9 @@ def footprints(
             yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), teams)
         elif isinstance(stmt, ir.For):
             yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, teams)
+        elif isinstance(stmt, ir.While):
+            inside = footprints(stmt.body, loops, conditions, teams)
+            yield from (replace(f, polls=True) if f.access.has_result else f for f in inside)
         else:
             for inner in ir.bodies_of(stmt):
                 yield from footprints(
@@ -117,6 +133,8 @@ class Clashes:
         ours, theirs = self._touches(first), self._touches(second)
         if ours is None or theirs is None or who not in ours.values or who not in theirs.values:
             return None
+        if first.is_fenced_from(second) and not self.are_by_one_thread(first, second):
+            return None  # which elements they touch has no say
         pairs = list(zip(ours.axes, theirs.axes, strict=True))
         moduli = [math.gcd(a.modulus, b.modulus) if a.base == b.base else 1 for a, b in pairs]
         # Numbering by a fixed radix gives the same numbers to both accesses, whatever the buffer's real shape.
@@ -133,6 +151,12 @@ class Clashes:
         if len(np.unique(places * (threads.max(initial=0) + 1) + threads[shared])) == len(common):
             return False
         return None if any(moduli) else True
+
+    def are_by_one_thread(self, first: Footprint, second: Footprint) -> bool:
+        ours, theirs = self._touches(first), self._touches(second)
+        if ours is None or theirs is None:
+            return False
+        return len(np.union1d(ours.values[self.thread], theirs.values[self.thread])) <= 1
 
     def _touches(self, footprint: Footprint) -> _Touches | None:
         if footprint not in self._known:

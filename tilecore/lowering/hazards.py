@@ -23,20 +23,25 @@ class Hazards:
     def __init__(self, kernel: ir.Kernel, diverging: set[ir.Stmt]) -> None:
         self._clashes, self._diverging = Clashes.in_kernel(kernel, kernel.threads), diverging
         self._by_hand = started_by_hand(kernel.body)
+        self._written = ir.roots_written(kernel.body)
 
     def within(self, body: ir.Body, conditions: tuple[ir.Expr, ...]) -> bool:
         """`conditions` are those known to hold of the threads that run it."""
         written = ir.roots_written(body)
-        found = [f for f in footprints(body, {}, conditions) if f.root in written and f.access not in self._by_hand]
+        found = [f for f in footprints(body, {}, conditions) if f.access not in self._by_hand]
+        has_fences = any(f.access.acquires or f.access.releases for f in found)
+        found = [f for f in found if f.root in written or (has_fences and (f.access.atomic or f.root in self._written))]
         places = dict(_places(body)) if found else {}
         return any(
-            earlier.root is later.root and self._between(earlier, later, places[earlier.access], places[later.access])
+            (earlier.root is later.root or has_fences)
+            and self._between(earlier, later, places[earlier.access], places[later.access])
             for position, later in enumerate(found)
             for earlier in found[: position + 1]
         )
 
     def _between(self, earlier: Footprint, later: Footprint, ours: Any, theirs: Any) -> bool:
-        if not earlier.conflicts_with(later):
+        is_fenced = earlier.is_fenced_from(later) and not self._clashes.are_by_one_thread(earlier, later)
+        if not is_fenced and not (earlier.root is later.root and earlier.conflicts_with(later)):
             return False
         common = [(a[0], a[1], b[1]) for a, b in zip(ours, theirs, strict=False) if a[0] is b[0]]
         if any(isinstance(s, ir.If) and {a, b} == {0, 1} and s in self._diverging for s, a, b in common):
@@ -44,6 +49,8 @@ class Hazards:
         loops = [stmt for stmt, _, _ in common if isinstance(stmt, ir.For | ir.While) and not is_one_access(stmt)]
         if ours[-1] == theirs[-1] and not loops:
             return False
+        if is_fenced:
+            return True
         # Keeping threads in step through a loop of their own lengths takes a vote in each iteration. `out[i] = ...` in
         # a strided loop must not pay that for want of a proof, so there tensors are ordered only where they do clash.
         if earlier is later or (later.root.scope == "global" and not self._diverging.isdisjoint(loops)):

@@ -41,7 +41,7 @@ class _Pattern:
         if ir.is_expr(node):
             return self._expr(node, is_index)
         if isinstance(node, ir.Stmt | ir.Region):
-            self.key.append(type(node))
+            self.key.append(type(node).__name__)
             in_tensor = isinstance(node, ir.Region | ir.Store | ir.Atomic) and node.buffer.scope == "global"
             names = [field.name for field in dataclasses.fields(node) if field.name not in ("location", "label")]
             new = {

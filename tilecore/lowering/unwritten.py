@@ -96,6 +96,6 @@ def clear_unwritten_tiles(kernel: ir.Kernel, warns: bool) -> ir.Kernel:
             body = _with_cleared(body, tile)
         else:
             declared = (s for s in ir.walk(body) if isinstance(s, ir.Declare) and s.buffer is tile)
-            afresh = {stmt: (stmt, *_clear(tile)) for stmt in declared}
+            afresh: dict[ir.Stmt, ir.Body] = {stmt: (stmt, *_clear(tile)) for stmt in declared}
             body = ir.rewrite(body, afresh.get) if afresh else (*_clear(tile), *body)
     return replace(kernel, body=body)

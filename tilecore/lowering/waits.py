@@ -51,6 +51,8 @@ def _may_hand_over(stmt: ir.Stmt) -> bool:
         return True
     if isinstance(stmt, ir.Call) and stmt.name in ("sync_grid", "cluster_arrive"):
         return True
+    if isinstance(stmt, ir.Atomic):
+        return any(access.releases for access in ir.own_accesses(stmt))
     return any(_may_hand_over(inner) for body in ir.bodies_of(stmt) for inner in body)
 
 

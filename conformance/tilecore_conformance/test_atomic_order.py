@@ -1,0 +1,78 @@
+"""Atomics take effect in program order, and one thread's release or acquire counts for its block."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+UPDATES = {
+    "add": (T.atomic_add, lambda old, new: old + new),
+    "min": (T.atomic_min, min),
+    "max": (T.atomic_max, max),
+    "store": (T.atomic_store, lambda old, new: new),
+}
+
+
+@pytest.mark.parametrize(("first", "second"), [("add", "min"), ("max", "add"), ("store", "store")])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_atomics_that_do_not_commute(build, device, first, second, in_a_branch):
+    @T.prim_func
+    def main(cells: T.Tensor((128,), "int32"), seen: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=256 if in_a_branch else 128):
+            t = T.get_thread_binding()
+            if not in_a_branch or t < 128:
+                UPDATES[first][0](cells[t], 5, "relaxed")
+                UPDATES[second][0](cells[127 - t], 3, "relaxed")
+                seen[t] = T.atomic_add(cells[t], 1, return_prev=True)
+
+    cells = guarded(torch.zeros(128, dtype=torch.int32), device)
+    expected = UPDATES[second][1](UPDATES[first][1](0, 5), 3)
+    assert_exact(build(main, out_idx=1)(cells), [expected] * 128)
+
+
+@pytest.mark.needs("named_barriers")
+def test_additions_need_no_barrier_between_them(build):
+    @T.prim_func
+    def main(cells: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            T.atomic_add(cells[t], 5)
+            T.atomic_add(cells[127 - t], 3)
+
+    assert "__syncthreads" not in build(main).get_kernel_source()
+
+
+@pytest.mark.parametrize("how", ["loop", "copy", "branch", "one tensor"])
+def test_each_block_hands_a_tile_to_the_next(build, device, how):
+    @T.prim_func
+    def main(tiles: T.Tensor((5, 16, 64), "int32"), separate: T.Tensor((1, 1, 64), "int32")):
+        with T.Kernel(3, threads=128) as b:
+            t, tile = T.get_thread_binding(), T.alloc_shared((16, 64), "int32")
+            flags, last = (tiles, 4) if how == "one tensor" else (separate, 0)
+            if t == 0 and b > 0:
+                while T.atomic_load(flags[last, 0, b - 1], "acquire") == 0:
+                    pass
+            for i, j in T.Parallel(16, 64):
+                tile[i, j] = tiles[b, 15 - i, j] + 1
+            if how == "branch":
+                if t < 64:
+                    for i in T.serial(16):
+                        tiles[b + 1, i, t] = tile[i, t]
+                    if t == 0:
+                        T.atomic_store(flags[last, 0, b], 1, "release")
+            else:
+                if how == "copy":
+                    T.copy(tile, tiles[b + 1, :, :])
+                else:
+                    for i, j in T.Parallel(16, 64):
+                        tiles[b + 1, i, j] = tile[i, j]
+                if t == 0:
+                    T.atomic_add(flags[last, 0, b], 1, "release")
+
+    first, tiles = whole((16, 64), "int32", 99), poisoned((5, 16, 64), "int32", device)
+    tiles[0], tiles[4] = first, 0
+    kernel = build(main)
+    kernel(tiles, guarded(torch.zeros(1, 1, 64, dtype=torch.int32), device))
+    assert_exact(tiles[3], first.flip(0) + 3)
