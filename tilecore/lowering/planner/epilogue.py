@@ -55,6 +55,7 @@ def plan_warp_stores(kernel: ir.Kernel, depth: int, engine: BulkEngine, context:
     These stores land in no order. So the tensor must have no other use, and only additions may be in a loop.
     """
     mentions = [access.buffer.root for access in ir.accesses(kernel.body)]
+    releases = any(access.releases for access in ir.accesses(kernel.body))
     in_loops = {stmt for loop in ir.walk(kernel.body) if isinstance(loop, ir.For) for stmt in ir.walk(loop.body)}
     foreseeable = foreseeable_in(kernel)
     stores: dict[ir.Stmt, WarpStore | None] = {}
@@ -67,6 +68,8 @@ def plan_warp_stores(kernel: ir.Kernel, depth: int, engine: BulkEngine, context:
             return Decline("the grid is not persistent")
         if mentions.count(tensor.root) > 1:
             return Decline(f"other statements use {tensor.name}, and would not be ordered with it")
+        if releases:
+            return Decline("an atomic's release would not wait for it")
         if adds and not all(map(foreseeable, sides.dst.origin)):
             return Decline("the place in the tensor may differ among threads")
         return engine.offer_store(sides, adds, room, context)
