@@ -18,8 +18,8 @@ def run(build, target):
     if not registry().backends[target.backend].emulates(target, torch.device("cpu")):
         pytest.skip(f"{target.name} has no emulator")
 
-    def run_(program):
-        compiled = build(program)
+    def run_(program, **settings):
+        compiled = build(program, **settings)
 
         def call(n):
             compiled(X, out := poisoned(X.shape, "float32", "cpu"), n)
@@ -139,6 +139,19 @@ def test_strict_mode_follows_products_views_and_local_arrays(run, strict):
     assert_reports(call, 1, r"b\[31, 30\] is read", "T.gemm")
     assert_reports(call, 2, r"c\[0, 0\] is read", "T.gemm")
     assert_reports(call, 3, r"own\[1\] is read.*\n  thread 5 ", "own[1] - own[0]")
+
+
+def test_strict_mode_in_a_team_of_a_program_that_places_its_own_barriers(run, strict):
+    @T.prim_func
+    def kernel(x: Tensor, out: Tensor, n: T.int32):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_fragment((16, 32), "float32")
+            if T.get_thread_binding() >= 32:
+                T.copy(x, tile)
+                T.copy(tile, out)
+            T.sync_threads()
+
+    assert_exact(run(kernel, pass_configs={"tl.disable_thread_storage_sync": True})(0), X)
 
 
 def test_only_strict_mode_reports_guarded_accesses(run, monkeypatch):

@@ -72,12 +72,14 @@ def expectation(name, reference, operands, fast):
     return flush(expected) if flushes else expected, slack, defined
 
 
-def mismatches(name, found, reference, operands, fast):
+def mismatches(name, found, reference, operands, fast, is_cuda):
     expected, slack, defined = expectation(name, reference, operands, fast)
     error = (found.double() - expected.double()).abs()
     tolerance = (1e-3 if name in ("tanh", "tan") else 1e-4) if fast else 1e-5
     is_close = (found == expected) | expected.isfinite() & (error <= tolerance * expected.double().abs() + slack)
     has_sign = (found.signbit() == expected.signbit()) | (expected.abs() <= slack) & (slack > 0)
+    if name in ("min", "max") and not is_cuda:  # C leaves the order of the two zeros open
+        has_sign |= (operands[0] == 0) & (operands[1] == 0)
     wrong = defined & ~(is_close & has_sign | found.isnan() & expected.isnan())
     for at in wrong.nonzero().flatten().tolist():
         arguments = ", ".join(f"{each[at]:g}" for each in operands)
@@ -87,6 +89,8 @@ def mismatches(name, found, reference, operands, fast):
 @pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
 @pytest.mark.parametrize(("table", "arity"), [(UNARY, 1), (BINARY, 2)], ids=["unary", "binary"])
 def test_table(build, device, target, table, arity, fast):
+    if not (is_cuda := target.backend == "cuda") and fast:
+        pytest.skip("the table knows only CUDA's fast math")
     operands = torch.tensor(list(itertools.product(VALUES.tolist(), repeat=arity))).T
     count, functions = operands.shape[1], [ours for ours, _ in table.values()]
 
@@ -98,11 +102,8 @@ def test_table(build, device, target, table, arity, fast):
 
     out = guarded(torch.full((len(table), count), -7777.0), device)  # poison would pass for an expected NaN
     build(kernel, pass_configs=FAST if fast else {})(guarded(operands, device), out)
-    approximates = fast and target.backend == "cuda"
-    if fast and not approximates and target.backend != "llvm":
-        pytest.skip("the table does not know this back end's fast math")
     rows = zip(table.items(), out.cpu(), strict=True)
-    wrong = [line for (name, (_, f)), found in rows for line in mismatches(name, found, f, operands, approximates)]
+    wrong = [line for (name, (_, f)), found in rows for line in mismatches(name, found, f, operands, fast, is_cuda)]
     if wrong:
         pytest.fail("\n".join([f"{len(wrong)} mismatches on {device}:", *wrong]), pytrace=False)
 

@@ -125,6 +125,7 @@ class Barrier(Stmt):
     threads: int | None = None
     ids: BarrierIds | None = None
     waits: bool = True  # else the threads are counted, and go on
+    of_team: bool = False  # else, in a program that places its own barriers, one with no `threads` is the block's
 
 
 @dataclass(frozen=True, eq=False)

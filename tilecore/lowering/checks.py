@@ -127,7 +127,8 @@ class _Checker:
         for _, region in accesses:
             yield from _asserted(self._in_range(_TRUE, region.buffer, region.origin, region.extents), stmt.location)
         if any(region.buffer.root in self._tracked for _, region in accesses):
-            yield ir.Barrier(location=stmt.location)  # each thread looks at whole regions, so all must have got here
+            # Each thread looks at whole regions, so all must have got this far.
+            yield ir.Barrier(of_team=True, location=stmt.location)
         for access, region in accesses:
             if access.reads:
                 clears = [stmt.clear] if isinstance(stmt, ir.Gemm) and access.writes else []
