@@ -123,6 +123,25 @@ def test_an_accumulator_is_read_in_flight(build):
     check_report(build(kernel), operands(), kind, PRODUCT, "T.copy(accumulator")
 
 
+@pytest.mark.needs("wgmma")
+def test_only_one_warp_waits_for_a_products_operands(build):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 96), "float16"), b: T.Tensor((96, 64), "float16"), c: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a_tile, b_tile = T.alloc_shared((64, 96), "float16"), T.alloc_shared((96, 64), "float16")
+            accumulator, full = T.alloc_fragment((64, 64), "float32"), T.alloc_barrier(128)
+            T.tma_copy(a, a_tile, barrier=full)
+            T.tma_copy(b, b_tile, barrier=full)
+            T.barrier_arrive(full)
+            if T.get_thread_binding() < 32:
+                T.barrier_wait(full, 0)
+            T.gemm(a_tile, b_tile, accumulator, clear_accum=True)
+            T.copy(accumulator, c)
+
+    compiled = build(kernel, pass_configs={"tl.disable_thread_storage_sync": True})
+    check_report(compiled, operands(), r"a wait is missing. A TMA load completes on full\[0\]", LOAD, "T.gemm")
+
+
 @pytest.mark.needs("cp.async")
 def test_a_cp_async_group_is_left_in_flight(build):
     @T.prim_func

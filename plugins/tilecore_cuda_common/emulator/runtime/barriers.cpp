@@ -1,4 +1,6 @@
 // Collectives, and the barriers of warps, blocks, clusters and grids.
+#include <numeric>
+
 #include "state.h"
 
 namespace emu {
@@ -26,9 +28,32 @@ static Rendezvous* meet(const char* what, int threads, unsigned members, void* m
   return nullptr;
 }
 
+// Each warp starts its part of a warpgroup's instruction by itself, so one that has not waited must not be covered by
+// one that has. Within a warp the lanes go together, and the one that knows most speaks for it.
+static Thread* least_informed(Thread* group, int threads) {
+  if (std::all_of(group, group + threads, [](const Thread& it) { return it.block_times == self->block_times; }))
+    return self;
+  const Times* last = nullptr;
+  unsigned long sum = 0;
+  std::pair<unsigned long, Thread*> least = {-1, nullptr};
+  for (Thread* warp = group; warp < group + threads; warp += 32) {
+    std::pair<unsigned long, Thread*> most = {0, warp};
+    for (Thread* lane = warp; lane < warp + 32; ++lane) {
+      if (lane->block_times != last)
+        last = lane->block_times, sum = last ? std::accumulate(last->begin(), last->end(), 0ul) : 0;
+      most = std::max(most, {sum, lane});
+    }
+    least = std::min(least, most);
+  }
+  return least.second;
+}
+
 void gather(const char* what, int threads, unsigned members, void* mine, void (*run)(void* const*)) {
   if (Rendezvous* place = meet(what, threads, members, mine)) {
+    Thread* const last = self;
+    if (threads > 32) self = least_informed(self - self->index % threads, threads);
     run(place->lanes);
+    self = last;
     if (threads > 32 && self->block->cluster->mbarriers) {
       Warp* const warps = &self->block->warps[self->index / threads * threads / 32];
       for (int i = 0; i < threads / 32; ++i) warps[i].signal(self->warp->order);
