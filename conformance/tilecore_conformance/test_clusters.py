@@ -106,7 +106,8 @@ def test_copy_cluster_multicasts_in_a_loop(build, device, size, mask):
     check_product(build(kernel), device, 256, 96)
 
 
-def test_a_multicast_takes_the_lowest_ranks_coordinates(build, device):
+@pytest.mark.parametrize("options", [{}, {"tl.disable_thread_storage_sync": True}], ids=["automatic", "manual"])
+def test_a_roles_multicast_takes_the_lowest_ranks_coordinates(build, device, options):
     @T.prim_func
     def kernel(a: T.Tensor((4, 8, 32)), out: T.Tensor((4, 8, 32))):
         with T.ClusterKernel(4, cluster_dims=4) as block:
@@ -116,7 +117,7 @@ def test_a_multicast_takes_the_lowest_ranks_coordinates(build, device):
                 T.copy(tile, out[block, :, :])
 
     a, out = whole((4, 8, 32), "float32", 99), poisoned((4, 8, 32), "float32", device)
-    build(kernel)(guarded(a, device), out)
+    build(kernel, pass_configs=options)(guarded(a, device), out)
     assert_exact(out, a[[0, 1, 1, 3]])
 
 

@@ -125,6 +125,7 @@ class Barrier(Stmt):
     threads: int | None = None
     ids: BarrierIds | None = None
     waits: bool = True  # else the threads are counted, and go on
+    for_team: bool = False  # an operation's own: it is the team's even with automatic barriers turned off
 
 
 @dataclass(frozen=True, eq=False)

@@ -165,7 +165,7 @@ class _Finder:
         if team == self._block and barrier.waits and barrier.threads in (None, everyone):
             return ir.Barrier(location=barrier.location)
         is_bare = barrier.threads is None and ir.value_of(barrier.number) == 0
-        if is_bare and context.options.automatic_barriers:
+        if is_bare and (context.options.automatic_barriers or barrier.for_team):
             return barrier
         threads = barrier.threads or everyone
         is_plain = barrier.waits and isinstance(barrier.number, int) and threads <= team.size

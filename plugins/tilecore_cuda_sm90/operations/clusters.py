@@ -120,8 +120,13 @@ def _multicast(copy: ir.Copy) -> None:
         *when([is_inside], [_once(ir.Arrive(free, block=ir.const(lowest)))]),
         *when([ir.make("eq", rank, lowest)], [ir.Await(free, parity)]),
     ]
-    body = [ASYNC_PROXY_FENCE, ir.Barrier(), *handshake * (mask.bit_count() > 1), replace(copy, barrier=full)]
-    body += [ir.Barrier(), _once(ir.Arrive(full)), ir.Await(full, parity), store(phase, [], 1 - parity)]
+    body = [
+        ASYNC_PROXY_FENCE,
+        ir.Barrier(for_team=True),
+        *handshake * (mask.bit_count() > 1),
+        replace(copy, barrier=full),
+    ]
+    body += [ir.Barrier(for_team=True), _once(ir.Arrive(full)), ir.Await(full, parity), store(phase, [], 1 - parity)]
     op.native(_COPY, _FEATURE, body)
 
 
