@@ -8,8 +8,6 @@ from tilecore.errors import ProgramError
 
 from .harness import assert_exact, guarded, poisoned, whole
 
-pytestmark = pytest.mark.needs("clusters")
-
 
 def test_ranks_count_along_x_first(build, device):
     @T.prim_func
@@ -21,6 +19,7 @@ def test_ranks_count_along_x_first(build, device):
     assert_exact(out, torch.arange(8).view(2, 2, 2).repeat(1, 2, 2))
 
 
+@pytest.mark.needs("clusters")
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_cluster_barrier_publishes_stores(build, device, size):
     @T.prim_func
@@ -51,6 +50,7 @@ def check_product(kernel, device, m, k):
     assert_exact(c, a.float() @ b.float())
 
 
+@pytest.mark.needs("clusters")
 def test_a_ring_that_is_filled_by_multicast_and_freed_by_remote_arrivals(build, device):
     @T.prim_func
     def kernel(a: T.Tensor((256, 192), "float16"), b: T.Tensor((192, 64), "float16"), c: T.Tensor((256, 64))):
@@ -75,6 +75,7 @@ def test_a_ring_that_is_filled_by_multicast_and_freed_by_remote_arrivals(build, 
     check_product(build(kernel), device, 256, 192)
 
 
+@pytest.mark.needs("clusters")
 def test_a_block_that_returns_early_outlives_its_peers_signal(build, device):
     @T.prim_func
     def kernel(out: T.Tensor((4,), "int32")):
@@ -89,6 +90,7 @@ def test_a_block_that_returns_early_outlives_its_peers_signal(build, device):
     assert_exact(out, [0, 1, 2, 3])
 
 
+@pytest.mark.needs("clusters")
 @pytest.mark.parametrize(("size", "mask"), [(2, 0b11), (4, 0b1010), (2, 0b10)])
 def test_copy_cluster_multicasts_in_a_loop(build, device, size, mask):
     @T.prim_func
@@ -106,6 +108,7 @@ def test_copy_cluster_multicasts_in_a_loop(build, device, size, mask):
     check_product(build(kernel), device, 256, 96)
 
 
+@pytest.mark.needs("clusters")
 @pytest.mark.parametrize("options", [{}, {"tl.disable_thread_storage_sync": True}], ids=["automatic", "manual"])
 def test_a_roles_multicast_takes_the_lowest_ranks_coordinates(build, device, options):
     @T.prim_func
@@ -121,6 +124,7 @@ def test_a_roles_multicast_takes_the_lowest_ranks_coordinates(build, device, opt
     assert_exact(out, a[[0, 1, 1, 3]])
 
 
+@pytest.mark.needs("clusters")
 @pytest.mark.parametrize(
     ("dtype", "columns", "signals"),
     [("float16", 64, True), ("float32", 6, True), ("int8", 4, True), ("int32", 32, False)],
@@ -146,6 +150,7 @@ def test_copy_cluster_gathers_in_the_next_block(build, device, dtype, columns, s
     assert_exact(out, torch.cat([a, a.roll(1, 0)], 1))
 
 
+@pytest.mark.needs("clusters")
 def test_a_tile_from_a_peer_feeds_the_tensor_cores(build, device):
     """The receiver is still using other shared memory when the tile lands."""
 
@@ -167,6 +172,7 @@ def test_a_tile_from_a_peer_feeds_the_tensor_cores(build, device):
     check_product(build(kernel), device, 64, 64)
 
 
+@pytest.mark.needs("clusters")
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [

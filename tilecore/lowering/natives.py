@@ -20,5 +20,7 @@ def for_target(kernel: ir.Kernel, target: Target) -> ir.Kernel:
             raise ProgramError(message, stmt.location)
         return ir.rewrite(stmt.otherwise, choose)
 
+    if kernel.cluster != (1, 1, 1) and "clusters" not in target.features:
+        kernel = replace(kernel, cluster=(1, 1, 1))  # whatever reaches a peer is refused, so the blocks can run apart
     body = ir.rewrite(kernel.body, choose)
     return kernel if body == kernel.body else replace(kernel, body=body)
