@@ -96,6 +96,22 @@ def test_the_whole_block_goes_on_after_a_team_of_one(build, device):
     assert_exact(out, x.flip(0))
 
 
+def test_a_teams_own_barrier_does_not_order_it_with_the_block(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(128), out: T.Tensor((2, 128))):
+        with T.Kernel(1, threads=128):
+            t, tile = T.get_thread_binding(), T.alloc_shared(128, "float32")
+            if t >= 64:
+                T.copy(x, tile)
+                for i in T.Parallel(128):
+                    out[0, i] = tile[127 - i]
+            out[1, t] = tile[t]
+
+    x, out = whole((128,), "float32", 999), poisoned((2, 128), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.stack([x.flip(0), x]))
+
+
 def test_teams_of_a_block_with_two_axes(build, device):
     @T.prim_func
     def kernel(x: T.Tensor((2, 8, 50)), out: T.Tensor((2, 8))):

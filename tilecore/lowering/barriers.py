@@ -5,6 +5,7 @@ The roles of one Fork are not ordered. Nor are those of consecutive Forks where 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -100,6 +101,10 @@ class _Placer:
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
         self._roles: tuple[ir.Role, ...] = ()  # that we are in
+        self._done_in: dict[ir.Role, set[Footprint]] = defaultdict(set)
+        # A role's barrier orders an access only for its own team. For all others a twin of the access stays open.
+        self._twins: dict[tuple[Footprint, ir.Team], Footprint] = {}
+        self._originals: dict[Footprint, tuple[Footprint, ir.Team]] = {}
 
     @cached_property
     def _signals(self) -> Signals:
@@ -134,6 +139,8 @@ class _Placer:
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         if not self._context.options.automatic_barriers and later.root not in self._context.movable:
             return False  # but the program cannot order the tiles that it does not know of
+        if earlier in self._originals and _is_within(later, self._originals[earlier][1]):
+            return False
         if earlier.root is not later.root:
             overlap = (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
             return overlap and not self._is_left_to_a_role(earlier, later)
@@ -216,6 +223,8 @@ class _Placer:
 
     def _left_open(self, found: Iterable[Footprint], token: ir.Token | None = None) -> _Open:
         found = frozenset(found)
+        for role in self._roles:
+            self._done_in[role] |= found
         ours = (each for each in found if each.access not in self._fences and each.access not in self._self_ordered)
         ordinary = {_Debt(each.root, each.access.writes, each.teams) for each in ours}
         debts = {debt for debt in ordinary if any(self._payment(debt, later) for later in self._fenced)}
@@ -308,11 +317,20 @@ class _Placer:
         placed, after = [], state.only(lambda done: not any(_is_within(done, role.team) for role in roles))
         for role in roles:
             self._roles = (*outer, role)
-            body, left = self.place(role.body, loops, state.only(partial(_is_within, team=role.team)))
+            taken_over = state.only(partial(_is_within, team=role.team))
+            body, left = self.place(role.body, loops, taken_over)
             placed.append(replace(role, body=body))
-            after |= left
+            met = (taken_over.accesses | self._done_in[role]) - left.accesses
+            after |= left | _Open(frozenset(self._twin(each, role.team) for each in met))
         self._roles = outer
         return replace(fork, body=tuple(placed)), after
+
+    def _twin(self, done: Footprint, team: ir.Team) -> Footprint:
+        key = self._originals.get(done, (done, team))[0], team
+        if key not in self._twins:
+            self._twins[key] = replace(done)
+            self._originals[self._twins[key]] = key
+        return self._twins[key]
 
     def _place_in_loop(self, loop: Any, loops: Loops, state: _Open) -> tuple[ir.Stmt, _Open]:
         """Grow what is open at the top of an iteration until the end of one adds nothing to it."""
