@@ -8,7 +8,7 @@ from ._build import variable
 from ._loops import in_strips
 from ._scalar import ceildiv
 from ._trace import mistake
-from ._values import INT32, Integer, Value, as_index, static_int
+from ._values import INT32, Integer, Value, as_index, binary, static_int
 
 
 class PersistentTileScheduler:
@@ -51,15 +51,19 @@ class PersistentTileScheduler:
             raise mistake("this tile scheduler was made with stateful=False, so it has only coord()")
         return self._state[part]
 
+    def _coordinate(self, part: str) -> Value:
+        """The `max` tells the compiler that no tile starts before its tensor, which spares TMA stores a slow path."""
+        return binary("max", self._place(part).load().held(), 0)
+
     @property
     def m_idx(self) -> Value:
         """The present tile's row, counted in clusters."""
-        return self._place("m_idx").load()
+        return self._coordinate("m_idx")
 
     @property
     def n_idx(self) -> Value:
         """The present tile's column."""
-        return self._place("n_idx").load()
+        return self._coordinate("n_idx")
 
     @property
     def linear_idx(self) -> Value:
