@@ -13,7 +13,6 @@ from tilecore_cuda_common.targets import cuda_target
 
 from . import instructions
 from .barrier_objects import BarrierObjects
-from .early_start import EarlyStart
 from .engine import TmaEngine
 from .peers import Peers
 from .stmatrix import Stmatrix
@@ -52,11 +51,7 @@ def tilecore_operations() -> dict[str, Callable[..., Any]]:
 
 @hookimpl
 def tilecore_storage_spaces(target: Target) -> list[StorageSpace]:
-    spaces: dict[str, StorageSpace] = {
-        "mbarrier": BarrierObjects(),
-        "clusters": Peers(),
-        "griddepcontrol": EarlyStart(),
-    }
+    spaces: dict[str, StorageSpace] = {"mbarrier": BarrierObjects(), "clusters": Peers()}
     return [space for feature, space in spaces.items() if feature in target.features]
 
 

@@ -105,6 +105,10 @@ class _Placer:
         # A role's barrier orders an access only for its own team. For all others a twin of the access stays open.
         self._twins: dict[tuple[Footprint, ir.Team], Footprint] = {}
         self._originals: dict[Footprint, tuple[Footprint, ir.Team]] = {}
+        # Likewise a warp's barrier leaves a twin open for the other warps.
+        self._warp_twins: dict[Footprint, Footprint] = {}
+        self._before_warps_met: dict[Footprint, Footprint] = {}
+        self._within_warps: dict[tuple[Footprint, Footprint], bool] = {}
 
     @cached_property
     def _signals(self) -> Signals:
@@ -195,11 +199,40 @@ class _Placer:
         """Emit what must precede these accesses."""
         due = ((debt, later) for later in coming for debt in state.debts if not self._is_left_to_a_role(debt, later))
         paid = self._pay(due, state, out)
+        first_in_a_warp = None
         for later in coming:
-            if paid.debts != state.debts or any(self._need_order(earlier, later) for earlier in state.accesses):
+            if paid.debts != state.debts:
                 out += self._meet(later.location)
                 return _Open(debts=paid.debts)
-        return state
+            for each in state.accesses:
+                if not self._need_order(earlier := self._before_warps_met.get(each, each), later):
+                    continue
+                if not self._stay_within_warps(earlier, later):
+                    out += self._meet(later.location)
+                    return _Open(debts=state.debts)
+                if earlier is each:
+                    first_in_a_warp = first_in_a_warp or later
+        if first_in_a_warp is None:
+            return state
+        out.append(ir.Call("sync_warp", location=first_in_a_warp.location))
+        return _Open(frozenset(map(self._warp_twin, state.accesses)), state.debts)
+
+    def _stay_within_warps(self, earlier: Footprint, later: Footprint) -> bool:
+        """Whether it is enough for each warp to meet by itself."""
+        target, team = self._context.target, self._teams[-1] if self._roles else ir.Team.span(0, self._context.threads)
+        if "named_barriers" not in target.features or not team.is_made_of(target.warp_size):
+            return False
+        if (key := (earlier, later)) not in self._within_warps:
+            is_alike = earlier.access.buffer is later.access.buffer
+            self._within_warps[key] = is_alike and self._clashes.between(*key, group=target.warp_size) is False
+        return self._within_warps[key]
+
+    def _warp_twin(self, done: Footprint) -> Footprint:
+        done = self._before_warps_met.get(done, done)
+        if done not in self._warp_twins:
+            self._warp_twins[done] = replace(done)
+            self._before_warps_met[self._warp_twins[done]] = done
+        return self._warp_twins[done]
 
     def _publish(self, stmt: ir.Stmt, state: _Open, out: list[ir.Stmt]) -> _Open:
         """A signal may let another role go on to any of its accesses, so what is owed to those must come before it."""
@@ -326,6 +359,7 @@ class _Placer:
         return replace(fork, body=tuple(placed)), after
 
     def _twin(self, done: Footprint, team: ir.Team) -> Footprint:
+        done = self._before_warps_met.get(done, done)
         key = self._originals.get(done, (done, team))[0], team
         if key not in self._twins:
             self._twins[key] = replace(done)
@@ -356,6 +390,7 @@ class _Placer:
             return True
         if earlier.access.indices is None or ir.value_of(loop.extent) is None:
             return True
+        earlier = self._before_warps_met.get(earlier, earlier)
         if (key := (earlier, loop)) not in self._carried:
             if (loop,) not in self._footprints:
                 self._footprints[loop,] = list(footprints(loop.body, loops, (), self._teams))

@@ -104,23 +104,26 @@ class Clashes:
         defined = {variable for stmt in ir.walk(kernel.body) for variable in ir.defined_by(stmt)}
         return cls(kernel.thread_var, threads, ir.vars_used(kernel.body) - defined - {kernel.thread_var})
 
-    def between(self, first: Footprint, second: Footprint, counter: ir.Var | None = None) -> bool | None:
+    def between(
+        self, first: Footprint, second: Footprint, counter: ir.Var | None = None, *, group: int = 1
+    ) -> bool | None:
         """Whether two different threads touch one element of the same root, if their conditions allow it.
 
-        With a loop's counter, whether two different iterations do. None if that cannot be told.
+        With `group=32`, whether two different warps do, and with a loop's counter, two different iterations.
+        None if that cannot be told.
         """
         who = self.thread if counter is None else counter
         if first.access.buffer is not second.access.buffer or None in (first.access.indices, second.access.indices):
-            return (
-                False if first.teams and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1 else None
-            )
+            is_one_thread = bool(first.teams) and first.teams[-1:] == second.teams[-1:] and first.teams[-1].size == 1
+            return False if is_one_thread and counter is None else None
         ours, theirs = self._touches(first), self._touches(second)
         if ours is None or theirs is None or who not in ours.values or who not in theirs.values:
             return None
         pairs = list(zip(ours.axes, theirs.axes, strict=True))
         moduli = [math.gcd(a.modulus, b.modulus) if a.base == b.base else 1 for a, b in pairs]
         # Numbering by a fixed radix gives the same numbers to both accesses, whatever the buffer's real shape.
-        radix, threads = 1 << 50 // max(len(pairs), 1), np.concatenate([ours.values[who], theirs.values[who]])
+        radix = 1 << 50 // max(len(pairs), 1)
+        threads = np.concatenate([ours.values[who], theirs.values[who]]) // group
         indices = [np.concatenate([a.values, b.values]) for a, b in pairs]
         position = [index % n if n else index + radix // 2 for index, n in zip(indices, moduli, strict=True)]
         elements = np.broadcast_to(element_numbers(position, [radix] * len(position)), threads.shape)
