@@ -34,6 +34,38 @@ def tilecore_product_strategies(target):
     return [replace(MMA, name="mine", instructions=table)]
 """
 
+OPERATION = """
+from tilecore import ir, operations
+from tilecore.hookspecs import hookimpl
+
+API_VERSION = 1
+REQUIRES = ("cuda_sm80", "cpu")
+
+
+def store_lane_count(place):
+    at = operations.pointer(place, "w", "the place of T.store_lane_count")
+    operations.native("T.store_lane_count", "cp.async", [ir.Store(at.buffer, at.indices, ir.const(32))])
+
+
+@hookimpl
+def tilecore_operations():
+    return {"store_lane_count": store_lane_count}
+"""
+
+USES_THE_OPERATION = """import torch
+import tilecore
+import tilecore.language as T
+
+@T.prim_func
+def kernel(out: T.Tensor(4, "int32")):
+    with T.Kernel(4, threads=1) as block:
+        T.store_lane_count(out[block])
+
+tilecore.compile(kernel, target="sm_80")(out := torch.full((4,), -1, dtype=torch.int32))
+print(out.tolist())
+tilecore.compile(kernel, target="cpu")
+"""
+
 
 def run_with_plugin(folder, source, *command):
     (folder / "mine.py").write_text(source)
@@ -61,3 +93,11 @@ def test_the_example_is_chosen_and_right(tmp_path):
     """
     done = run_with_plugin(tmp_path, EXAMPLE, "-c", script)
     assert "128x32x64 by dot4" in done.stdout, done.stderr
+
+
+def test_a_plugin_adds_an_operation_which_other_targets_refuse(tmp_path):
+    (tmp_path / "program.py").write_text(USES_THE_OPERATION)
+    done = run_with_plugin(tmp_path, OPERATION, "program.py")
+    assert done.stdout == "[32, 32, 32, 32]\n", done.stderr
+    refusal = done.stderr[done.stderr.rindex("Error: ") :]
+    assert all(part in refusal for part in ("program.py:8", "T.store_lane_count", "cpu"))

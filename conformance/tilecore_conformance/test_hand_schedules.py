@@ -94,7 +94,8 @@ def test_consecutive_roles_that_each_loop(build, device, options):
 
 
 @pytest.mark.needs("mbarrier")
-def test_one_staged_loop_around_the_roles(build, device):
+@pytest.mark.parametrize("stages, reads_last_tile", [(2, False), (3, False), (3, True)])
+def test_one_staged_loop_around_the_roles(build, device, stages, reads_last_tile):
     @T.prim_func
     def kernel(a: T.Tensor((64, 160), "float16"), b: T.Tensor((160, 64), "float16"), c: T.Tensor((64, 64))):
         with T.Kernel(1, threads=256):
@@ -102,7 +103,7 @@ def test_one_staged_loop_around_the_roles(build, device):
             accumulator = T.alloc_fragment((64, 64), "float32")
             full, empty = T.alloc_barrier(128), T.alloc_barrier(128)
             T.clear(accumulator)
-            for step in T.Pipelined(5, num_stages=2):
+            for step in T.Pipelined(5, num_stages=stages):
                 with T.ws(0):
                     T.barrier_wait(empty, (step + 1) % 2)
                     T.tma_copy(a[0, step * 32], a_tile, barrier=full)
@@ -112,9 +113,14 @@ def test_one_staged_loop_around_the_roles(build, device):
                     T.barrier_wait(full, step % 2)
                     T.gemm(a_tile, b_tile, accumulator)
                     T.barrier_arrive(empty)
+            if reads_last_tile:
+                with T.ws(1):
+                    for i, j in T.Parallel(64, 64):
+                        accumulator[i, j] += a_tile[i, j // 2] - a[i, 128 + j // 2]
             T.copy(accumulator, c)
 
-    check_product(build(kernel), device, 64, 64, 160)
+    check_product(built := build(kernel), device, 64, 64, 160)
+    assert ("hand_rings declined" if reads_last_tile else f"its barriers have {stages} stages") in built.explain()
 
 
 @pytest.mark.needs("mbarrier")
@@ -297,6 +303,27 @@ def test_a_named_barrier_whose_id_is_computed(build, device):
     x, out = whole((192,), "float32", 999), poisoned(192, "float32", device)
     build(kernel, pass_configs=NO_AUTOMATIC_BARRIERS)(guarded(x, device), out)
     assert_exact(out, x[torch.arange(192) ^ 63])
+
+
+@pytest.mark.needs("setmaxnreg")
+@pytest.mark.parametrize("asked, reason", [(240, "registers more than the block has"), (168, "without them")])
+def test_budgets_that_would_hang_or_gain_nothing_are_dropped(build, device, asked, reason):
+    @T.prim_func
+    def kernel(x: T.Tensor(384), out: T.Tensor(384)):
+        with T.Kernel(1, threads=384):
+            t = T.get_thread_binding()
+            if t < 128:
+                T.dec_max_nreg(96)
+                out[t] = -x[t]
+            else:
+                T.inc_max_nreg(asked)
+                out[t] = x[t]
+
+    x, out = whole((384,), "float32", 999), poisoned(384, "float32", device)
+    built = build(kernel)
+    assert reason in built.explain()
+    built(guarded(x, device), out)
+    assert_exact(out, torch.cat([-x[:128], x[128:]]))
 
 
 def test_budgets_for_automatic_roles_change_no_result(build, device):
