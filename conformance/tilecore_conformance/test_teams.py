@@ -346,6 +346,19 @@ def test_an_update_by_a_fragments_element_is_made_once(build, device, first):
     assert_exact(own, 1 + x.sum() * (torch.arange(128) >= first))
 
 
+def test_an_update_that_the_lanes_of_a_role_agree_on_is_made_once(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(40), out: T.Tensor(40)):
+        with T.Kernel(1, threads=96):
+            if T.get_warp_idx() == 1:
+                T.copy(x, out)
+                out[39] += x[0]
+
+    x, out = torch.arange(1.0, 41), poisoned(40, "float32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, [*range(1, 40), 41])
+
+
 def test_scans_reducers_and_atomics_in_teams(build, device):
     @T.prim_func
     def kernel(x: T.Tensor((6, 70)), scanned: T.Tensor((6, 70)), sums: T.Tensor(6), added: T.Tensor((6, 70))):
