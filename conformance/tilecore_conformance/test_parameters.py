@@ -111,6 +111,17 @@ def test_raw_addresses(build, device):
     assert_exact(out, torch.nn.utils.rnn.pad_sequence(sources))
 
 
+def test_a_size_that_only_the_grid_and_a_raw_tensor_have(build, device):
+    @T.prim_func
+    def kernel(address: T.ptr, rows: T.int32):
+        with T.Kernel(rows, threads=8) as row:
+            T.fill(T.make_tensor(address, (rows, 8))[row, :], row)
+
+    out = poisoned((3, 8), "float32", device)
+    build(kernel)(out, 3)
+    assert_exact(out, torch.arange(3)[:, None].expand(3, 8))
+
+
 def test_run_time_slices_are_honoured(build, device):
     @T.prim_func
     def kernel(x: T.Tensor(40), span: T.Tensor(2, "int32"), out: T.Tensor((5, 40))):

@@ -34,6 +34,9 @@ def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
     if not src.shape or any(side.axes[-1] != len(side.origin) - 1 for side in (src, dst)):
         return Decline("the rows are not contiguous")
 
+    if not context.can_align(src.buffer) and src.buffer.root not in context.workspaces:
+        return Decline("the tensor's address is not known to be aligned")
+
     def fits(count: int) -> bool:
         lengths = (src.shape[-1], src.buffer.shape[-1], src.origin[-1], dst.buffer.shape[-1])
         whole = all(facts.is_multiple(facts.simplify(n), count) for n in (*lengths, *src.buffer.element_strides[:-1]))

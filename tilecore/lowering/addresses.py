@@ -164,7 +164,8 @@ def compute_addresses(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if isinstance(each, ir.Ref | ir.Buffer)
     }
     defined = {variable for stmt in ir.walk(body) for variable in ir.defined_by(stmt)}
-    free = ir.vars_used(body) - defined - {kernel.thread_var, *kernel.block_vars}
+    extents = (stmt.buffer.dynamic_sizes for stmt in ir.walk(body) if isinstance(stmt, ir.Declare))
+    free = ir.vars_used(body).union(*extents) - defined - {kernel.thread_var, *kernel.block_vars}
     declared = [*context.program.parameters, *context.program.workspaces, *context.workspaces]
     own = [each for each in declared if (each in named if isinstance(each, ir.Buffer) else each in free)]
     sizes = sorted(free - set(own), key=ir.name_of)
