@@ -71,7 +71,8 @@ def target(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> T
     chosen: Target = request.param
     backend = registry().backends[chosen.backend]
     plugin = next(plugin.name for plugin in registry().plugins.values() if chosen in plugin.targets)
-    where = "emulated" if backend.emulates(chosen, backend.device(chosen)) else "hardware"
+    used = backend.device(chosen) if "device" in request.fixturenames else torch.device("cpu")
+    where = "emulated" if backend.emulates(chosen, used) else "hardware"
     area = request.path.stem.removeprefix("test_")
     request.node.user_properties.append(("conformance", f"{area} {plugin} {where}"))
     for mark in request.node.iter_markers("needs"):

@@ -422,11 +422,8 @@ class Kernel:
     panel: tuple[int, Literal["row", "column"]] | None = None  # T.use_swizzle
     cluster: tuple[int, int, int] = (1, 1, 1)
     cooperative: bool = False  # all blocks must run together, for a grid barrier
-    # Barrier objects: shared uint64 arrays, with the arrivals that each element counts in a phase.
-    barriers: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)
-    starts_early: bool = False  # it may start before the stream's previous kernel ends, and waits for that itself
 
-    # Lowering sets the rest.
+    # Lowering sets these.
     # The launcher gives this variable the number of such blocks that the device holds at once: a whole number of
     # clusters, and at least one. The grid may depend on it.
     resident_blocks: Var | None = None
@@ -437,6 +434,11 @@ class Kernel:
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each shared root, in bytes
     padded: Mapping[Buffer, int] = field(default_factory=dict)  # the bytes of those whose layouts leave gaps
     shared_bytes: int = 0  # the block's shared memory, whose start is aligned to 1,024 bytes
+
+    # The program sets these too.
+    # Barrier objects: shared uint64 arrays, with the arrivals that each element counts in a phase.
+    barriers: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)
+    starts_early: bool = False  # it may start before the stream's previous kernel ends, and waits for that itself
 
 
 @dataclass(frozen=True, eq=False)

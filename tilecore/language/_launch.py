@@ -102,7 +102,7 @@ class Kernel:
         kernel = ir.Kernel(
             name, (x, y, z), state.block_vars, state.threads, state.thread_var, (*trace.root.body(), *body),
             state.frame.location, notes.layouts, notes.safe_values, notes.panel, self._cluster, notes.cooperative,
-            notes.barriers, notes.starts_early, min_blocks=notes.min_blocks,
+            min_blocks=notes.min_blocks, barriers=notes.barriers, starts_early=notes.starts_early,
         )  # fmt: skip
         trace.kernels.append(kernel)
         trace.launch, trace.annotations = None, self._outer
