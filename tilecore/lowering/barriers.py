@@ -5,6 +5,7 @@ The roles of one Fork are not ordered. Nor are those of consecutive Forks where 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -100,6 +101,14 @@ class _Placer:
         self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
         self._jumped = _Open()  # what was open at the jumps out of the loop that we are in
         self._roles: tuple[ir.Role, ...] = ()  # that we are in
+        self._done_in: dict[ir.Role, set[Footprint]] = defaultdict(set)
+        # A role's barrier orders an access only for its own team. For all others a twin of the access stays open.
+        self._twins: dict[tuple[Footprint, ir.Team], Footprint] = {}
+        self._originals: dict[Footprint, tuple[Footprint, ir.Team]] = {}
+        # Likewise a warp's barrier leaves a twin open for the other warps.
+        self._warp_twins: dict[Footprint, Footprint] = {}
+        self._before_warps_met: dict[Footprint, Footprint] = {}
+        self._within_warps: dict[tuple[Footprint, Footprint], bool] = {}
 
     @cached_property
     def _signals(self) -> Signals:
@@ -134,6 +143,8 @@ class _Placer:
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         if not self._context.options.automatic_barriers and later.root not in self._context.movable:
             return False  # but the program cannot order the tiles that it does not know of
+        if earlier in self._originals and _is_within(later, self._originals[earlier][1]):
+            return False
         if earlier.is_fenced_from(later) and not self._clashes.are_by_one_thread(earlier, later):
             in_roles = min(len(earlier.teams), len(later.teams)) > len(self._roles)
             is_signalled = in_roles and self._signals.order(earlier.access, later.access)
@@ -193,11 +204,40 @@ class _Placer:
         """Emit what must precede these accesses."""
         due = ((debt, later) for later in coming for debt in state.debts if not self._is_left_to_a_role(debt, later))
         paid = self._pay(due, state, out)
+        first_in_a_warp = None
         for later in coming:
-            if paid.debts != state.debts or any(self._need_order(earlier, later) for earlier in state.accesses):
+            if paid.debts != state.debts:
                 out += self._meet(later.location)
                 return _Open(debts=paid.debts)
-        return state
+            for each in state.accesses:
+                if not self._need_order(earlier := self._before_warps_met.get(each, each), later):
+                    continue
+                if not self._stay_within_warps(earlier, later):
+                    out += self._meet(later.location)
+                    return _Open(debts=state.debts)
+                if earlier is each:
+                    first_in_a_warp = first_in_a_warp or later
+        if first_in_a_warp is None:
+            return state
+        out.append(ir.Call("sync_warp", location=first_in_a_warp.location))
+        return _Open(frozenset(map(self._warp_twin, state.accesses)), state.debts)
+
+    def _stay_within_warps(self, earlier: Footprint, later: Footprint) -> bool:
+        """Whether it is enough for each warp to meet by itself."""
+        target, team = self._context.target, self._teams[-1] if self._roles else ir.Team.span(0, self._context.threads)
+        if "named_barriers" not in target.features or not team.is_made_of(target.warp_size):
+            return False
+        if (key := (earlier, later)) not in self._within_warps:
+            is_alike = earlier.access.buffer is later.access.buffer
+            self._within_warps[key] = is_alike and self._clashes.between(*key, group=target.warp_size) is False
+        return self._within_warps[key]
+
+    def _warp_twin(self, done: Footprint) -> Footprint:
+        done = self._before_warps_met.get(done, done)
+        if done not in self._warp_twins:
+            self._warp_twins[done] = replace(done)
+            self._before_warps_met[self._warp_twins[done]] = done
+        return self._warp_twins[done]
 
     def _publish(self, stmt: ir.Stmt, state: _Open, out: list[ir.Stmt]) -> _Open:
         """A signal may let another role go on to any of its accesses, so what is owed to those must come before it."""
@@ -221,6 +261,8 @@ class _Placer:
 
     def _left_open(self, found: Iterable[Footprint], token: ir.Token | None = None) -> _Open:
         found = frozenset(found)
+        for role in self._roles:
+            self._done_in[role] |= found
         ours = (each for each in found if each.access not in self._fences and each.access not in self._self_ordered)
         ordinary = {_Debt(each.root, each.access.writes, each.teams) for each in ours}
         debts = {debt for debt in ordinary if any(self._payment(debt, later) for later in self._fenced)}
@@ -313,11 +355,21 @@ class _Placer:
         placed, after = [], state.only(lambda done: not any(_is_within(done, role.team) for role in roles))
         for role in roles:
             self._roles = (*outer, role)
-            body, left = self.place(role.body, loops, state.only(partial(_is_within, team=role.team)))
+            taken_over = state.only(partial(_is_within, team=role.team))
+            body, left = self.place(role.body, loops, taken_over)
             placed.append(replace(role, body=body))
-            after |= left
+            met = (taken_over.accesses | self._done_in[role]) - left.accesses
+            after |= left | _Open(frozenset(self._twin(each, role.team) for each in met))
         self._roles = outer
         return replace(fork, body=tuple(placed)), after
+
+    def _twin(self, done: Footprint, team: ir.Team) -> Footprint:
+        done = self._before_warps_met.get(done, done)
+        key = self._originals.get(done, (done, team))[0], team
+        if key not in self._twins:
+            self._twins[key] = replace(done)
+            self._originals[self._twins[key]] = key
+        return self._twins[key]
 
     def _place_in_loop(self, loop: Any, loops: Loops, state: _Open) -> tuple[ir.Stmt, _Open]:
         """Grow what is open at the top of an iteration until the end of one adds nothing to it."""
@@ -343,6 +395,7 @@ class _Placer:
             return True
         if earlier.access.indices is None or ir.value_of(loop.extent) is None:
             return True
+        earlier = self._before_warps_met.get(earlier, earlier)
         if (key := (earlier, loop)) not in self._carried:
             if (loop,) not in self._footprints:
                 self._footprints[loop,] = list(footprints(loop.body, loops, (), self._teams))

@@ -128,7 +128,7 @@ class _Checker:
             yield from _asserted(self._in_range(_TRUE, region.buffer, region.origin, region.extents), stmt.location)
         if any(region.buffer.root in self._tracked for _, region in accesses):
             # Each thread looks at whole regions, so all must have got this far.
-            yield ir.Barrier(of_team=True, location=stmt.location)
+            yield ir.Barrier(for_team=True, location=stmt.location)
         for access, region in accesses:
             if access.reads:
                 clears = [stmt.clear] if isinstance(stmt, ir.Gemm) and access.writes else []
