@@ -38,6 +38,15 @@ def rebits(array, old, new):
     return (bits << np.arange(new)).sum(1) - (bits[:, -1] << new)
 
 
+def trace(source: str):
+    """The function `generated` that the text defines."""
+    file = f"<generated {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    names = {"T": T}
+    exec(compile(source, file, "exec"), names)
+    return names["generated"]
+
+
 @dataclass(frozen=True)
 class Case:
     kernel: str
@@ -54,11 +63,7 @@ class Case:
         return hashlib.sha256(self.kernel.encode()).hexdigest()[:16]
 
     def trace(self):
-        file = f"<generated {self.digest}>"
-        linecache.cache[file] = len(self.kernel), None, self.kernel.splitlines(keepends=True), file
-        names = {"T": T}
-        exec(compile(self.kernel, file, "exec"), names)
-        return names["generated"]
+        return trace(self.kernel)
 
     def check(self, kernel, device) -> None:
         """All values are whole numbers that their dtypes hold exactly, so no tolerance is needed."""
