@@ -17,7 +17,7 @@ from tilecore.errors import TilecoreWarning
 from tilecore.runtime import cache
 from tilecore.runtime.serial import Codec
 from tilecore_conformance.harness import assert_exact
-from tilecore_cuda_common import backend, nvrtc
+from tilecore_cuda_common import nvrtc, printer
 from tilecore_cuda_common.tensor_map import TensorMap
 
 
@@ -31,7 +31,7 @@ def entries(tmp_path, monkeypatch):
 def test_a_hit_neither_lowers_prints_nor_assembles(monkeypatch):
     first = tilecore.compile(scale(None), out_idx=1)
     with monkeypatch.context() as patch:
-        for owner, name in (lowering, "lower"), (backend, "_print"), (nvrtc.Nvrtc, "assemble"):
+        for owner, name in (lowering, "lower"), (printer, "print_program"), (nvrtc.Nvrtc, "assemble"):
             patch.delattr(owner, name)
         second = tilecore.compile(scale(None), out_idx=1)
         assert (second.get_kernel_source(), second.explain()) == (first.get_kernel_source(), first.explain())
