@@ -23,6 +23,7 @@ FORMULAS = [
     lambda i, n: i * 1103515245 >= 0,
     lambda i, n: (i << 28) >> 28,
     lambda i, n: -n < i,
+    lambda i, n: (i - n) % MOST,
 ]
 
 
@@ -91,3 +92,16 @@ def test_a_narrowing_cast_wraps(build, device):
                 out[i] = T.cast(T.cast(i, "int64") * 2**28, "int32") < 0
 
     assert_exact(build(main, out_idx=0)(), (np.arange(32) * 2**28).astype(np.int32) < 0)
+
+
+def test_a_mask_is_not_skipped_where_its_sums_wrap(build, device):
+    @T.prim_func
+    def main(starts: T.Tensor((4, 2), "int32"), out: T.Tensor((4, 32), "int32")):
+        with T.Kernel(4, threads=32) as b:
+            key, query = starts[b, 0], starts[b, 1]
+            for i in T.Parallel(32):
+                out[b, i] = T.if_then_else(key + i <= query + 2 * i, i, -1)
+
+    starts, i = np.array([[0, 99], [9, 0], [0, MOST - 9], [MOST - 9, 0]], np.int32), np.arange(32, dtype=np.int32)
+    found = build(main, out_idx=1)(torch.tensor(starts, device=device))
+    assert_exact(found, np.where(starts[:, :1] + i <= starts[:, 1:] + 2 * i, i, -1))

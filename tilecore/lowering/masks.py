@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import ir
+from .addresses import widened
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+_INT32 = ir.dtype("int32")
+_INDEX_TYPES = ("int32", "int64", "bool")
 
 
 def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Parallel] | None:
@@ -16,17 +19,19 @@ def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Paral
     inner = {variable for stmt in ir.walk(loop.body) for variable in ir.defined_by(stmt)} | {facts.thread}
     meanings: dict[ir.Var, ir.Expr] = {}
     for stmt in loop.body:
-        if isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value):
+        if isinstance(stmt, ir.Let) and not ir.loads_in(stmt.value) and ir.dtype_of(stmt.var) in _INDEX_TYPES:
             meanings[stmt.var] = ir.substitute(stmt.value, meanings)
     tests: list[ir.Expr] = []
 
     def unmasked(expr: ir.Expr) -> ir.Expr:
         children = ir.operands(expr)
         if ir.op_of(expr) == "select":
-            condition = ir.substitute(children[0], meanings)
+            fits: list[ir.Expr] = []
+            condition = _unwrapped(ir.substitute(children[0], meanings), fits, facts)
             is_constant = [not ir.free_vars(side) and not ir.loads_in(side) for side in children[1:]]
             if is_constant[0] != is_constant[1] and ir.is_index_arithmetic(condition):
-                test = None if ir.free_vars(condition) & inner else _throughout(condition, is_constant[1], loop, facts)
+                wanted = ir.all_of([*fits, condition if is_constant[1] else ir.make("not", condition)])
+                test = None if ir.free_vars(wanted) & inner else _throughout(wanted, True, loop, facts)
                 if test is not None and ir.value_of(test) != 0:
                     tests.append(test)
                     return unmasked(children[1 if is_constant[1] else 2])
@@ -38,6 +43,32 @@ def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Paral
     body = tuple(stmt for stmt in body if not _changes_nothing(stmt))
     is_empty = all(isinstance(stmt, ir.Let) for stmt in body)
     return (ir.all_of(tests), replace(loop, body=() if is_empty else body)) if tests else None
+
+
+def _unwrapped(condition: ir.Expr, fits: list[ir.Expr], facts: ir.Facts) -> ir.Expr:
+    """With the wrapping int32 sums that it compares in 64 bits. It is the same condition where `fits` hold."""
+
+    def exact(expr: ir.Expr) -> ir.Expr:
+        op, children = ir.op_of(expr), ir.operands(expr)
+        if op == "const":
+            return ir.const(_INT32.convert(ir.value_of(expr)), "int64")
+        if op == "cast" and ir.dtype_of(children[0]) == _INT32:
+            return widened(children[0])
+        return ir.make(op, *map(exact, children)) if op in ("add", "sub", "mul") else ir.cast(expr, "int64")
+
+    def side(expr: ir.Expr) -> ir.Expr:
+        if ir.op_of(expr) == "cast" and ir.dtype_of(inside := ir.operands(expr)[0]) == "uint32":
+            if ir.is_index_arithmetic(value := exact(inside)) and max(map(abs, facts.bounds(value))) < 1 << 62:
+                fits.extend((ir.make("ge", value, int(_INT32.smallest)), ir.make("le", value, int(_INT32.largest))))
+                return value
+        return widened(expr)
+
+    op, sides = ir.op_of(condition), ir.operands(condition)
+    if op in ("and", "or", "not"):
+        return ir.make(op, *(_unwrapped(each, fits, facts) for each in sides))
+    if op in _OPPOSITES and ir.dtype_of(sides[0]) == _INT32 and not ir.is_index_arithmetic(condition):
+        return ir.make(op, *map(side, sides))
+    return condition
 
 
 def _changes_nothing(stmt: ir.Stmt) -> bool:
