@@ -218,6 +218,10 @@ def _of_integers(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
         return ir.cast(_llvm({"popcount": "ctpop", "clz": "ctlz"}[op], dtype, *arguments), "int32")
     if op in ("div", "mod", "floordiv", "floormod"):
         return _divided(op, dtype, *operands)
+    if op in ("add", "sub", "mul") and dtype in ("uint32", "uint64"):
+        # TVM tells LLVM that these never wrap. At twice the width that is true, and LLVM narrows them again.
+        wide = f"{'int' if op == 'sub' else 'uint'}{2 * dtype.bits}"
+        return tirx.Cast(str(dtype), ir.make(op, *(tirx.Cast(wide, each) for each in operands)))
     return ir.make(op.removesuffix("_nan"), *operands)
 
 
