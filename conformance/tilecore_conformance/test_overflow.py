@@ -23,6 +23,7 @@ FORMULAS = [
     lambda i, n: i * 1103515245 >= 0,
     lambda i, n: (i << 28) >> 28,
     lambda i, n: -n < i,
+    lambda i, n: n // 2**16 // 2**20 + i,
     lambda i, n: (i - n) % MOST,
 ]
 

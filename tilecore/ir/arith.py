@@ -134,7 +134,10 @@ class Facts:
     def _simplify_index(self, expr: Expr) -> Expr:
         if op_of(expr) == "const":
             return expr
-        simpler = self._analyzer.simplify(expr)
+        try:
+            simpler = self._analyzer.simplify(expr)
+        except ValueError:  # TVM made a constant that does not fit, as for `i // 2**16 // 2**20`
+            return expr
         if simpler.same_as(expr) or not (risks := list(self._overflows(simpler))):
             return simpler
         # TVM makes `i < n + 5` of `i - 5 < n`, which is wrong for the greatest n.
@@ -166,7 +169,10 @@ class Facts:
     def proves(self, condition: Expr | bool) -> bool:
         if isinstance(condition, bool):
             return condition
-        return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(condition))
+        try:
+            return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(condition))
+        except ValueError:  # as in `_simplify_index`
+            return False
 
     def bounds(self, expr: Expr | int) -> tuple[int, int]:
         """A least and a greatest value, both included."""
