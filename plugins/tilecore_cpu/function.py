@@ -36,6 +36,32 @@ def _loop(counter: ir.Var, extent: Value, body: Sequence[Any]) -> Any:
     return tirx.For(counter, ir.const(0, ir.dtype_of(counter)), extent, tirx.ForKind.SERIAL, _sequence(body))
 
 
+def _has_wrapping_index(kernel: ir.Kernel) -> bool:
+    """Whether an innermost loop over `j` computes the like of `(j + 3) % 32`.
+
+    LLVM's loop vectoriser reads such elements as consecutive, behind a test for wrapping that it can get wrong.
+    """
+
+    def wraps(expr: ir.Expr, counter: ir.Var) -> bool:
+        if counter not in ir.free_vars(expr) or ir.same(expr, counter):
+            return False
+        return ir.op_of(expr) in ("mod", "floormod", "bitand") or any(wraps(x, counter) for x in ir.operands(expr))
+
+    def in_an_index(expr: ir.Expr, counter: ir.Var) -> bool:
+        look = wraps if ir.op_of(expr) == "load" else in_an_index
+        return counter in ir.free_vars(expr) and any(look(operand, counter) for operand in ir.operands(expr))
+
+    for loop in ir.walk(kernel.body):
+        if isinstance(loop, ir.For) and not any(isinstance(stmt, ir.For) for stmt in ir.walk(loop.body)):
+            for stmt in ir.walk(loop.body):
+                places = (
+                    stmt.indices if isinstance(stmt, ir.Store) else [stmt.value] if isinstance(stmt, ir.Let) else []
+                )
+                if any(wraps(x, loop.var) for x in places) or any(in_an_index(x, loop.var) for x in ir.exprs_of(stmt)):
+                    return True
+    return False
+
+
 _printed = threading.local()
 
 
@@ -97,7 +123,8 @@ class Function:
         function = tirx.PrimFunc([arguments, self._scratch, first, last], whole).with_attr("global_symbol", "main")
 
         # None of TVM's simplifying passes runs: they take liberties with floats.
-        target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+        options = {"cl-opt": ["-vectorize-loops:bool=false"]} if _has_wrapping_index(kernel) else {}
+        target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu(), **options})
         target, passes, module = target.with_host(target), tirx.transform, tvm.IRModule({"main": function})
         for step in passes.ConvertSSA(), passes.BindTarget(target), passes.MakePackedAPI(), passes.LowerTVMBuiltin():
             module = step(module)
