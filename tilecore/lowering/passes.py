@@ -31,6 +31,7 @@ from .rolling import roll_repeats
 from .scheduled import in_forks, lower_forks, lower_signals
 from .sealing import seal_divergent_code
 from .teams import find_teams
+from .tile_atomics import check_tile_atomics
 from .tile_scheduler import lower_tile_loops, rasterize_grid
 from .tiles import lower_tile_operations
 from .updates import update_once
@@ -77,6 +78,7 @@ PASSES: dict[str, Pass] = {
     "flatten_gathers": flatten_gathers,
     "wrap_overflow": wrap_overflow,
     "find_teams": find_teams,
+    "check_tile_atomics": check_tile_atomics,
     "update_once": update_once,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,

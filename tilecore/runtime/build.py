@@ -12,7 +12,7 @@ from functools import partial
 
 from .. import ir
 from ..backend import Module
-from ..errors import InternalError, TilecoreError, recorded_warnings, warn
+from ..errors import InternalError, ProgramError, TilecoreError, recorded_warnings, warn
 from ..forking import fork_safe
 from ..lowered import Aliases, Lowered
 from ..target import Options, Target
@@ -113,6 +113,9 @@ class _Lowering:
             yield
         except (TilecoreError, Warning, MemoryError):
             raise
+        except RecursionError:
+            advice = "put fewer run-time branches within each other, and give parts of a long expression names"
+            raise ProgramError(f"{self._program.name} nests too deeply; {advice}", self._program.location) from None
         except Exception as failure:
             summary = f"{type(failure).__name__}: {failure}".partition("\n")[0][:300]
             message = f"compiling {self._program.name} for {self._target.name} failed with {summary}"
