@@ -18,7 +18,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def cdiv(a: Any, b: Any) -> Any:
     """a / b, rounded up."""
-    return (a + b - 1) // b
+    from .language._scalar import ceildiv
+    from .language._values import Value
+
+    return ceildiv(a, b) if isinstance(a, Value) or isinstance(b, Value) else -(-a // b)
 
 
 def next_power_of_2(x: int) -> int:

@@ -150,6 +150,8 @@ class Variable(Value):
         super().__init__(None, buffer.dtype)
         self.element = self.place = place
         self.is_claimed = False  # by a Python name or list; until then, assigning it gives the variable itself
+        self.container: Any = None  # the list, tuple or dict that it is an item of
+        self.replaced_at = 0  # when it was last stored to through that
 
     def now(self) -> Value:
         return self.place.load()
@@ -353,6 +355,16 @@ def as_element(thing: Any, what: str) -> Element:
         return thing.element
     box = as_slice(thing, what)
     return Element(box.array, box.origin)
+
+
+def unchanged(thing: Any, what: str) -> Any:
+    """An operand that is read as the first of several elements. It is refused if it holds an older value."""
+    if isinstance(thing, Value) and thing.element is not None and thing.is_outdated():
+        name = thing.element.array.name
+        raise mistake(
+            f"{what} is a number that was read before {name} was written to; for a box, give `{name}[...]` here"
+        )
+    return thing
 
 
 def as_slice(thing: Any, what: str) -> Slice:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import ir
-from ._arrays import Element, Tile, as_element, as_slice
+from ._arrays import Element, Tile, as_element, as_slice, unchanged
 from ._build import Outcome, when
 from ._copies import paired, positions
 from ._trace import here, in_kernel, mistake
@@ -34,6 +34,13 @@ def _atomic(op: Any, place: Element, value: Any, memory_order: str | None) -> Va
     return Outcome("found", buffer.dtype)
 
 
+def _is_corner(value: Any, dst: Any) -> bool:
+    """`A[i, j]` in the call begins a box. Under a name or in a container it is the number that was read."""
+    if not isinstance(value, Value) or value.element is None or not value.element.indices or value.is_kept:
+        return False
+    return not value.is_outdated() or bool(as_slice(dst, "the destination").squeezed().shape)
+
+
 def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Any:
     operation = f"T.atomic_{op}"
     if isinstance(dst, Value) and not isinstance(value, NotScalar):
@@ -41,7 +48,7 @@ def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev
         return found if return_prev else None
     if return_prev:
         raise mistake(f"return_prev is for a single element, but {operation} is given a tile")
-    if isinstance(value, NotScalar) or (isinstance(value, Value) and value.element and value.element.indices):
+    if isinstance(value, NotScalar) or _is_corner(value, dst):
         source, target = paired(value, dst, operation)
         with positions(f"atomic {op} {source.name} to {target.name}", source, target) as (position, inside):
             with when(inside(source)):
@@ -75,7 +82,8 @@ def atomic_min(dst: Tile, value: Tile | Scalar, memory_order: str | None = None,
 
 def _add_run(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
     operation = f"T.atomic_addx{count}"
-    target, source = as_element(dst, f"the destination of {operation}"), as_element(value, f"the value of {operation}")
+    target = as_element(dst, f"the destination of {operation}")
+    source = as_element(unchanged(value, what := f"the value of {operation}"), what)
     if not target.indices or not source.indices:
         raise mistake(f"{operation} takes the first of {count} consecutive elements on each side, not a variable")
 

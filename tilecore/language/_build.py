@@ -10,7 +10,7 @@ from typing import Any, Literal
 from .. import ir
 from ._arrays import UNNAMED, Array, Element
 from ._trace import active, here, in_kernel, launch
-from ._values import Integer, Value, as_value, promoted, select, wrap
+from ._values import Integer, Value, as_value, chosen_in, promoted, select, twin_kind, wrap
 
 LoopKind = Literal["serial", "unroll", "rolled", "vectorized"]
 
@@ -109,16 +109,20 @@ def choose(test: Value, if_true: Callable[[], Any], if_false: Callable[[], Any])
     for side in (if_true, if_false):
         frame = trace.open("branch")
         value = side()
-        sides.append(value if isinstance(value, float) else as_value(value).unbound())
+        sides.append(value if isinstance(value, int | float) else as_value(value).unbound())
         bodies.append(trace.close(frame))
     if not any(bodies):
         return select(test, *sides)
     kind, _ = promoted(*sides)
-    chosen = allocate((), kind, "local", "chosen")
-    results = [ir.const(side, kind) if isinstance(side, float) else ir.cast(side.use(), kind) for side in sides]
-    then, otherwise = (
-        (*body, ir.Store(chosen.buffer, (), result, location=here()))
-        for body, result in zip(bodies, results, strict=True)
-    )
-    trace.add(ir.If(test.use(), then, otherwise, location=here()))
-    return chosen.at().load()
+    places = [allocate((), each, "local", "chosen") for each in (chosen_in(kind), twin_kind(kind, sides)) if each]
+    arms = []
+    for body, given in zip(bodies, sides, strict=True):
+        frame = trace.open("branch")
+        for place in places:
+            place.at().store(given)
+        arms.append((*body, *trace.close(frame)))
+    trace.add(ir.If(test.use(), *arms, location=here()))
+    loaded, *twins = (place.at().load() for place in places)
+    result = Value(loaded.use(), kind, [loaded])
+    result.twin = twins[0] if twins else None
+    return result

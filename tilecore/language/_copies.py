@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import ir
 from ..errors import ShapeError
-from ._arrays import Array, Element, Slice, Tile, as_slice, check_inside, is_one, is_same
+from ._arrays import Array, Element, Slice, Tile, as_slice, check_inside, is_one, is_same, unchanged
 from ._build import allocate, each, when
 from ._trace import here, in_kernel, mistake
 from ._values import Integer, Scalar, Value, as_index, as_value, convert, every, select, static_int
@@ -38,7 +38,7 @@ def paired(src: Any, dst: Any, operation: str) -> tuple[Slice, Slice]:
     """The two sides of a copy as boxes whose axes pair up."""
     source, target = as_slice(src, f"the source of {operation}"), as_slice(dst, f"the destination of {operation}")
     if isinstance(src, Value) and src.element is not None and not isinstance(dst, Value):
-        source = _box_at(src.element, target, operation)
+        source = _box_at(unchanged(src, f"the source of {operation}").element, target, operation)
     elif isinstance(dst, Value) and dst.element is not None and not isinstance(src, Value):
         target = _box_at(dst.element, source, operation)
     mismatch = mistake(f"{operation} needs sides of one shape, but is given {source} and {target}", ShapeError)
@@ -132,13 +132,15 @@ def copy(
     trace = in_kernel("T.copy")
     if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
         raise mistake(f"eviction_policy is 'evict_normal', 'evict_first' or 'evict_last', not {eviction_policy!r}")
+    if isinstance(src, Value) and (isinstance(dst, Value) or src.is_kept or src.is_outdated()):
+        place = as_slice(dst, "the destination of T.copy").squeezed()
+        if not place.shape:  # the number that was read, whatever has become of its element
+            return place.at([]).store(src) if isinstance(dst, Value) else fill(place, src)
     source, target = paired(src, dst, "T.copy")
     if _is_empty(target):
         return
     is_static = source.is_static and target.is_static
-    if isinstance(src, Value) and isinstance(dst, Value):
-        target.at([]).store(source.at([]).load())
-    elif is_static and trace.parallel is None and "local" not in (source.space, target.space):
+    if is_static and trace.parallel is None and "local" not in (source.space, target.space):
         given = {"coalesced_width": coalesced_width, "disable_tma": disable_tma, "eviction_policy": eviction_policy}
         given |= {"prefer_instruction": prefer_instruction}
         hints = {key: value for key, value in {**given, **(annotations or {})}.items() if value and key in given}

@@ -17,13 +17,23 @@ from . import _python
 from ._arrays import Array, Variable
 from ._names import unwrapped
 from ._parameters import FunctionTrace, Ref, Tensor, is_parameter_annotation
-from ._rewrite import HELPER, LAZY_ANNOTATIONS, Outline, Source, outline, rewritten
+from ._rewrite import HELPER, LAZY_ANNOTATIONS, Outline, Source, outline, rewritten, too_deep
 from ._trace import active, current, is_ours, mistake
 from ._values import Value, describe
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SLIPS = (TypeError, ValueError, NameError, AttributeError, IndexError, KeyError, ZeroDivisionError, OverflowError)
+_SLIPS = (
+    TypeError,
+    ValueError,
+    NameError,
+    UnboundLocalError,
+    AttributeError,
+    IndexError,
+    KeyError,
+    ZeroDivisionError,
+    OverflowError,
+)
 _LOCATED: dict[type, type[ProgramError]] = {kind: type(kind.__name__, (ProgramError, kind), {}) for kind in _SLIPS}
 
 
@@ -80,7 +90,10 @@ class Function:
     def traced(self) -> Callable[..., Any]:
         """The rewritten function."""
         cells = {name: CellType(value) for name, value in self._surroundings.items()} | self._cells()
-        code = rewritten(self._source, tuple(sorted(cells)))
+        try:
+            code = rewritten(self._source, tuple(sorted(cells)))
+        except RecursionError:
+            raise too_deep(self.name, self.location) from None
         cells[HELPER] = CellType(_python)
         closure = tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, self.python.__globals__, self.name, self.python.__defaults__, closure)
@@ -101,17 +114,23 @@ def _users_part(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
+def _places(error: BaseException, file: str) -> list[Location]:
+    entries = _users_part(error.__traceback__)
+    return [Location(file, entry.tb_lineno) for entry in entries if entry.tb_frame.f_code.co_filename == file]
+
+
 def record(function: Function, trace: FunctionTrace, arguments: Callable[[], Mapping[str, Any]]) -> ir.Program:
     """Runs the function under the trace. Python's own errors become ProgramErrors that are still of their own type."""
     token = active.set(trace)
     try:
         return _finished(function, trace, function.run(arguments()))
+    except RecursionError as error:
+        place = next(reversed(_places(error, function.location.file)), function.location)
+        raise too_deep(function.name, place) from None
     except (ProgramError, *_SLIPS) as error:
         entries = _users_part(error.__traceback__)
         if not isinstance(error, TilecoreError) and type(error) in _SLIPS:
-            file = trace.root.location.file
-            places = [Location(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in entries]
-            location = next((place for place in reversed(places) if place.file == file), trace.root.location)
+            location = next(reversed(_places(error, function.location.file)), function.location)
             error = _LOCATED[type(error)](str(error), location)
         short = None
         for entry in reversed(entries):

@@ -23,7 +23,22 @@ from ._launch import (
 from ._reducers import with_updates_combined
 from ._scalar import ceildiv, index_to_coordinates
 from ._trace import current, in_kernel, mistake, without_effect
-from ._values import Integer, SoleIndex, Value, as_index, as_value, binary, describe, plain, select, static_int, wrap
+from ._values import (
+    Integer,
+    SoleIndex,
+    Value,
+    as_index,
+    as_value,
+    binary,
+    bounds,
+    convert,
+    describe,
+    plain,
+    promoted,
+    select,
+    static_int,
+    wrap,
+)
 from .layouts import Fragment
 
 Hints = Mapping[str, Any] | None
@@ -43,12 +58,47 @@ class Loop:
         )
 
 
+def trip_count(start: Value, stop: Value, step: Value) -> Any:
+    """`len(range(start, stop, step))`, or anything up to 0 if that is empty. Nothing in it overflows."""
+    if None not in (known := [bound.constant for bound in (start, stop, step)]):
+        return len(range(*known))
+    kind, _ = promoted(start, stop, step)
+    start, stop, step = (convert(bound, kind) for bound in (start, stop, step))
+    least, most = bounds(step)
+    if least > 0:
+        return _steps(start, stop, step)
+    if most < 0:
+        return _steps(stop, start, step)
+    is_up = step > 0
+    trips = _steps(select(is_up, start, stop), select(is_up, stop, start), select(step == 0, 1, step))
+    return select(step == 0, 0, trips)
+
+
+def _steps(low: Value, high: Value, step: Value) -> Any:
+    """How many steps of that size it takes from `low` to reach `high`."""
+    kind, (least_low, most_low), (least_high, most_high) = low.kind, bounds(low), bounds(high)
+    if bounds(step)[0] > kind.smallest:
+        size = step if bounds(step)[0] > 0 else -step if bounds(step)[1] < 0 else abs(step)
+        span = high if low.constant == 0 else simplified(high - low)
+        if isinstance(span, int) or (kind.smallest <= least_high - most_low and most_high - least_low <= kind.largest):
+            return ceildiv(span, size)
+        if least_low >= 0:
+            return ceildiv(binary("max", high, 0) - low, size)
+    # The distance may not fit the type, but it fits the unsigned one, and so does the size of the most negative step.
+    unsigned = ir.dtype(f"u{kind}")
+    low, high = low.named("low"), high.named("high")
+    distance = convert(high, unsigned) - convert(low, unsigned)
+    size = convert(select(step < 0, -step, step), unsigned)
+    trips = distance if size.constant == 1 else (distance - 1) // size + 1
+    return select(low < high, convert(binary("min", trips, kind.largest), kind), 0)
+
+
 class _Counted(Loop):
     def __init__(self, start: Any, stop: Any, step: Any, kind: LoopKind, stages: int = 0) -> None:
         if stop is None:
             start, stop = 0, start
-        bounds = (start, stop, 1 if step is None else step)
-        self.start, self.stop, self.step = (as_index(bound, "a loop's bound") for bound in bounds)
+        given = (start, stop, 1 if step is None else step)
+        self.start, self.stop, self.step = (as_index(bound, "a loop's bound") for bound in given)
         if self.step.constant == 0:
             raise mistake("a loop's step cannot be 0")
         self.kind, self.stages = kind, stages
@@ -61,15 +111,8 @@ class _Counted(Loop):
             return
         in_kernel("a run-time loop")
         start, stop, step = self.start.held(), self.stop.held(), self.step.held()
-        if None not in known:
-            trips: Any = len(range(*known))
-        elif step.constant is None:
-            trips = select(step > 0, ceildiv(stop - start, step), ceildiv(start - stop, -step))
-        else:
-            span = stop - start if step.constant > 0 else start - stop
-            trips = ceildiv(span if start.constant == 0 else simplified(span), abs(step.constant))
-        with counting(trips, name, self.kind, self.stages) as counter:
-            yield packed([start + counter * step])
+        with counting(trip_count(start, stop, step), name, self.kind, self.stages) as counter:
+            yield packed([start + convert(counter, promoted(start, stop, step, counter)[0]) * step])
 
 
 def serial(
@@ -203,7 +246,10 @@ def Parallel(
 
 def parallel(start: Integer, stop: Integer | None = None, *, annotations: Hints = None) -> Loop:
     """A one-dimensional `T.Parallel` from `start` to `stop`."""
-    return _Parallel([start]) if stop is None else _Parallel([simplified(as_value(stop) - start)], start=start)
+    if stop is None:
+        return _Parallel([start])
+    first, end = (as_index(bound, "a loop's bound").held() for bound in (start, stop))
+    return _Parallel([trip_count(first, end, as_value(1))], start=first)
 
 
 def in_strips(

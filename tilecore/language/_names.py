@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import Location, ProgramError
-from ._arrays import Array, Slice, Variable
+from . import _state
+from ._arrays import UNNAMED, Array, Slice, Variable
+from ._build import variable
 from ._trace import Frame, active, clock, here, mistake
 from ._values import NotScalar, Value, is_run_time
 
 UNBOUND = object()
+_CONTAINERS = (list, tuple, dict)
 
 
 class _UnboundError(ProgramError, NameError):
@@ -30,6 +33,7 @@ class Binding:
     made_at: int = field(default_factory=lambda: next(clock))
     read_at: int = 0
     replaced_in: Frame | None = None  # a loop whose next pass would see another value
+    first: Value | None = None  # in `for x in variables`, what x held to begin with
 
 
 def _carried(name: str, frame: Frame, location: Location | None, when: str) -> ProgramError:
@@ -58,7 +62,9 @@ def _has_ended(binding: Binding) -> bool:
     return binding.previous is not UNBOUND or is_run_time(binding.value)
 
 
-def read(held: Any, name: str) -> Any:
+def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) -> Any:
+    """The name's value. `is_outer` is for a global or a closure's variable, and `only_adds` for `name.append(...)`."""
+    made_at = 0 if is_outer else None
     if type(held) is Binding:
         held = _visible(held)
     if type(held) is Binding:
@@ -67,27 +73,69 @@ def read(held: Any, name: str) -> Any:
         if held.replaced_in is not None and held.replaced_in.is_open:
             raise _carried(name, held.replaced_in, None, "in its next pass")
         held.read_at = next(clock)
-        held = held.value
+        if held.first is not None and held.value.replaced_at > held.made_at:
+            return held.first
+        held, made_at = held.value, held.made_at
     if held is UNBOUND:
         raise mistake(f"`{name}` is read before it is assigned", _UnboundError)
-    return held.now() if type(held) is Variable else held
+    if isinstance(held, Value):
+        return held.now()
+    if made_at is not None:
+        _state.watch(held, name, made_at, only_adds)
+    return held
 
 
 def unwrapped(held: Any) -> Any:
     return held.value if type(held) is Binding else held
 
 
-def _christen(value: Any, name: str) -> None:
+def _christen(value: Any, name: str, depth: int = 0) -> None:
     if isinstance(value, Variable):
         value.is_claimed = True
         value.place.array.christen(name)
     elif isinstance(value, Value):
-        value.named(name)
+        value.is_kept = True
+        if not depth:
+            value.named(name, wraps=True)
     elif isinstance(value, Array):
         value.christen(name)
-    elif type(value) in (list, tuple) and value and isinstance(value[0], Array | Variable):
-        for number, item in enumerate(value):
-            _christen(item, f"{name}_{number}")
+    elif type(value) in _CONTAINERS and depth < 3:
+        for number, held in enumerate(value.values() if type(value) is dict else value):
+            if isinstance(held, (Value, Array, *_CONTAINERS)):
+                _christen(held, f"{name}_{number}", depth + 1)
+            if type(held) is Variable and held.container is None:
+                held.container = value
+
+
+def _with_own_variables(value: Any) -> Any:
+    """After `old = list(v)`, a store to `v[0]` leaves `old[0]` alone, as it would if they held numbers."""
+    if type(value) not in _CONTAINERS:
+        return value
+    borrowed = [
+        (key, held)
+        for key, held in (value.items() if type(value) is dict else enumerate(value))
+        if type(held) is Variable and held.container is not None and held.container is not value
+    ]
+    if not borrowed:
+        return value
+    if type(value) is tuple:
+        return tuple(_with_own_variables(list(value)))
+    for key, held in borrowed:
+        value[key] = Variable(variable(UNNAMED, held.kind, held))
+    return value
+
+
+def item(value: Any) -> Any:
+    """What `name[key]` or `name.field` gives: of a variable, the number that it holds now."""
+    if type(value) is Variable:
+        return value.now()
+    _state.reach(value)
+    return value
+
+
+def unpacked(value: Any) -> Any:
+    """One value on the right of a tuple assignment, before any is stored."""
+    return value.now() if type(value) is Variable and value.is_claimed else value
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -116,6 +164,14 @@ def bind(value: Any, name: str, held: Any) -> Any:
     return Binding(value, frame, held, here())
 
 
+def bind_item(value: Any, name: str, held: Any) -> Any:
+    """The same for a loop's target. It can store to a list's variable, but does not see `v[k] = ...`."""
+    binding = bind(value, name, held)
+    if type(value) is Variable and binding is not held:
+        binding.first = value.now()
+    return binding
+
+
 def _stores_to(old: Any, value: Any) -> bool:
     if not isinstance(old, Variable) or (isinstance(value, Variable) and not value.is_claimed):
         return False
@@ -130,8 +186,10 @@ def assign(value: Any, name: str, held: Any) -> Any:
     old = _visible(held)
     if _stores_to(unwrapped(old), value) and not (type(old) is Binding and old.frame and not old.frame.is_open):
         unwrapped(old).place.assign(value)
+        if type(old) is Binding:
+            old.first = None
         return held
-    return bind(value, name, held)
+    return bind(_with_own_variables(value), name, held)
 
 
 def assign_outer(value: Any, name: str, held: Any) -> Any:
@@ -151,6 +209,12 @@ def _refuse_change(name: str, held: Any) -> None:
         )
 
 
+def _kept(value: Any) -> Any:
+    if isinstance(value, Value):
+        value.is_kept = True
+    return value
+
+
 class _Container:
     """A Python object that is assigned into. A variable that it holds is stored to, not replaced."""
 
@@ -158,16 +222,16 @@ class _Container:
         object.__setattr__(self, "_Container__state", state)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.__state[0][key]
+        return item(self.__state[0][key])
 
     def __getattr__(self, key: str) -> Any:
-        return getattr(self.__state[0], key)
+        return item(getattr(self.__state[0], key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         owner = self.__state[0]
         old = owner.get(key) if isinstance(owner, dict) else owner[key] if isinstance(owner, list | tuple) else None
         if not self.__stored(old, value):
-            owner[key] = value
+            owner[key] = _kept(value)
 
     def __setattr__(self, key: str, value: Any) -> None:
         owner = self.__state[0]
@@ -178,6 +242,7 @@ class _Container:
     def __stored(self, old: Any, value: Any) -> bool:
         if _stores_to(old, value):
             old.place.assign(value)
+            old.replaced_at = next(clock)
             return True
         _refuse_change(*self.__state[1:])
         return False

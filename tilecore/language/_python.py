@@ -9,21 +9,37 @@ import builtins
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from .. import ir
 from ..errors import ProgramError
 from . import _scalar
-from ._build import choose
+from ._build import choose, variable
 from ._launch import Kernel
 from ._loops import Loop, serial
-from ._names import UNBOUND, assign, assign_outer, bind, container, read
+from ._names import UNBOUND, assign, assign_outer, bind, bind_item, container, item, read, unpacked
 from ._parameters import declare
 from ._threads import device_assert
 from ._trace import Frame, active, current, here, in_kernel, mistake
-from ._values import BOOL, FLOAT32, INT32, NotScalar, Value, as_value, condition, convert, is_run_time, logical_not
+from ._values import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    NotScalar,
+    Value,
+    as_value,
+    condition,
+    convert,
+    is_run_time,
+    logical_not,
+    twin_kind,
+)
 
-__all__ = ["UNBOUND", "assign", "assign_outer", "bind", "container", "declare", "read"]
+__all__ = ["UNBOUND", "assign", "assign_outer", "bind", "bind_item", "container", "declare", "item", "read", "unpacked"]
+
+_MOST_ARMS, _ARMS_IN_RUN = 40, 8  # of an `if` that stays nested, and of each run of a longer one
 
 _UPDATES: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.iadd, "Sub": operator.isub, "Mult": operator.imul, "Div": operator.itruediv,
@@ -102,8 +118,10 @@ def call_lazily(function: Any, test: Any, if_true: Callable[[], Any], if_false: 
         return function(True, value, other())
     # The other side counts only for its dtype, and may well index outside a buffer.
     frame = trace.open("branch")
+    unused: Any
     try:
-        unused = convert(0, as_value(other()).kind)
+        found = other()
+        unused = 0.0 if twin_kind(as_value(found).kind, [found]) == FLOAT64 else convert(0, as_value(found).kind)
     except ProgramError:
         unused = value
     trace.frame = frame
@@ -111,14 +129,14 @@ def call_lazily(function: Any, test: Any, if_true: Callable[[], Any], if_false: 
     return function(True, value, unused)
 
 
-def _contains(item: Any, items: Any) -> Any:
-    return _any(item == one for one in items) if is_run_time(item) else item in items
+def _contains(sought: Any, items: Any) -> Any:
+    return _any(sought == one for one in items) if is_run_time(sought) else sought in items
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge, "Eq": operator.eq,
     "NotEq": operator.ne, "Is": operator.is_, "IsNot": operator.is_not,
-    "In": _contains, "NotIn": lambda item, items: negate(_contains(item, items)),
+    "In": _contains, "NotIn": lambda sought, items: negate(_contains(sought, items)),
 }  # fmt: skip
 
 
@@ -130,8 +148,8 @@ def compare(ops: tuple[str, ...], left: Any, right: Any, *later: Callable[[], An
 def _quantifier(op: str) -> Callable[[Any], Any]:
     def over(items: Any) -> Any:
         result: Any = op == "and"
-        for item in items:
-            result = _short_circuit(op, result, functools.partial(_truth, item))
+        for one in items:
+            result = _short_circuit(op, result, functools.partial(_truth, one))
             if result is (op == "or"):
                 break
         return result
@@ -182,36 +200,72 @@ def builtin(function: Any) -> Any:
 # Statements
 
 
-class If:
-    def __init__(self, test: Any) -> None:
-        self.test = _truth(test) if is_run_time(test) else bool(test)
-        self.frame: Frame | None = None
-        self.bodies: list[ir.Body] = []
+@dataclass
+class _Arm:
+    """An `if` or an `elif` on a run-time condition."""
 
-    def then(self) -> bool:
-        if isinstance(self.test, bool):
-            return self.test
+    test: ir.Expr
+    then: Frame
+    otherwise: Frame | None = None
+
+
+class If:
+    """An `if` with its `elif`s. `then` is called for each condition, and `otherwise` before each but the first."""
+
+    def __init__(self) -> None:
+        self.arms: list[_Arm] = []
+        self.is_decided = False  # a condition was true at compile time
+
+    def then(self, test: Any) -> bool:
+        test = _truth(test) if is_run_time(test) else bool(test)
+        if isinstance(test, bool):
+            self.is_decided = test
+            return test
         self.trace = in_kernel("an `if` on a run-time value")
-        self.expr = self.test.use()
-        self.frame = self.trace.open("branch")
+        self.arms.append(_Arm(test.use(), self.trace.open("branch")))
         return True
 
     def otherwise(self) -> bool:
-        if self.frame is None:
-            return not self.test
-        self.bodies.append(self.trace.close(self.frame))
-        first, self.frame = self.frame, self.trace.open("branch")
-        first.alternative = self.frame
-        return True
+        if self.arms and (arm := self.arms[-1]).otherwise is None:
+            self.trace.close(arm.then)
+            arm.otherwise = arm.then.alternative = self.trace.open("branch")
+        return not self.is_decided
 
     def before_raise(self) -> None:
-        if self.frame is not None:
+        if self.arms:
             raise mistake("this condition is known only at run time, where nothing can be raised; use T.device_assert")
 
     def end(self) -> None:
-        if self.frame is not None:
-            self.bodies.append(self.trace.close(self.frame))
-            self.trace.add(ir.If(self.expr, *self.bodies, location=self.frame.location))
+        if len(self.arms) > _MOST_ARMS:
+            return self._end_long_chain()
+        for arm in reversed(self.arms):
+            rest = self.trace.close(arm.otherwise or arm.then)
+            self.trace.add(ir.If(arm.test, arm.then.body(), rest if arm.otherwise else (), location=arm.then.location))
+
+    def _end_long_chain(self) -> None:
+        """To keep the nesting shallow, the conditions only pick a number, and a bisection then finds the arm."""
+        trace, count, location = self.trace, len(self.arms), self.arms[0].then.location
+        while trace.frame is not self.arms[0].then.parent:
+            trace.close(trace.frame)
+        bodies = [*(arm.then.body() for arm in self.arms), last.body() if (last := self.arms[-1].otherwise) else ()]
+        taken = variable("arm", INT32, count)
+        buffer, number = taken.array.buffer, taken.load().use()
+        for first in range(0, count, _ARMS_IN_RUN):
+            run: ir.Body = ()
+            for position in reversed(range(first, min(first + _ARMS_IN_RUN, count))):
+                arm, before = self.arms[position], self.arms[position - 1].otherwise if position else None
+                pick = ir.Store(buffer, (), ir.const(position), location=arm.then.location)
+                run = (*(before.body() if before else ()), ir.If(arm.test, (pick,), run, location=arm.then.location))
+            trace.add(ir.If(ir.make("eq", number, count), run, location=location))
+
+        def bisected(low: int, high: int) -> ir.Body:
+            if high - low == 1:
+                return bodies[low]
+            middle = (low + high) // 2
+            sides = bisected(low, middle), bisected(middle, high)
+            return (ir.If(ir.make("lt", number, middle), *sides, location=location),)
+
+        trace.add(*bisected(0, count + 1))
 
 
 class _Repetition:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import ir
 from ..errors import ShapeError
-from ._arrays import Slice, Tile, as_slice, shape_text
+from ._arrays import Slice, Tile, as_slice, shape_text, unchanged
 from ._build import allocate, counting, each, variable, when
 from ._copies import apart_from, copy
 from ._trace import here, in_kernel, launch, mistake
@@ -227,7 +227,7 @@ def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = Fal
 
 def _quantify(operation: str, x: Any, is_all: bool) -> Value:
     in_kernel(operation)
-    box = as_slice(x, f"the operand of {operation}")
+    box = as_slice(unchanged(x, what := f"the operand of {operation}"), what)
     answer = variable("all" if is_all else "any", BOOL, is_all)
     with each(box.shape, operation, per_thread=True) as position:
         item = condition(box.at(position).load())

@@ -5,12 +5,14 @@ and what is left to the device. With `py` for that module:
 
     x = e                   x = py.assign(e, "x", x)
     x                       py.read(x, "x")
-    if c: A                 t = py.If(c)
-    else: B                 if t.then(): A
-                            if t.otherwise(): B
+    v[k]                    py.item(v[k])
+    if c: A                 t = py.If()
+    elif d: B               if t.then(c): A
+    else: C                 if t.otherwise() and t.then(d): B
+                            if t.otherwise(): C
                             t.end()
     for i in it: A          t = py.For(it, ["i"])
-                            for u in t: i = py.bind(u, "i", i); A
+                            for u in t: i = py.bind_item(u, "i", i); A
     a and b                 py.both(a, lambda: b)
 
 Every node keeps its line, so tracebacks and locations point into the user's file.
@@ -34,6 +36,7 @@ from ..errors import Location, ProgramError
 
 HELPER = "_tilecore_"
 _ADAPTED_BUILTINS = ("max", "min", "int", "float", "bool", "all", "any", "round")
+_ADDERS = ("append", "extend", "add", "update")
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -68,6 +71,8 @@ def _definition(code: CodeType, module_globals: dict[str, Any]) -> ast.FunctionD
         found = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
         if found.name == code.co_name:
             return found
+    except (RecursionError, MemoryError):  # the parser's own stack gives the second
+        raise too_deep(code.co_name, location) from None
     except (SyntaxError, tokenize.TokenError, StopIteration):
         pass
     raise ProgramError(f"the file has changed since {code.co_name} was defined; load it again", location)
@@ -75,10 +80,27 @@ def _definition(code: CodeType, module_globals: dict[str, Any]) -> ast.FunctionD
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes under this one, but for those of nested scopes."""
-    for child in ast.iter_child_nodes(node):
-        yield child
+    ahead = list(ast.iter_child_nodes(node))[::-1]
+    while ahead:
+        yield (child := ahead.pop())
         if not isinstance(child, _SCOPES):
-            yield from _own_nodes(child)
+            ahead += reversed(list(ast.iter_child_nodes(child)))
+
+
+def _inner_names(function: ast.FunctionDef) -> frozenset[str]:
+    """The names that the function binds, or any scope within it does."""
+    nodes = list(ast.walk(function))
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    stored |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return frozenset(stored - {name for node in nodes if isinstance(node, ast.Global) for name in node.names})
+
+
+def too_deep(name: str, location: Location) -> ProgramError:
+    return ProgramError(
+        f"{name} nests too deeply for Python's recursion limit; "
+        "name the parts of a long expression, write a chain of choices with `elif`, and a recursion as a loop",
+        location,
+    )
 
 
 def _parameters(function: ast.FunctionDef) -> list[ast.arg]:
@@ -89,6 +111,13 @@ def _parameters(function: ast.FunctionDef) -> list[ast.arg]:
 
 def _last_name(node: ast.AST) -> str | None:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else None
+
+
+def _root(node: ast.expr) -> ast.expr:
+    """The `a` of `a.b[c]`."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return node
 
 
 def _declarations(function: ast.FunctionDef) -> dict[ast.AnnAssign, str]:
@@ -130,7 +159,7 @@ def outline(source: Source) -> Outline:
         frozenset(declarations.values()),
         any(isinstance(call, ast.Call) and _last_name(call.func) == "Kernel" for call in entered),
         any(_last_name(node) == "prim_func" for node in ast.walk(function)),
-        frozenset(node.id for one in declarations for node in ast.walk(one.annotation) if isinstance(node, ast.Name)),
+        frozenset(filter(None, (_last_name(node) for one in declarations for node in ast.walk(one.annotation)))),
         tuple((size, name, axis) for one, name in declarations.items() for axis, size in _named_sizes(one.annotation)),
     )
 
@@ -139,7 +168,8 @@ def outline(source: Source) -> Outline:
 def rewritten(source: Source, free_names: tuple[str, ...]) -> CodeType:
     """The code of the rewritten function, whose free variables are among `free_names` and HELPER."""
     code = source.code
-    function = _Rewriter(code).function(_definition(code, source.module_globals))
+    definition = _definition(code, source.module_globals)
+    function = _Rewriter(code, _inner_names(definition)).function(definition)
     wrapper: Any = ast.parse(f"def wrapper({', '.join({HELPER, *free_names})}): pass").body[0]
     wrapper.body = [function]
     if function.name not in free_names:
@@ -187,8 +217,8 @@ def _target_names(target: ast.expr | None) -> tuple[str, ...] | str | None:
 class _Expressions(ast.NodeTransformer):
     """The rules for expressions. They are all that applies in a nested plain function."""
 
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
+    def __init__(self, code: CodeType, inner: frozenset[str]) -> None:
+        self.code, self.inner = code, inner
 
     def visit(self, node: ast.AST) -> Any:
         result = super().visit(node)
@@ -203,7 +233,23 @@ class _Expressions(ast.NodeTransformer):
         return ProgramError(message, Location(self.code.co_filename, node.lineno))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return _helper("read", node, node.id) if isinstance(node.ctx, ast.Load) else node
+        return _helper("read", node, node.id, node.id not in self.inner) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
+        is_item = isinstance(node.ctx, ast.Load) and isinstance(_root(node), ast.Name)
+        self.generic_visit(node)
+        return _helper("item", node) if is_item else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        return self.visit_Subscript(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        match node.value:
+            case ast.Call(func=ast.Attribute(value=ast.Name() as owner, attr=method) as callee) if method in _ADDERS:
+                self.generic_visit(node)
+                callee.value = _helper("read", owner, owner.id, owner.id not in self.inner, True)
+                return node
+        return self.generic_visit(node)
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return node if self.code.co_flags & LAZY_ANNOTATIONS else self.generic_visit(node)
@@ -248,8 +294,8 @@ class _Expressions(ast.NodeTransformer):
 class _Rewriter(_Expressions):
     """The rules for statements."""
 
-    def __init__(self, code: CodeType) -> None:
-        super().__init__(code)
+    def __init__(self, code: CodeType, inner: frozenset[str]) -> None:
+        super().__init__(code, inner)
         self.assigned: set[str] = set()
         self.outer: set[str] = set()
         self.declarations: dict[ast.AnnAssign, str] = {}
@@ -292,19 +338,27 @@ class _Rewriter(_Expressions):
             return [_set(target.id, _helper(how, value, target.id, _name(target.id)))]
         if not isinstance(target, ast.Tuple | ast.List):
             return [ast.Assign([self.place(target)], value)]
-        slots: list[ast.expr] = []
-        stores: list[ast.stmt] = []
-        for item in target.elts:
-            slot = _name(self.temporary(), store=True)
-            slots.append(ast.Starred(slot, ast.Store()) if isinstance(item, ast.Starred) else slot)
-            stores += self.store(item.value if isinstance(item, ast.Starred) else item, _name(slot.id), how)
-        return [ast.Assign([ast.Tuple(slots, ast.Store())], value), *stores]
+        slots: dict[str, ast.expr] = {}
+
+        def pattern(part: ast.expr) -> ast.expr:
+            if isinstance(part, ast.Tuple | ast.List):
+                return ast.Tuple(list(map(pattern, part.elts)), ast.Store())
+            if isinstance(part, ast.Starred):
+                return ast.Starred(pattern(part.value), ast.Store())
+            slots[slot := self.temporary()] = part
+            return _name(slot, store=True)
+
+        unpacking = ast.Assign([pattern(target)], value)
+        reads = [_set(slot, _helper("unpacked", _name(slot))) for slot in slots if how == "assign"]
+        return [
+            unpacking,
+            *reads,
+            *(stmt for slot, part in slots.items() for stmt in self.store(part, _name(slot), how)),
+        ]
 
     def place(self, target: Any) -> Any:
         """A subscript or an attribute that is assigned to."""
-        root = target
-        while isinstance(root, ast.Subscript | ast.Attribute):
-            root = root.value
+        root = _root(target)
         self.generic_visit(target)
         if isinstance(root, ast.Name):
             target.value = _helper("container", target.value, root.id, _name(root.id))
@@ -337,11 +391,21 @@ class _Rewriter(_Expressions):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         state = self.temporary()
-        result: list[ast.stmt] = [_set(state, _helper("If", self.visit(node.test)))]
-        for side, body in ("then", node.body), ("otherwise", node.orelse):
+        result: list[ast.stmt] = [_set(state, _helper("If"))]
+
+        def add(test: ast.expr, body: list[ast.stmt], line: int) -> None:
             guard = [ast.Expr(_call(state, "before_raise")) for stmt in body if isinstance(stmt, ast.Raise)]
-            if body:
-                result.append(ast.If(_call(state, side), [*guard, *self.block(body)], []))
+            result.append(stmt := ast.If(test, [*guard, *self.block(body)], []))
+            stmt.lineno, stmt.end_lineno, stmt.col_offset, stmt.end_col_offset = line, line, 0, 0
+
+        add(_call(state, "then", self.visit(node.test)), node.body, node.lineno)
+        while len(node.orelse) == 1 and isinstance(arm := node.orelse[0], ast.If):
+            if any(isinstance(part, ast.NamedExpr) for part in ast.walk(arm.test)):
+                break  # later arms may use the name, so they stay within this one
+            test = ast.BoolOp(ast.And(), [_call(state, "otherwise"), _call(state, "then", self.visit(arm.test))])
+            add(test, arm.body, (node := arm).lineno)
+        if node.orelse:
+            add(_call(state, "otherwise"), node.orelse, node.lineno)
         return [*result, ast.Expr(_call(state, "end"))]
 
     def loop_body(self, state: str, body: list[ast.stmt]) -> list[ast.stmt]:
@@ -356,7 +420,7 @@ class _Rewriter(_Expressions):
         iterable = self.visit(node.iter)
         if is_range:
             iterable.func = _helper("builtin", iterable.func)
-        body = self.store(node.target, _name(item), "bind") + self.loop_body(state, node.body)
+        body = self.store(node.target, _name(item), "bind_item") + self.loop_body(state, node.body)
         return [
             _set(state, _helper("For", iterable, _target_names(node.target), bool(node.orelse))),
             ast.For(_name(item, store=True), _name(state), body, self.block(node.orelse)),
@@ -409,10 +473,10 @@ class _Rewriter(_Expressions):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not node.decorator_list and any(isinstance(inner, ast.Nonlocal) for inner in _own_nodes(node)):
             raise self.refuse(node, f"{node.name} assigns to the kernel's variables, so it must be a @T.macro")
-        return _Expressions(self.code).visit(node)
+        return _Expressions(self.code, self.inner).visit(node)
 
     def visit_Lambda(self, node: ast.Lambda) -> Any:
-        return _Expressions(self.code).visit(node)
+        return _Expressions(self.code, self.inner).visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
-        return _Expressions(self.code).visit(node)
+        return _Expressions(self.code, self.inner).visit(node)

@@ -10,7 +10,7 @@ from typing import Any
 from .. import ir
 from . import dtypes
 from ._build import counting, variable
-from ._trace import mistake
+from ._trace import active, mistake
 from ._values import (
     BOOL,
     FLOAT32,
@@ -22,6 +22,7 @@ from ._values import (
     as_index,
     as_value,
     binary,
+    bounds,
     condition,
     constant,
     convert,
@@ -42,10 +43,28 @@ def _integers(op: str, left: Any, right: Any) -> Any:
 
 
 def ceildiv(a: Integer, b: Integer) -> Any:
-    """`(a + b - 1) // b`. On Python ints it gives a Python int."""
+    """`a / b`, rounded up. On Python ints it gives a Python int."""
     if isinstance(a, float) or isinstance(b, float):
         raise mistake(f"T.ceildiv takes integers, not {a} and {b}; `/` gives a float, `//` an integer")
-    return _integers("floordiv", a + (b - 1), b)
+    kind, (top, bottom) = promoted(a, b)
+    if kind.is_float:
+        raise mistake(f"T.ceildiv takes integers, not {kind}; for floats, use T.ceil(a / b)")
+    if top.constant is not None and bottom.constant:
+        quotient = -(-top.constant // bottom.constant)
+        is_typed = isinstance(a, Value) or isinstance(b, Value)
+        return (
+            (as_value(quotient) if kind.bits < 32 or kind == INT32 else constant(quotient, kind))
+            if is_typed
+            else quotient
+        )
+    kind = kind if kind.bits >= 32 else INT32
+    top, bottom = convert(top, kind), convert(bottom, kind)
+    trace, (least, most) = active.get(), bounds(bottom)
+    is_on_host = trace is None or trace.launch is None  # sizes and grids are reckoned in 64 bits
+    if least > 0 and (is_on_host or bounds(top)[1] + most - 1 <= kind.largest):
+        return (top + (bottom - 1)) // bottom
+    top, bottom = top.named("dividend"), bottom.named("divisor")
+    return top // bottom + select(top % bottom != 0, 1, 0)
 
 
 def floordiv(a: Integer, b: Integer) -> Any:

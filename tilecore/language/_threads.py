@@ -9,7 +9,7 @@ from typing import Any
 from .. import ir
 from ..errors import IndexingError
 from . import dtypes
-from ._arrays import Array, Element, Storage, Tile, as_element, as_slice
+from ._arrays import Array, Element, Storage, Tile, as_element, as_slice, unchanged
 from ._build import Outcome, each, instruction
 from ._launch import get_block_binding, get_thread_binding, get_thread_extent
 from ._memory import view
@@ -79,7 +79,8 @@ def print(obj: Any = None, msg: str = "") -> None:
 
 def dp4a(A: Tile, B: Tile, C: Tile) -> None:
     """Add the dot product of four int8, starting at the elements A and B, to the int32 element C."""
-    a, b, c = (as_element(operand, "an operand of T.dp4a") for operand in (A, B, C))
+    what = "an operand of T.dp4a"
+    a, b, c = (as_element(operand, what) for operand in (unchanged(A, what), unchanged(B, what), C))
     for place, wanted in ((a, "int8"), (b, "int8"), (c, "int32")):
         if place.array.dtype != wanted:
             raise mistake(f"T.dp4a takes int8, int8 and int32, but {place.array.name} is {place.array.dtype}")

@@ -10,10 +10,13 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .. import ir
 from ..errors import Location, ProgramError, TilecoreWarning
+
+if TYPE_CHECKING:
+    from ._state import Watch
 
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 clock = itertools.count(1)
@@ -68,6 +71,10 @@ class Frame:
     statements: list[ir.Stmt] = field(default_factory=list)
     # A Let is added when its value is first used, but goes where the value was made: before the statement so numbered.
     lets: dict[int, dict[Hashable, ir.Let]] = field(default_factory=dict)
+
+    watched: dict[int, Watch] = field(default_factory=dict)  # the older Python objects that it has reached, by id
+    loops: int = 0  # how many there are around its statements
+    parallel: Frame | None = None  # the innermost T.Parallel around them
 
     def outward(self) -> Iterator[Frame]:
         frame: Frame | None = self
@@ -137,6 +144,7 @@ class Trace:
         self.sources: list[str] = []
         self.idle_hints: list[tuple[str, Location]] = []
         self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
+        self.changed: dict[int, Watch] = {}  # the Python objects that were changed under run-time control, by id
         self._operations = 0
         self._facts = ir.Facts()
         self._ranges: list[tuple[ir.Var, ir.Expr | int]] = []
@@ -145,7 +153,9 @@ class Trace:
         """Called when the parameters must all have been declared."""
 
     def open(self, kind: FrameKind) -> Frame:
-        self.frame = Frame(kind, self.frame, here())
+        around = self.frame
+        self.frame = Frame(kind, around, here(), loops=around.loops + (kind == "loop"))
+        self.frame.parallel = self.frame if kind == "parallel" else around.parallel
         if kind != "branch":  # a later statement of a loop's body comes before the next pass
             self.epoch += 1
         return self.frame
@@ -157,6 +167,8 @@ class Trace:
             )
         frame.is_open = False
         self.frame = frame.parent
+        for watch in frame.watched.values():
+            watch.leave(frame, self)
         return frame.body()
 
     def count(self, operations: int) -> None:
@@ -167,7 +179,7 @@ class Trace:
 
     def add(self, stmt: ir.Stmt) -> None:
         self.count(_STATEMENT_OPERATIONS)
-        if sum(frame.kind == "loop" for frame in self.frame.outward()) > _MOST_LOOPS:
+        if self.frame.loops > _MOST_LOOPS:
             raise mistake(f"this statement is inside more than {_MOST_LOOPS} loops; merge some of them")
         self.frame.statements.append(stmt)
         self.epoch += 1
@@ -180,7 +192,7 @@ class Trace:
     @property
     def parallel(self) -> Frame | None:
         """The innermost T.Parallel."""
-        return next((frame for frame in self.frame.outward() if frame.kind == "parallel"), None)
+        return self.frame.parallel
 
     def counter(self, name: str, extent: ir.Expr | int) -> ir.Var:
         """A new variable that runs from 0 to extent - 1."""

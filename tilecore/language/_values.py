@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import operator
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Scalar: TypeAlias = "Value | int | float"
 Integer: TypeAlias = "Value | int"
 
-BOOL, INT32, INT64, UINT64 = map(ir.dtype, ("bool", "int32", "int64", "uint64"))
+BOOL, INT32, UINT32, INT64, UINT64 = map(ir.dtype, ("bool", "int32", "uint32", "int64", "uint64"))
 FLOAT16, FLOAT32, FLOAT64 = map(ir.dtype, ("float16", "float32", "float64"))
 _INDEX_TYPES = (INT32, INT64, BOOL)
 _INLINED_NODES = 48  # index arithmetic up to this size stays visible to the analyses, rather than being named
@@ -51,6 +52,9 @@ class Value:
     is put back at that place: in `a, b = A[0], A[1]; A[0] = b; A[1] = a`, the second store makes one for `a`.
 
     Arithmetic on integers narrower than 32 bits is done in int32, as in C, so `_expr` can be wider than `kind`.
+
+    A choice between Python numbers has no dtype of its own yet. `0.1 if c else 0.2` counts as float32, and its `twin`
+    is the same choice in float64, which is taken where that is wanted.
     """
 
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
@@ -64,6 +68,9 @@ class Value:
         self.is_index: bool = not opaque and kind in _INDEX_TYPES and all(part.is_index for part in parts)
         self.has_load: bool = any(part.has_load for part in parts)
         self.is_snapshot = False  # it has been given a name, which does not stand for `element` itself
+        self.is_kept = False  # the program holds it under a name or in a container, so it stands for a number
+        self.twin: Value | None = None
+        self._wraps = False  # to its kind, when it is held
         self._name: tuple[str, Location] | None = None
         trace = active.get()
         self._frame = None if trace is None else trace.frame
@@ -99,11 +106,27 @@ class Value:
         """A copy that stays as it is now wherever it is used. The caller sees to it that this is right."""
         copy = Value(self.use(), self.kind, [self])
         copy.constant, copy._frame = self.constant, None
+        copy.twin = None if self.twin is None else self.twin.unbound()
         return copy
 
-    def named(self, name: str) -> Value:
-        """Have the value computed once, under this name, unless it is a leaf or small index arithmetic."""
-        self.is_snapshot = True
+    def is_outdated(self) -> bool:
+        """Whether a statement has written to the buffer that this was loaded from since."""
+        trace, home = active.get(), self._frame
+        if trace is None or home is None or self.element is None or self._epoch == trace.epoch:
+            return False
+        later = home.statements[self._position :]
+        for frame in itertools.takewhile(lambda frame: frame is not home, trace.frame.outward()):
+            later += frame.statements
+        return self.element.array.buffer.root in ir.roots_written(later)
+
+    def named(self, name: str, wraps: bool = False) -> Value:
+        """Have the value computed once, under this name, unless it is a leaf or small index arithmetic.
+
+        A name that the user gives `wraps` a narrow integer, as a variable of that type would.
+        """
+        self.is_snapshot = self.is_kept = True
+        if wraps and self.constant is None and self.kind.is_integer and ir.dtype_of(self._expr) != self.kind:
+            self._wraps, self._name = True, (name, here())
         is_cheap = self.nodes <= (_INLINED_NODES if self.is_index else 1) and not self.has_load
         if self._name is None and not is_cheap:
             self._name = name, here()
@@ -131,7 +154,7 @@ class Value:
         if self.kind in (INT32, INT64) and self.nodes <= _INLINED_NODES:
             self._expr = name_loads(self._expr, name)
         else:
-            self._expr, self.nodes = let(ir.cast(self._expr, self.kind), name), 1
+            self._expr, self.nodes = let(ir.cast(self._expr, self.kind) if self._wraps else self._expr, name), 1
         self.is_index, self.has_load, self._name = self.kind in _INDEX_TYPES, False, None
 
     @property
@@ -183,13 +206,21 @@ class Value:
         value = self.now()
         if not value.kind.is_float:
             return convert(0, INT32 if value.kind == BOOL else value.kind) - value
-        return apply("neg", value) if value.constant is None else constant(-value.constant, value.kind)
+        result = apply("neg", value) if value.constant is None else constant(-value.constant, value.kind)
+        result.twin = None if value.twin is None else -value.twin
+        return result
 
     def __abs__(self) -> Value:
         value = self.now()
         if value.constant is not None:
-            return constant(abs(value.constant), value.kind)
-        return apply("abs", value) if value.kind.is_signed else value
+            fits = value.kind.is_float or abs(value.constant) <= value.kind.largest
+            result = constant(abs(value.constant), value.kind if fits else _computed_in(value.kind))
+        elif value.kind.is_signed or ir.dtype_of(value.use()) != value.kind:  # uint8 - uint8 may be negative
+            result = apply("abs", value)
+        else:
+            return value
+        result.twin = None if value.twin is None else abs(value.twin)
+        return result
 
     def __invert__(self) -> Value:
         value = self.now()
@@ -341,10 +372,13 @@ def is_run_time(thing: Any) -> bool:
 
 def _recast(value: Value, kind: ir.DType) -> Value:
     """The value as `kind`, which it must fit if that is a narrow integer type."""
+    if value.twin is not None and (value.twin.kind == kind or (value.kind.is_float and not kind.is_float)):
+        return _recast(value.twin, kind)
+    is_done = value.kind == kind and value.twin is None
     if value.constant is not None:
-        return value if value.kind == kind else constant(value.constant, kind)
+        return value if is_done else constant(value.constant, kind)
     expr = value.use()
-    if value.kind == kind and (kind.bits >= 32 or ir.dtype_of(expr) == kind):
+    if is_done and (kind.bits >= 32 or ir.dtype_of(expr) == kind):
         return value
     if kind == BOOL:
         return binary("ne", value, 0)
@@ -390,6 +424,15 @@ def static_int(thing: Any, what: str, least: int | None = None) -> int:
     return int(value.constant)
 
 
+def bounds(value: Value) -> tuple[int, int]:
+    """A least and a greatest value that an integer of 32 or 64 bits can have."""
+    if value.constant is not None:
+        return value.constant, value.constant
+    whole, trace = (int(value.kind.smallest), int(value.kind.largest)), active.get()
+    least, most = trace.facts.bounds(value.use()) if trace is not None and value.is_index else whole
+    return (least, most) if whole[0] <= least and most <= whole[1] else whole
+
+
 def plain(value: Value) -> Any:
     """A Python number where the value is a constant."""
     return value if value.constant is None else value.constant
@@ -409,8 +452,24 @@ def common_kind(left: ir.DType, right: ir.DType) -> ir.DType:
     return right if left.is_signed else left
 
 
+def _is_open(thing: Any, kind: ir.DType) -> bool:
+    """Whether it is a Python number that float64 or uint32 holds, or a choice among such."""
+    if isinstance(thing, Value):
+        return thing.twin is not None and thing.twin.kind == kind
+    return isinstance(thing, int | float) if kind == FLOAT64 else type(thing) is int and 0 <= thing < 1 << 32
+
+
+def twin_kind(kind: ir.DType, sides: Sequence[Any]) -> ir.DType | None:
+    """The other dtype that a choice among these may yet take. An integer side leaves a float's precision open."""
+    if kind == FLOAT32 and all(_is_open(side, FLOAT64) or not as_value(side).kind.is_float for side in sides):
+        return FLOAT64
+    return UINT32 if kind == INT64 and all(_is_open(side, UINT32) for side in sides) else None
+
+
 def promoted(*things: Any) -> tuple[ir.DType, list[Any]]:
     """The operands' common dtype, and the operands: Values, but for Python floats, whose precision is still open."""
+    if any(isinstance(thing, Value) and thing.kind == UINT32 for thing in things):
+        things = tuple(convert(thing, UINT32) if _is_open(thing, UINT32) else thing for thing in things)
     operands = [thing if isinstance(thing, float) else as_value(thing) for thing in things]
     kind = BOOL
     for operand in operands:
@@ -440,6 +499,13 @@ def _beside(literal: Any, other: Any, op: str) -> Any:
 
 
 def binary(op: str, left: Any, right: Any) -> Value:
+    result = _binary(op, left, right)
+    if result.kind == FLOAT32 and _is_open(left, FLOAT64) and _is_open(right, FLOAT64):
+        result.twin = _binary(op, convert(left, FLOAT64), convert(right, FLOAT64))
+    return result
+
+
+def _binary(op: str, left: Any, right: Any) -> Value:
     if op in _BITWISE:
         left, right = _beside(left, right, op), _beside(right, left, op)
     kind, (left, right) = promoted(left, right)
@@ -508,10 +574,18 @@ def every(conditions: Sequence[Value]) -> Value:
 def select(test: Value, if_true: Any, if_false: Any) -> Value:
     kind, sides = promoted(if_true, if_false)
     if test.constant is not None:
-        return convert(sides[0 if test.constant else 1], kind)
-    computed = kind if kind.is_float or kind == BOOL else _computed_in(kind)
-    parts = [test, *(convert(side, computed) for side in sides)]
-    return Value(ir.make("select", *(part.use() for part in parts)), kind, parts)
+        result = convert(sides[0 if test.constant else 1], kind)
+    else:
+        parts = [test, *(convert(side, chosen_in(kind)) for side in sides)]
+        result = Value(ir.make("select", *(part.use() for part in parts)), kind, parts)
+    if other := twin_kind(kind, (if_true, if_false)):
+        result.twin = select(test, convert(if_true, other), convert(if_false, other))
+    return result
+
+
+def chosen_in(kind: ir.DType) -> ir.DType:
+    """The dtype that the sides of a choice are converted to. A narrow integer does not wrap on the way."""
+    return _computed_in(kind) if kind.is_integer else kind
 
 
 def apply(function: str, *things: Any, result: ir.DType | None = None) -> Value:

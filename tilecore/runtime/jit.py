@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +19,15 @@ from ..language._functions import Function
 from ..language._parameters import Reading
 from ..language._rewrite import Outline
 from ..language._trace import NoProgramError
+from .guards import Dependencies, Guard
 from .kernel import JITKernel, compile_in_threads
 from .plugins import TargetLike, registry
 
 __all__ = ["JITFunction", "jit"]
+
+_MOST_VERSIONS = 8  # of a kernel, for different values of the globals and attributes that it was traced with
+
+_Call = tuple[Guard | None, JITKernel, Callable[[Any], Any]]  # the last picks the kernel's inputs from the arguments
 
 
 @dataclass
@@ -29,7 +35,7 @@ class _Calls:
     """The eager calls seen with one set of compile-time arguments, told apart by what is read from their tensors."""
 
     readings: tuple[tuple[int, Reading], ...] = ()  # each with the position of its argument
-    kernels: dict[tuple[Any, ...], tuple[JITKernel, tuple[int, ...]]] = field(default_factory=dict)
+    kernels: dict[tuple[Any, ...], list[_Call]] = field(default_factory=dict)
 
 
 def _frozen(name: str, value: Any) -> Hashable:
@@ -43,6 +49,13 @@ def _frozen(name: str, value: Any) -> Hashable:
             f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
         )
     return type(value), repr(value) if isinstance(value, float) else value
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Any], Any]:
+    """Gives a tuple of the items at those positions. `itemgetter` does that only for two or more."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _binder(name: str, signature: inspect.Signature) -> Callable[..., tuple[Any, ...]]:
@@ -71,7 +84,7 @@ class JITFunction:
         self._options, self._debug_root_path = dict(options), debug_root_path
         self._names = tuple(self.signature.parameters)
         self._bind = _binder(self._function.name, self.signature)
-        self._kernels: dict[Hashable, JITKernel] = {}
+        self._kernels: dict[Hashable, list[tuple[Guard | None, JITKernel]]] = {}
         self._calls: dict[Hashable, _Calls] = {}
         try:
             self._outline = self._function.outline
@@ -97,25 +110,31 @@ class JITFunction:
             return self(*args, **kwargs) if self._is_eager else kernel
         static = [
             value is None if name is None else value if type(value) is int else _frozen(name, value)
-            for name, value in zip(self._static_names, values, strict=False)
+            for name, value in zip(self._static_names, values)  # noqa: B905  (the keyword costs 0.1 us)
         ]
         key: Hashable = (os.environ.get("TILECORE_TARGET"), *static)
         try:
             calls = self._calls[key]
-            kernel, inputs = calls.kernels[tuple([reading.of(values[at]) for at, reading in calls.readings])]
+            versions = calls.kernels[tuple([reading.of(values[at]) for at, reading in calls.readings])]
         except (LookupError, TypeError, AttributeError):
-            kernel, inputs = self._first_call(key, values)
-        return kernel(*[values[at] for at in inputs])
+            versions = []
+        for guard, kernel, inputs in versions:  # noqa: B007
+            if guard is None or guard():
+                break
+        else:
+            _, kernel, inputs = self._first_call(key, values)
+        return kernel(*inputs(values))
 
-    def _first_call(self, key: Hashable, values: Sequence[Any]) -> tuple[JITKernel, tuple[int, ...]]:
+    def _first_call(self, key: Hashable, values: Sequence[Any]) -> _Call:
         arguments = dict(zip(self._names, values, strict=True))
         calls = self._calls.setdefault(key, _Calls())
-        traced = self._specialize(arguments, {})
-        found = self._eager_kernel(traced, arguments), tuple(map(self._names.index, traced.inputs))
+        traced, guard, kernel = self._eager_kernel(arguments, {})
+        found = guard, kernel, _picker([self._names.index(name) for name in traced.inputs])
         readings = tuple((self._names.index(reading.parameter), reading) for reading in traced.readings)
         if readings != calls.readings:
             calls = self._calls[key] = _Calls(readings)
-        calls.kernels[tuple(reading.of(values[at]) for at, reading in readings)] = found
+        seen = tuple(reading.of(values[at]) for at, reading in readings)
+        calls.kernels[seen] = [found, *calls.kernels.get(seen, ())][:_MOST_VERSIONS]
         return found
 
     def _key(self, arguments: Mapping[str, Any]) -> Hashable:
@@ -148,21 +167,35 @@ class JITFunction:
             raise ArgumentError(message)
         return specialize(self._function, arguments, sizes)
 
-    def _eager_kernel(self, traced: Specialization, arguments: Mapping[str, Any]) -> JITKernel:
+    def _dependencies(self, arguments: Mapping[str, Any]) -> Dependencies:
+        static = (value for name, value in arguments.items() if name not in self._dynamic)
+        return Dependencies(self.func, self._outline.outer_names, static)
+
+    def _cached(self, key: Hashable) -> JITKernel | None:
+        return next((kernel for guard, kernel in self._kernels.get(key, ()) if guard is None or guard()), None)
+
+    def _eager_kernel(
+        self, arguments: Mapping[str, Any], sizes: Mapping[str, int]
+    ) -> tuple[Specialization, Guard | None, JITKernel]:
+        dependencies = self._dependencies(arguments)
+        traced = self._specialize(arguments, sizes)
+        guard = dependencies.guard()
         observed = (
             (reading, reading.of(arguments[reading.parameter])) for reading in traced.readings if reading.axis is None
         )
         key = self._key(arguments), frozenset(traced.sizes.items()), frozenset(observed)
-        return self._kernels.get(key) or self._build(key, traced.program)
+        return traced, guard, self._cached(key) or self._build(key, guard, traced.program)
 
-    def _build(self, key: Hashable, program: ir.Program) -> JITKernel:
+    def _build(self, key: Hashable, guard: Guard | None, program: ir.Program) -> JITKernel:
         kernel = JITKernel(program, **self._options)
         if self._debug_root_path is not None:
             folder = Path(self._debug_root_path)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{self._function.name}.ir").write_text(ir.format_program(program), encoding="utf-8")
             (folder / f"{self._function.name}.cu").write_text(kernel.get_kernel_source(), encoding="utf-8")
-        return self._kernels.setdefault(key, kernel)
+        if (earlier := self._cached(key)) is None:  # another thread may have been quicker
+            self._kernels[key] = [(guard, kernel), *self._kernels.get(key, ())][:_MOST_VERSIONS]
+        return earlier or kernel
 
     def _from_factory(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ir.Program | None:
         """None if the function turns out to be eager, with its T.Kernel in a macro."""
@@ -184,13 +217,14 @@ class JITFunction:
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. An eager function takes example tensors, or its sizes as in `M=128`."""
         if not self._is_eager and not (self._run_time and self.is_eager(*args, **kwargs)):
-            key = self._key(self._arguments(args, kwargs)[0])
-            if key in self._kernels:
-                return self._kernels[key]
+            key = self._key(arguments := self._arguments(args, kwargs)[0])
+            for guard, kernel in self._kernels.get(key, ()):
+                if guard is None or guard():
+                    return kernel
+            dependencies = self._dependencies(arguments)
             if (program := self._from_factory(args, kwargs)) is not None:
-                return self._build(key, program)
-        arguments, sizes = self._arguments(args, kwargs)
-        return self._eager_kernel(self._specialize(arguments, sizes), arguments)
+                return self._build(key, dependencies.guard(), program)
+        return self._eager_kernel(*self._arguments(args, kwargs))[2]
 
     def get_tir(self, *args: Any, **kwargs: Any) -> ir.Program:
         """The traced program for the arguments of `compile`."""

@@ -1,0 +1,182 @@
+"""Python objects that change: under run-time control flow, and between two calls of a jit function."""
+
+import itertools
+import types
+
+import pytest
+import torch
+
+import tilecore
+import tilecore.language as T
+from tilecore.errors import ProgramError
+
+from .harness import assert_exact, guarded, poisoned
+
+GAIN = 2
+SETTINGS = {"offsets": [0]}
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self):
+        self.count += 1
+        return self.count
+
+
+def closure():
+    count = 0
+
+    def step():
+        nonlocal count
+        count += 1
+        return count
+
+    return step
+
+
+STATES = {
+    "append": (lambda: [1], lambda s: s.append(2), sum),
+    "pop": (lambda: [1, 2], lambda s: s.pop(), sum),
+    "reverse": (lambda: [1, 2], lambda s: s.reverse(), lambda s: s[0]),
+    "update": (lambda: {"a": 1}, lambda s: s.update(b=2), len),
+    "nested": (lambda: {"a": ([1],)}, lambda s: s["a"][0].clear(), lambda s: len(s["a"][0])),
+    "set": (set, lambda s: s.add(1), len),
+    "next": (lambda: iter([1, 2, 3]), next, next),
+    "cycle": (lambda: itertools.cycle([1, 2]), next, next),
+    "generator": (lambda: [(n for n in [1, 2, 3])], lambda s: next(s[0]), lambda s: next(s[0])),
+    "method": (Counter, lambda s: s(), lambda s: s.count),
+    "closure": (closure, lambda s: s(), lambda s: s()),
+}
+
+
+@pytest.mark.parametrize("control", ["if", "else", "choice", "loop", "parallel"])
+@pytest.mark.parametrize("kind", STATES)
+def test_a_change_under_run_time_control_is_refused(kind, control):
+    make, change, use = STATES[kind]
+    with pytest.raises(ProgramError, match=r"test_python_state.py.*`state` is a Python object"):
+
+        @T.prim_func
+        def kernel(flag: T.int32, out: T.Tensor(4, "int32")):
+            with T.Kernel(1, threads=1):
+                state = make()
+                if control == "if":
+                    if flag > 0:
+                        if flag > 1:
+                            change(state)
+                    out[0] = use(state)
+                elif control == "else":
+                    if flag > 0:
+                        change(state)
+                    else:
+                        out[0] = use(state)
+                elif control == "choice":
+                    out[0] = [change(state), 1][1] if flag > 0 else 0
+                    out[1] = use(state)
+                else:
+                    for i in T.serial(4) if control == "loop" else T.Parallel(4):
+                        out[i] = use(state)
+                        change(state)
+
+
+def test_harmless_changes_are_allowed(build, device):
+    log, squares = [], {}
+
+    def square(n):
+        return squares.setdefault(n, n * n)
+
+    @T.prim_func
+    def kernel(flag: T.int32, out: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=1):
+            stack, once = [1], [5]
+            for i in range(3):
+                log.append("traced")
+                terms = []
+                for n in [1, 2]:
+                    terms.append(square(n) * i)
+                stack.append(10)
+                out[i] = sum(terms) + sum(stack)
+                stack.pop()
+            if flag > 0:
+                once.append(square(3))
+                out[3] = sum(once) + sum(stack)
+
+    out = poisoned(4, "int32", device)
+    build(kernel)(1, out)
+    assert_exact(out, [11, 16, 21, 15])
+    assert log == ["traced"]
+
+
+def offset():
+    return SETTINGS["offsets"][0]
+
+
+def test_an_eager_function_follows_what_it_reads(target, device, monkeypatch):
+    class Layer:
+        def __init__(self):
+            self.options = types.SimpleNamespace(power=1)
+            self.calls = 0
+
+        @property
+        def power(self):
+            return self.options.power
+
+        @tilecore.jit
+        def apply(self, x):
+            x: T.Tensor(4, "int32")
+            out = T.empty(4, "int32")
+            traces.append(None)
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(4):
+                    out[i] = sign * x[i] ** self.power * GAIN + offset()
+            return out
+
+    layer, sign, traces, x = Layer(), 1, [], guarded(torch.arange(4, dtype=torch.int32), device)
+
+    def check(count):
+        layer.calls += 1
+        assert_exact(layer.apply(x), sign * x**layer.power * GAIN + offset())
+        assert len(traces) == count
+
+    check(1)
+    check(1)
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    check(2)
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    check(2)
+    layer.options.power = 2
+    check(3)
+    sign = -1
+    check(4)
+    monkeypatch.setitem(SETTINGS, "offsets", [0])
+    check(4)
+    SETTINGS["offsets"][0] = 9
+    check(5)
+
+
+def test_a_factory_follows_what_it_reads(target, device, monkeypatch):
+    class Options:
+        shift = 1
+
+    @T.macro
+    def scaled(n):
+        return n * GAIN
+
+    @tilecore.jit(out_idx=0)
+    def factory(options):
+        @T.prim_func
+        def kernel(out: T.Tensor(1, "int32")):
+            with T.Kernel(1, threads=1):
+                out[0] = scaled(10) + options.shift
+
+        return kernel
+
+    options = Options()
+    first = factory(options)
+    assert factory(options) is first
+    options.shift = 3
+    assert_exact(factory(options)(), [23])
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    assert_exact(factory(options)(), [53])
+    assert_exact(first(), [21])

@@ -1,0 +1,170 @@
+"""Whether the Python values that a jit function was traced with are still what they were.
+
+Starting at the function and its compile-time arguments, this follows globals, closures, containers, and every attribute
+that any of the code found so far mentions. The guard is one generated expression with a term for each, such as
+`g["GAIN"] is v`. Libraries are not looked into, so a function that uses only those needs no guard.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import keyword
+import operator
+from collections.abc import Callable, Iterable, Set
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..language._reach import ATOMS, COLLECTIONS, compound, filled_cells, is_users, mentions, wrapped
+
+__all__ = ["Dependencies", "Guard"]
+
+Guard = Callable[[], bool]
+
+_FEW = 4  # items, which are cheaper to compare one by one
+_REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"})
+_OF_ELEMENTS = frozenset({"item", "tolist", "numpy", "float", "int", "bool"})  # how a tensor's numbers reach Python
+_MISSING = object()
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """Whether one value traces as the other does. 1, 1.0 and True do not."""
+    if new is old or type(new) is not type(old):
+        return new is old
+    if isinstance(new, dict):
+        return _is_same(list(new.items()), list(old.items()))
+    if isinstance(new, COLLECTIONS):
+        return len(new) == len(old) and (all(map(operator.is_, new, old)) or all(map(_is_same, new, old)))
+    return (type(new) in ATOMS or isinstance(new, np.generic)) and repr(new) == repr(old)
+
+
+def _compiled(terms: Iterable[str], values: dict[str, Any]) -> Guard:
+    scope = dict(values)
+    exec(f"def holds():\n try: return {' and '.join(terms)}\n except Exception: return False", scope)
+    return scope["holds"]  # type: ignore[no-any-return]
+
+
+class Dependencies:
+    """Make one before tracing, and ask for its `guard` afterwards."""
+
+    def __init__(self, function: Callable[..., Any], annotated: Set[str], arguments: Iterable[Any]) -> None:
+        """`annotated` are the names in the annotations of the function's body, which Python does not compile."""
+        self._terms: dict[str, None] = {}
+        self._values: dict[str, Any] = {"same": _is_same}
+        self._labels: dict[int, str] = {}
+        self._seen: dict[int, Any] = {}
+        self._names: set[str] = set(annotated)
+        self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes that have been looked for
+        self._tensors: list[torch.Tensor] = []
+        self._ahead: list[Any] = [function]
+        self._globals(inspect.unwrap(function).__globals__, sorted(annotated))
+        for argument in arguments:
+            self._argument(argument)
+        while self._ahead:
+            while self._ahead:
+                self._visit(self._ahead.pop())
+            for owner, done in self._owners:
+                self._attributes(owner, done)
+        for tensor in self._tensors if self._names & _OF_ELEMENTS else ():
+            self._terms[f"{self._label(tensor)}._version == {tensor._version}"] = None
+
+    def guard(self) -> Guard | None:
+        """None if there is nothing to check. What the function itself changes, such as a log, is left out."""
+        if not self._terms:
+            return None
+        if (whole := _compiled(self._terms, self._values))():
+            return whole
+        kept = [term for term in self._terms if _compiled([term], self._values)()]
+        return _compiled(kept, self._values) if kept else None
+
+    def _label(self, value: Any) -> str:
+        label = self._labels.setdefault(id(value), f"v{len(self._labels)}")
+        self._values[label] = value
+        return label
+
+    def _expect(self, place: str, value: Any) -> None:
+        if not (isinstance(value, ModuleType) and not is_users(value)):
+            label = self._label(value)
+            self._terms[f"({place} is {label} or same({place}, {label}))"] = None
+            self._ahead.append(value)
+
+    def _argument(self, value: Any) -> None:
+        """The items of a list or a dict are in the cache's key already."""
+        if isinstance(value, list | tuple | dict):
+            for item in compound(value.values() if isinstance(value, dict) else value):
+                self._argument(item)
+        else:
+            self._ahead.append(value)
+
+    def _visit(self, thing: Any) -> None:
+        if type(thing) in ATOMS or id(thing) in self._seen or isinstance(thing, enum.Enum):
+            return
+        self._seen[id(thing)] = thing
+        if isinstance(thing, COLLECTIONS):
+            self._collection(thing)
+        elif isinstance(thing, np.ndarray):
+            self._terms[f"{self._label(thing)}.tobytes() == {self._label(thing.tobytes())}"] = None
+        elif isinstance(thing, torch.Tensor):
+            self._tensors += [] if thing.is_inference() else [thing]
+        else:
+            self._ahead += wrapped(thing)
+            if isinstance(thing, FunctionType) and is_users(thing):
+                self._function(thing)
+            elif is_users(thing):
+                self._owners.append((thing, set()))
+
+    def _collection(self, items: Any) -> None:
+        label = self._label(items)
+        self._ahead += compound(items.values() if isinstance(items, dict) else items)
+        if isinstance(items, tuple | frozenset):
+            return
+        if type(items) in (list, dict) and len(items) <= _FEW:
+            self._terms[f"len({label}) == {len(items)}"] = None
+            for key, item in items.items() if isinstance(items, dict) else enumerate(items):
+                self._expect(f"{label}[{self._label(key)}]", item)
+        else:
+            kind = next(kind for kind in COLLECTIONS if isinstance(items, kind))
+            self._terms[f"{label} == {self._label(kind(items))}"] = None
+
+    def _globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in scope:
+                self._expect(f"{self._label(scope)}[{name!r}]", scope[name])
+
+    def _function(self, function: FunctionType) -> None:
+        found = mentions(function.__code__)
+        self._names |= found.attributes
+        self._globals(function.__globals__, found.globals)
+        for cell in filled_cells(function):
+            self._expect(f"{self._label(cell)}.cell_contents", cell.cell_contents)
+        self._ahead += compound([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
+
+    def _attributes(self, owner: Any, done: set[str]) -> None:
+        kind = type(owner)
+        has_own_lookup = hasattr(kind, "__getattr__")  # as a torch module has, for its children
+        wanted = self._names | {"__call__", "__getitem__", "__getattr__", "__init__"}
+        if not self._names.isdisjoint(_REFLECTIVE) and not isinstance(owner, ModuleType):
+            wanted |= {name for name in dir(owner) if not name.startswith("_")}
+        is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        if not isinstance(owner, type):
+            wanted.discard("__init__")
+        for name in sorted(wanted - done):
+            found = inspect.getattr_static(owner, name, _MISSING)
+            if found is _MISSING and has_own_lookup and isinstance(owner, torch.nn.Module):
+                found = getattr(owner, name, _MISSING)
+            elif inspect.ismemberdescriptor(found) and not isinstance(owner, type):  # a slot
+                found = getattr(owner, name, _MISSING)
+            if found is _MISSING or not name.isidentifier() or keyword.iskeyword(name):
+                continue
+            is_bound = hasattr(type(found), "__get__") and name not in getattr(owner, "__dict__", ())
+            if isinstance(found, functools.cached_property):
+                continue
+            if is_frozen or is_bound or name.startswith("__") or isinstance(found, staticmethod | classmethod):
+                self._ahead.append(found)
+            else:
+                self._expect(f"{self._label(owner)}.{name}", found)
+        done |= wanted
