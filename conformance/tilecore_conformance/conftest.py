@@ -22,12 +22,13 @@ from tilecore.runtime.plugins import registry
 from tilecore.target import Target
 
 _TARGETS = pytest.StashKey[dict[Target, bool]]()  # whether each gets every test
-_PROGRAMS, _BATCH = 30, 10
+_PROGRAMS, _BATCH, _SCRIPTS = 10, 10, 20
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--target", action="append", default=[], help="run every conformance test on this target")
-    parser.addoption("--programs", type=int, default=_PROGRAMS, help="how many random programs to run on each target")
+    parser.addoption("--programs", type=int, help="how many programs each generator runs on each target")
+    parser.addoption("--first-seed", type=int, default=0, help="the seed of the first interpreted program")
     parser.addoption("--first-batch", type=int, default=0, help="the seed of the first batch of random programs")
     parser.addoption("--shrink", action="store_true", help="reduce a random program that fails; this can take minutes")
 
@@ -59,8 +60,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         is_smoke = metafunc.definition.get_closest_marker("smoke") is not None
         targets = [target for target, in_full in metafunc.config.stash[_TARGETS].items() if in_full or is_smoke]
         metafunc.parametrize("target", targets, ids=[target.name for target in targets], indirect=True)
+    asked = metafunc.config.getoption("--programs", None)
+    if "script_seed" in metafunc.fixturenames:
+        total, first = _SCRIPTS if asked is None else asked, metafunc.config.getoption("--first-seed", 0)
+        metafunc.parametrize("script_seed", range(first, first + total), ids="seed{}".format)
     if "batch" in metafunc.fixturenames:
-        total, first = metafunc.config.getoption("--programs", _PROGRAMS), metafunc.config.getoption("--first-batch", 0)
+        total, first = _PROGRAMS if asked is None else asked, metafunc.config.getoption("--first-batch", 0)
         batches = list(enumerate((min(_BATCH, total - done) for done in range(0, total, _BATCH)), first))
         metafunc.parametrize("batch", batches, ids=[f"batch{number}" for number, _ in batches])
 

@@ -1,13 +1,13 @@
-"""Random programs give exactly the values of their NumPy references, and the emulator finds no race in them.
+"""Random programs give exactly the values of their references, and the emulator finds no race in them.
 
-`--programs N` sets how many run on each target, and `--first-batch` picks other ones.
+`--programs N` sets how many run on each target, and `--first-batch` and `--first-seed` pick other ones.
 """
 
 import contextlib
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from .generator import programs
+from .generator import policies_in, programs, script
 
 
 class Enough(BaseException):
@@ -38,3 +38,13 @@ def test_random_programs(build, device, batch, request):
         check()
     assert len(passed) == count
     request.node.user_properties.append(("generated", [sorted(case.kinds) for case in passed.values()]))
+
+
+def test_interpreted_programs(build, device, script_seed, request):
+    program = script(script_seed)
+    try:
+        kernel = program.check(build, device)
+    except Exception as failure:
+        print(program.shrunk(build, type(failure)) if request.config.getoption("--shrink", False) else program)
+        raise
+    request.node.user_properties.append(("generated", [sorted(program.kinds | policies_in(kernel.explain()))]))
