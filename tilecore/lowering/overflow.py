@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,7 @@ from .ranges import Range, range_of
 _INT32, _INT64 = ir.dtype("int32"), ir.dtype("int64")
 _MODULAR = ("add", "sub", "mul", "shl")  # wrapping their operands first does not change their wrapped result
 _MOST_REQUIRED = (1 << 31) - (1 << 24)  # leaves room for the positions in a tile, which lowering adds
+_MOST_STEP = 1 << 24  # from a clamped start; it cannot lead back into the tensor
 _LEAST_LIMIT = 1 << 12  # ordinary calls would miss a lower one, as with `seed * 1103515245`
 _MOST_ELEMENTS = 1 << 48  # no memory has more
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
@@ -28,7 +29,7 @@ _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "ne": "eq"}
 _ANYTHING = Range(0, 1)  # of what is no integer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Value:
     """If it has `parts`, it is a tree of modular operations that may overflow, and `range` is the mathematical one."""
 
@@ -220,10 +221,14 @@ class _Wrapper:
         is_run = ir.op_of(tree.expr) in ("add", "sub") and ir.is_index_arithmetic(tree.expr)
         if not ((extent or is_run) and self._can_widen(tree)):
             return ir.make("min", _wrapped(tree).expr, most) if extent else _wrapped(tree).expr
-        exact = _in_64_bits(tree)
-        if extent and dtype == _INT32:
-            return ir.cast(ir.make("max", ir.make("min", exact, most), -most), _INT32)
-        return exact
+        if dtype != _INT32:
+            return _in_64_bits(tree)
+        # Only the terms that can be large are widened, and then clamped: a loop's iterations mostly share them.
+        terms = list(_terms(tree))
+        small = [term for term in terms if _is_small(term[1], _MOST_STEP // len(terms))]
+        large = _sum(((op, _in_64_bits(value)) for op, value in terms if (op, value) not in small), _INT64)
+        start = ir.cast(ir.make("max", ir.make("min", large, most + _MOST_STEP), -most), _INT32)
+        return _sum((("add", start), *((op, value.expr) for op, value in small)), _INT32)
 
     # What conditions tell
 
@@ -291,6 +296,26 @@ class _Wrapper:
         if isinstance(operand, ir.Ref):
             return replace(operand, indices=self._indices(operand.buffer, operand.indices))
         return self._value(operand).expr if ir.is_expr(operand) else operand
+
+
+def _terms(tree: _Value, is_added: bool = True) -> Iterator[tuple[str, _Value]]:
+    """Those of a sum that may overflow, each with "add" or "sub"."""
+    if tree.parts and (op := ir.op_of(tree.expr)) in ("add", "sub"):
+        yield from _terms(tree.parts[0], is_added)
+        yield from _terms(tree.parts[1], is_added == (op == "add"))
+    else:
+        yield "add" if is_added else "sub", tree
+
+
+def _is_small(term: _Value, most: int) -> bool:
+    return not term.parts and max(-term.range.low, term.range.high) <= most
+
+
+def _sum(terms: Iterable[tuple[str, ir.Expr]], dtype: str) -> ir.Expr:
+    total = ir.const(0, dtype)
+    for op, term in terms:
+        total = term if op == "add" and ir.value_of(total) == 0 else ir.make(op, total, term)
+    return total
 
 
 def _in_64_bits(tree: _Value) -> ir.Expr:
