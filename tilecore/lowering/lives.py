@@ -71,7 +71,9 @@ class Lives:
                 continue
             for side, inner in enumerate(ir.bodies_of(stmt)):
                 # Two branches on one value that cannot change are taken together.
-                is_lasting = isinstance(stmt, ir.If) and ir.is_index_arithmetic(stmt.condition)
+                is_lasting = isinstance(stmt, ir.If) and not any(
+                    ir.op_of(node) in ("load", "call") for node in ir.subexpressions(stmt.condition)
+                )
                 key = ir.key_of(stmt.condition) if isinstance(stmt, ir.If) and is_lasting else stmt
                 self._visit(inner, stmt.team if isinstance(stmt, ir.Role) else team, around | {(key, side)})
             if isinstance(stmt, ir.For | ir.While):  # a tile may carry values from one iteration to the next
