@@ -36,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "smoke: also runs on each plugin's secondary targets")
     config.addinivalue_line("markers", "needs(*features): is skipped on a target that lacks one of the features")
+    config.addinivalue_line("markers", "calls(*names): is skipped unless the enabled plugins supply these operations")
     try:
         config.stash[_TARGETS] = _choose_targets(config.getoption("--target", []))
     except TargetError as failure:
@@ -83,6 +84,9 @@ def target(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> T
     for mark in request.node.iter_markers("needs"):
         if missing := sorted(set(mark.args) - chosen.features):
             pytest.skip(f"{chosen.name} lacks {', '.join(missing)}")
+    for mark in request.node.iter_markers("calls"):
+        if missing := sorted(set(mark.args) - registry().operations.keys()):
+            pytest.skip(f"no enabled plugin supplies T.{missing[0]}")
     monkeypatch.setenv("TILECORE_TARGET", chosen.name)
     monkeypatch.setenv("TILECORE_VERIFY", "1")
     monkeypatch.setattr(cache, "_enabled", False)  # each case is to assemble a real binary

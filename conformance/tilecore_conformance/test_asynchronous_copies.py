@@ -11,6 +11,7 @@ from .harness import assert_exact, assert_untouched, guarded, poisoned, whole
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("team", [(0, 128), (64, 96)], ids=["block", "warp"])
+@pytest.mark.calls("async_copy")
 def test_groups_of_copies_run_ahead(build, device, team):
     """Without cp.async, each copy is complete at once."""
 
@@ -39,6 +40,7 @@ def test_groups_of_copies_run_ahead(build, device, team):
 
 
 @pytest.mark.parametrize("run", [1, 8])
+@pytest.mark.calls("async_copy")
 def test_a_thread_reads_what_it_copied_with_no_barrier(build, device, run):
     @T.prim_func
     def kernel(x: T.Tensor((3, 2, 512)), out: T.Tensor(64)):
@@ -57,6 +59,7 @@ def test_a_thread_reads_what_it_copied_with_no_barrier(build, device, run):
 
 
 @pytest.mark.parametrize("count", [2, 8])
+@pytest.mark.calls("ptx_cp_async")
 def test_each_thread_gathers_its_own_pieces(build, device, count):
     @T.prim_func
     def kernel(x: T.Tensor((20, 64), "float16"), rows: T.Tensor(16, "int32"), out: T.Tensor((16, 64), "float16")):
@@ -148,6 +151,7 @@ def test_tma_moves_slices_of_any_size_across_the_edges(build, device, dtype, row
         assert_untouched(part)
 
 
+@pytest.mark.calls("tma_copy")
 def test_stores_stay_in_flight_while_the_next_tile_is_made(build, device):
     """Without TMA, each store is an ordinary copy."""
 
@@ -199,6 +203,7 @@ def test_each_warp_issues_its_own_load(build, device):
     ],
     ids=["arrive", "wait", "load", "named"],
 )
+@pytest.mark.calls("alloc_barrier")
 def test_what_has_no_plain_meaning_is_refused_by_line_and_target(build, target, feature, operation):
     if feature in target.features:
         pytest.skip(f"{target.name} has it")

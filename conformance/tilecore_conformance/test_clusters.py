@@ -9,6 +9,7 @@ from tilecore.errors import ProgramError
 from .harness import assert_exact, guarded, poisoned, whole
 
 
+@pytest.mark.calls("block_rank_in_cluster")
 def test_ranks_count_along_x_first(build, device):
     @T.prim_func
     def kernel(out: T.Tensor((2, 4, 4), "int32")):

@@ -44,6 +44,7 @@ def chained(waits_in_the_loop):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("waits_in_the_loop", [False, True])
+@pytest.mark.calls("pdl_sync")
 def test_loads_that_run_ahead_stay_behind_the_wait(build, device, waits_in_the_loop):
     kernel, a, b = build(chained(waits_in_the_loop)), whole((64, 128), "float16"), whole((128, 64), "float16", seed=1)
     for _ in range(3 if device == "cuda" else 1):  # the first call is too slow for the two to overlap

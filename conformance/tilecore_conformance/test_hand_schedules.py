@@ -223,6 +223,7 @@ def test_bytes_that_the_program_expects_itself(build, device):
 
 
 @pytest.mark.parametrize("reads_registers", [False, True])
+@pytest.mark.calls("wgmma_gemm")
 def test_other_work_runs_while_a_product_is_in_flight(build, device, reads_registers):
     """Two products are queued, and the first is used while the second runs. Without WGMMA each is a T.gemm."""
 
@@ -326,6 +327,7 @@ def test_budgets_that_would_hang_or_gain_nothing_are_dropped(build, device, aske
     assert_exact(out, torch.cat([-x[:128], x[128:]]))
 
 
+@pytest.mark.calls("annotate_producer_reg_dealloc")
 def test_budgets_for_automatic_roles_change_no_result(build, device):
     @T.prim_func
     def kernel(a: T.Tensor((128, 96), "float16"), b: T.Tensor((96, 64), "float16"), c: T.Tensor((128, 64))):

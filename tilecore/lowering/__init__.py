@@ -92,18 +92,23 @@ def _sees_its_threads(kernel: ir.Kernel) -> bool:
 
 def _lower_kernel(first: Context) -> tuple[Context, dict[str, ir.Kernel]]:
     for context in _attempts(first):
-        kernel, history = context.source, {}
+        kernel, history, verified = context.source, {}, None
         try:
             for name, step in PASSES.items():
                 history[name] = kernel = step(kernel, context)
-                if os.environ.get("TILECORE_VERIFY") == "1":
-                    _verify(kernel, name, context)
+                if os.environ.get("TILECORE_VERIFY") == "1" and not _is_unchanged(kernel, verified):
+                    _verify(verified := kernel, name, context)
         except SharedMemoryExceeded:
             if context.memory_pressure is MemoryPressure.EVICT:
                 raise
         else:
             break
     return context, history
+
+
+def _is_unchanged(kernel: ir.Kernel, before: ir.Kernel | None) -> bool:
+    others = (value is getattr(before, name) for name, value in vars(kernel).items() if name != "body")
+    return before is not None and kernel.body == before.body and all(others)
 
 
 def _verify(kernel: ir.Kernel, after: str, context: Context) -> None:
