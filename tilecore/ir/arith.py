@@ -23,7 +23,6 @@ from .expr import (
     make,
     op_of,
     operands,
-    subexpressions,
     value_of,
     var,
     with_operands,
@@ -52,7 +51,7 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
     Only such expressions mean what they do in mathematics, so only they are simplified or enumerated.
     """
-    return all(_is_index_node(node) for node in subexpressions(expr))
+    return _is_index_node(expr) and all(map(is_index_arithmetic, operands(expr)))
 
 
 def _is_index_node(node: Expr) -> bool:

@@ -9,7 +9,7 @@ An expression has no side effect. Whatever has one is a statement.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ._tvm import ir, tirx, tvm_ffi
@@ -137,8 +137,14 @@ def with_operands(expr: Expr, children: Sequence[Expr]) -> Expr:
     return _CONSTRUCTORS[op](*children) if children else expr
 
 
+# Most nodes are indices. TVM keeps one object for that type, and its address is quicker to read than its name.
+_INDEX_TYPE = tirx.IntImm("int32", 0).ty
+_INDEX_ADDRESS, _INT32 = _INDEX_TYPE.__chandle__(), named_dtype("int32")
+
+
 def dtype_of(expr: Expr) -> DType:
-    return named_dtype(str(expr.ty.dtype))
+    kind = expr.ty
+    return _INT32 if kind.__chandle__() == _INDEX_ADDRESS else named_dtype(str(kind.dtype))
 
 
 def buffer_of(load: Expr) -> Buffer:
@@ -168,7 +174,7 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
     yield expr
 
 
-def _nodes_of_type(expr: Expr, node_type: type) -> list[Expr]:
+def _nodes_of_type(expr: Expr | list[Expr], node_type: type) -> list[Expr]:
     if _OPS.get(type(expr)) in ("const", "var"):  # most are, and a walk is dear to start
         return [expr] if isinstance(expr, node_type) else []
     found: list[Expr] = []
@@ -178,6 +184,10 @@ def _nodes_of_type(expr: Expr, node_type: type) -> list[Expr]:
 
 def free_vars(expr: Expr | int) -> set[Var]:
     return set() if isinstance(expr, int) else set(_nodes_of_type(expr, tirx.Var))
+
+
+def free_vars_of_all(exprs: Iterable[Expr]) -> set[Var]:
+    return set(_nodes_of_type(list(exprs), tirx.Var))
 
 
 def loads_in(expr: Expr) -> list[Expr]:

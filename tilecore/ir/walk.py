@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from .buffers import Buffer, Ref, Region
-from .expr import Expr, Var, free_vars, is_expr, substitute
+from .expr import Expr, Var, free_vars_of_all, is_expr, substitute
 from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt, TileLoop
 
 S = TypeVar("S", bound=Stmt)
@@ -139,4 +139,4 @@ def defined_by(stmt: Stmt) -> tuple[Var, ...]:
 
 def vars_used(body: Iterable[Stmt]) -> set[Var]:
     """Every variable that is read, whether or not the body also defines it."""
-    return {variable for stmt in walk(body) for expr in exprs_of(stmt) for variable in free_vars(expr)}
+    return free_vars_of_all(expr for stmt in walk(body) for expr in exprs_of(stmt))

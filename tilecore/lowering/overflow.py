@@ -226,7 +226,11 @@ class _Wrapper:
         # Only the terms that can be large are widened, and then clamped: a loop's iterations mostly share them.
         terms = list(_terms(tree))
         small = [term for term in terms if _is_small(term[1], _MOST_STEP // len(terms))]
-        large = _sum(((op, _in_64_bits(value)) for op, value in terms if (op, value) not in small), _INT64)
+        others = [term for term in terms if term not in small]
+        if len(others) == 1 and others[0][0] == "add" and not others[0][1].parts:
+            large = others[0][1].expr
+        else:
+            large = _sum(((op, _in_64_bits(value)) for op, value in others), _INT64)
         start = ir.cast(ir.make("max", ir.make("min", large, most + _MOST_STEP), -most), _INT32)
         return _sum((("add", start), *((op, value.expr) for op, value in small)), _INT32)
 
