@@ -132,7 +132,10 @@ def pace_groups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         body = _ping_pong(role.body, plan.orders, groups)
         if plan.main_loop and plan.epilogue.lead:
             loop = plan.main_loop.loop
-            body = _staggered(body, loop, plan.epilogue.lead, plan.orders[loop.var], groups)
+            if order := plan.orders.get(loop.var):
+                body = _staggered(body, loop, plan.epilogue.lead, order, groups)
+            else:
+                context.note("schedule", "staggered_finish declined: CTAs share the loop's iterations", loop.location)
         return (replace(role, body=body),)
 
     return replace(kernel, body=ir.rewrite(kernel.body, change))
