@@ -76,3 +76,23 @@ def test_each_block_hands_a_tile_to_the_next(build, device, how):
     kernel = build(main)
     kernel(tiles, guarded(torch.zeros(1, 1, 64, dtype=torch.int32), device))
     assert_exact(tiles[3], first.flip(0) + 3)
+
+
+@pytest.mark.needs("named_barriers")
+def test_threads_of_one_block_wait_for_each_other_in_a_chain(build):
+    """A barrier between a thread's wait and its release would hang, so this runs only in the emulator."""
+
+    @T.prim_func
+    def kernel(flags: T.Tensor(65, "int32"), counts: T.Tensor(65, "int32"), out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            while T.atomic_load(flags[t], memory_order="acquire") == 0:
+                pass
+            counts[t + 1] = counts[t] + t
+            T.atomic_store(flags[t + 1], 1, memory_order="release")
+            out[t] = counts[64 - t]
+
+    flags, counts = torch.zeros(65, dtype=torch.int32), poisoned(65, "int32", "cpu")
+    flags[0], counts[0], out = 1, 0, poisoned(64, "int32", "cpu")
+    build(kernel)(flags, counts, out)
+    assert_exact(out, torch.arange(64).cumsum(0).flip(0))

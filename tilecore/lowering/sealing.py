@@ -31,6 +31,25 @@ def _is_team_barrier(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Barrier) and stmt.threads is None
 
 
+def _critical_section(body: ir.Body) -> ir.Body:
+    """A loop that polls a flag, and what follows until every thread sets that flag itself. Else nothing.
+
+    One thread may be waiting for another's turn to end, so no barrier of their team can stand in it.
+    """
+    loop = body[0]
+    flags = {access.buffer.root for access in ir.accesses([loop]) if access.has_result}
+    ends = (n for n, stmt in enumerate(body, 1) if isinstance(stmt, ir.Atomic) and flags & ir.roots_written([stmt]))
+    if not isinstance(loop, ir.While) or not (end := next(ends, 0)):
+        return ()
+    section, rest = body[:end], body[end:]
+    named = {variable for stmt in section for variable in ir.defined_by(stmt)}
+    declared = {stmt.buffer for stmt in section if isinstance(stmt, ir.Declare)}
+    is_shared_out = any(is_tile_operation(s) or isinstance(s, ir.Barrier | ir.Fork) for s in ir.walk(section))
+    is_shared_out |= any(a.buffer.scope == "shared" and a.buffer.root not in flags for a in ir.accesses(section))
+    is_used_later = named & ir.vars_used(rest) or declared.intersection(ir.buffers_in(rest))
+    return () if is_shared_out or is_used_later or any(map(escapes, section)) else section
+
+
 class _Sealer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._thread, self._context = kernel.thread_var, context
@@ -82,6 +101,8 @@ class _Sealer:
                 then, otherwise = (self.body(arm + rest, team, is_last) for arm in ir.bodies_of(stmt))
                 return *result, replace(stmt, then=then, otherwise=otherwise)
             if stmt in self.divergence.statements:
+                if section := _critical_section(body[position:]):
+                    return *result, *self._sealed(section, team), *self.body(rest[len(section) - 1 :], team, is_last)
                 result += self._sealed((stmt,), team)
             elif isinstance(stmt, ir.Fork):
                 result += self._fork(stmt, team, is_last and not rest)
