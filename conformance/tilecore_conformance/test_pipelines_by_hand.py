@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.runtime.plugins import registry
 
 from .harness import assert_exact, guarded, poisoned, whole
 
@@ -55,7 +56,8 @@ def test_each_role_pipelines_its_own_loop(build, device, target, split):
     x, y, first, second = run(compiled, device)
     assert_exact(first, weighted(x))
     assert_exact(second, weighted(y))
-    assert "a producer warp" not in compiled.explain() and pipelines_in(compiled) > 0
+    has_an_engine = any(registry().hooks.tilecore_load_engines(target=target))
+    assert "a producer warp" not in compiled.explain() and (pipelines_in(compiled) > 0) == has_an_engine
     assert "tma" not in target.features or "warp_specialization declined: the program gives" in compiled.explain()
     assert "cp.async" not in target.features or "3 deep" in compiled.explain()
 
