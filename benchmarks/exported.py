@@ -5,7 +5,6 @@ It needs a GPU. The argument is the command of a Python that has torch and apach
     python benchmarks/exported.py .tox/exported/bin/python
 """
 
-import importlib.util
 import re
 import runpy
 import statistics
@@ -37,7 +36,7 @@ def host_microseconds(*calls, launches=100):
 
 
 def times_from_c(folder):
-    headers = Path(importlib.util.find_spec("nvidia.cuda_runtime").submodule_search_locations[0], "include")
+    headers = next(Path(torch.__file__).parents[1].glob("nvidia/*/include/cuda.h")).parent  # torch's CUDA brings it
     sources = EXAMPLE / "main.c", "kernels.c"
     driver = re.search(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())[0]  # the one that torch loaded
     libraries = driver, "-lm", "-ldl", "-lpthread"

@@ -27,6 +27,32 @@ def gemm(M, N, K, dtype, out_dtype, tm, tn, tk, stages, threads):
     return linear
 
 
+def sparse_gemm(M, N, K, dtype, tm, tn, tk, stages, threads):
+    """out = x @ w.T, where x is 2:4 sparse, in the form that `tilecore.sparse.compress` gives."""
+
+    @T.prim_func
+    def linear(
+        kept: T.Tensor((M, K // 2), dtype),
+        places: T.Tensor((M, K // 16), "int16"),
+        w: T.Tensor((N, K), dtype),
+        out: T.Tensor((M, N), dtype),
+    ):
+        with T.Kernel(T.ceildiv(N, tn), T.ceildiv(M, tm), threads=threads) as (col, row):
+            xs = T.alloc_shared((tm, tk // 2), dtype)
+            es = T.alloc_shared((tm, tk // 16), "int16")
+            ws = T.alloc_shared((tn, tk), dtype)
+            acc = T.alloc_fragment((tm, tn), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(T.ceildiv(K, tk), num_stages=stages):
+                T.copy(kept[row * tm, step * tk // 2], xs)
+                T.copy(places[row * tm, step * tk // 16], es)
+                T.copy(w[col * tn, step * tk], ws)
+                T.gemm_sp(xs, es, ws, acc, transpose_B=True)
+            T.copy(acc, out[row * tm, col * tn])
+
+    return linear
+
+
 def attention(B, H, S, D, causal, tq, tk, stages, threads, dtype="bfloat16"):
     """softmax(q k^T / sqrt(D)) v, one pass over the keys."""
     gain = LOG2_E / D**0.5

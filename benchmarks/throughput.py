@@ -63,6 +63,15 @@ def gemm(M, N, K, dtype="bfloat16"):
     return Row("cuBLAS", peer, ours, triton_kernels.gemm(x, w))
 
 
+def sparse_gemm(M, N, K):
+    x, w = random(M, K), random(N, K)
+    x *= torch.rand(M, K // 4, 4, device="cuda").argsort(-1).view(M, K) < 2
+    tiles = [(256, 128, 128, 3, 256), (128, 256, 128, 2, 256), (128, 128, 128, 4, 256)]
+    ours = compiled(partial(programs.sparse_gemm, M, N, K, "bfloat16"), tiles, *tilecore.sparse.compress(x), w)
+    peer = partial(torch.mm, torch.sparse.to_sparse_semi_structured(x), w.T)
+    return Row("torch semi-structured", peer, ours, expected=F.linear(x, w))
+
+
 def older_gemm(target, dtype, *tiles):
     x, w = (random(4096, 4096, dtype=getattr(torch, dtype)) for _ in range(2))
     ours = compiled(partial(programs.gemm, 4096, 4096, 4096, dtype, dtype), tiles, x, w, target=target, tf32=False)
@@ -151,6 +160,7 @@ ROWS = {
     "gemm bf16 5120x5120x4096": partial(gemm, 5120, 5120, 4096),
     "gemm bf16 1536^3": partial(gemm, 1536, 1536, 1536),
     "gemm fp8 8192^3": partial(gemm, 8192, 8192, 8192, "float8_e4m3fn"),
+    "gemm 2:4 sparse bf16 8192^3": partial(sparse_gemm, 8192, 8192, 8192),
     "attention d128": partial(attention, 4, 16, 4096, 128, False),
     "attention d128 causal": partial(attention, 4, 16, 4096, 128, True),
     "attention d64": partial(attention, 4, 32, 4096, 64, False),

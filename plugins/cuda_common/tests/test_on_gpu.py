@@ -85,7 +85,7 @@ def test_stream_k_beside_a_stream_that_keeps_most_of_the_gpu():
     )
     other = torch.ones(8192, 8192, device="cuda")
     for rows in 3072, 100, 1500, 2816:
-        x, out = whole((rows, K), "float16", 1).cuda(), poisoned((rows, N), "float16", "cuda")
+        x, out = whole((rows, K), "float16", 1, seed=1).cuda(), poisoned((rows, N), "float16", "cuda")
         torch.cuda.synchronize()
         for _ in range(20):
             with torch.cuda.stream(busy):

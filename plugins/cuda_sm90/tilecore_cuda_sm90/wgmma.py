@@ -159,6 +159,30 @@ def _ends_in_its_branch(gemm: ir.Gemm, context: Context) -> bool:
     return is_chained or context.falls_back("early_waits")
 
 
+def _may_clear_in_flight(gemm: ir.Gemm, body: ir.Body, context: Context, loops: tuple[ir.Stmt, ...] = ()) -> bool:
+    """Whether a product in `body` may clear this one's accumulator while an earlier iteration's product still runs."""
+    acc = gemm.c.buffer.root
+
+    def adds(stmt: ir.Stmt) -> bool:
+        return isinstance(stmt, ir.Gemm) and stmt.c.buffer.root is acc
+
+    def clears_again(stmt: ir.Gemm, loop: ir.Stmt) -> bool:
+        later = ir.substitute(stmt.clear, {loop.var: loop.var + 1}) if isinstance(loop, ir.For) else stmt.clear
+        return not context.known.proves(ir.make("not", later))
+
+    # A use of the sums is preceded by a wait. The program's own wait may be inside the same branch as the use.
+    sure = ir.walk(stmt for stmt in body if not (gemm.token and isinstance(stmt, ir.If)))
+    if any(access.buffer.root is acc for stmt in sure if not adds(stmt) for access in ir.own_accesses(stmt)):
+        loops = ()
+    for stmt in body:
+        if isinstance(stmt, ir.Gemm) and adds(stmt) and any(clears_again(stmt, loop) for loop in loops):
+            return True
+        around = (*loops, stmt) if isinstance(stmt, ir.For | ir.While) else loops
+        if any(_may_clear_in_flight(gemm, inner, context, around) for inner in ir.bodies_of(stmt)):
+            return True
+    return False
+
+
 def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     a_type, b_type = gemm.a.buffer.dtype, gemm.b.buffer.dtype
     depth, acc = DEPTH_BYTES // a_type.bytes, context.registers(gemm.c.buffer)
@@ -172,6 +196,12 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         matrix: ir.var(f"{matrix.region.buffer.name}_descriptor", "uint32") for matrix in (left, right) if matrix
     }
 
+    # Where it sees that the next product clears an accumulator, ptxas lends those registers out, though a WGMMA is
+    # still writing them. So such a condition is joined with one that always holds, which ptxas cannot tell.
+    clear, disguise, warp = gemm.clear, [], ir.var("any_warp")
+    if ir.value_of(clear) != 0 and _may_clear_in_flight(gemm, context.source.body, context):
+        clear, disguise = ir.make("and", clear, warp < 32), [call("warp_index", result=warp)]
+
     def high_word(matrix: SharedMatrix | None) -> int | None:
         return None if matrix is None else matrix.strides[1] | _SWIZZLE_CODES[matrix.layout.panel_bytes] << 30
 
@@ -182,7 +212,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         row, column = warpgroup % tiling.down * tiling.rows, warpgroup // tiling.down % tiling.across * tiling.columns
         a = descriptor(left, row + band * ROWS, step) if left else ref(held, [(band * steps + step) * depth // 2], "r")  # type: ignore[arg-type]
         b = descriptor(right, column + piece * tiling.width, step * sparsity)
-        accumulates = ir.make("or", ir.as_expr(step > 0), ir.make("not", gemm.clear))
+        accumulates = ir.make("or", ir.as_expr(step > 0), ir.make("not", clear))
         constants = (
             tiling.width,
             a_type,
@@ -208,6 +238,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     pinned = [(acc, "rw"), *((array, "r") for array in (held, metadata) if array)]
     pins = [call("keep_registers", ref(array, [0], mode), constants=[array.size]) for array, mode in pinned]  # type: ignore[arg-type]
     body: ir.Body = (
+        *disguise,
         *(call("matrix_descriptor", m.start, constants=[m.strides[0]], result=name) for m, name in matrices.items()),
         *pins,
         call("wgmma_fence"),
