@@ -83,14 +83,16 @@ class TmaWarpStore:
 
     def pack(self, number: Any, packed: ir.Buffer, start: Any, context: Context) -> ir.Body:
         held, (row, column) = context.registers(self.copy.src.buffer), self._offset(number)
-        run = 2 if self.layout.slot[0] == Digit(2, 1, 1) else 1  # 2 if two adjacent columns are in consecutive slots
+        both = local("both", held.dtype, 2)
 
+        # Elements are converted in pairs. After single conversions, ptxas may run the products one at a time.
         def move(pair: Any) -> list[ir.Stmt]:
-            slots = [self.layout.slot_of([row + pair % 2 * 8, column + pair // 2 * 8 + n]) for n in range(2 // run)]
-            return [
-                ir.Move(ref(packed, [start + pair * 2 + n], "w"), ref(held, [slot], "r"), run)
-                for n, slot in enumerate(slots)
-            ]
+            to = ref(packed, [start + pair * 2], "w")
+            slots = [self.layout.slot_of([row + pair % 2 * 8, column + pair // 2 * 8 + n]) for n in range(2)]
+            if self.layout.slot[0] == Digit(2, 1, 1):  # adjacent columns are in consecutive slots
+                return [ir.Move(to, ref(held, slots[:1], "r"), 2)]
+            gather = (ir.Move(ref(both, [n], "w"), ref(held, [slot], "r"), 1) for n, slot in enumerate(slots))
+            return [ir.Declare(both), *gather, ir.Move(to, ref(both, [0], "r"), 2)]
 
         return repeat("pair", self.per_thread // 2, move)
 

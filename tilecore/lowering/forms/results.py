@@ -57,8 +57,11 @@ def _split(loop: ir.Parallel, sums: set[ir.Buffer], facts: ir.Facts) -> tuple[ir
     if any(test is None for test in tests) or not all(map(ir.is_index_arithmetic, box.origin)):
         return None
     tests += [index >= 0 for index in box.origin if not facts.proves(index >= 0)]  # as TMA needs
-    result = ir.Buffer(f"{acc.name}_result", box.shape, tensor.dtype, "fragment", location=loop.location)
-    finish = replace(loop, body=(*names, replace(store, buffer=result, indices=tuple(order))))
+    value = store.value
+    if ir.op_of(value) == "cast" and ir.dtype_of(ir.operands(value)[0]) == acc.dtype:
+        (value,) = ir.operands(value)  # the copy converts two at a time
+    result = ir.Buffer(f"{acc.name}_result", box.shape, ir.dtype_of(value), "fragment", location=loop.location)
+    finish = replace(loop, body=(*names, replace(store, buffer=result, indices=tuple(order), value=value)))
     return facts.simplify(ir.all_of(tests)), (finish, ir.Copy(ir.Region.whole(result), box, location=loop.location))
 
 
