@@ -66,7 +66,7 @@ def gemm(M, N, K, dtype="bfloat16"):
 def sparse_gemm(M, N, K):
     x, w = random(M, K), random(N, K)
     x *= torch.rand(M, K // 4, 4, device="cuda").argsort(-1).view(M, K) < 2
-    tiles = [(256, 128, 128, 3, 256), (128, 256, 128, 2, 256), (128, 128, 128, 4, 256)]
+    tiles = [(256, 192, 128, 2, 256), (128, 192, 128, 3, 256), (128, 256, 128, 2, 256)]
     ours = compiled(partial(programs.sparse_gemm, M, N, K, "bfloat16"), tiles, *tilecore.sparse.compress(x), w)
     peer = partial(torch.mm, torch.sparse.to_sparse_semi_structured(x), w.T)
     return Row("torch semi-structured", peer, ours, expected=F.linear(x, w))

@@ -41,7 +41,7 @@ class QueueEngine(ABC):
 
 
 class BulkLoad(Protocol):
-    """A `BulkEngine`'s way to make one copy."""
+    """A `BulkEngine`'s way to make one copy. If its size varies, it also has `bytes_now`, an expression."""
 
     @property
     def bytes(self) -> int: ...

@@ -55,7 +55,8 @@ def test_a_technique_is_used_unless_it_is_turned_off(build, device, target, feat
     if feature not in target.features:
         pytest.skip(f"{target.name} lacks {feature}")
     for disabled in [], [technique]:
-        kernel = build(matmul(*SIZES, tile=(128, 128, 32)), pass_configs={"tilecore.disable": disabled})
+        configs = {"tilecore.disable": disabled, "tilecore.persistent_blocks": 2}  # so that there are several waves
+        kernel = build(matmul(*SIZES, tile=(128, 128, 32)), pass_configs=configs)
         check_matmul(kernel, device, *SIZES)
         chosen = [re.split(r"\w+ declined", line)[0] for line in kernel.explain().splitlines() if line[:1] == " "]
         assert bool(re.search(sign, "\n".join(chosen))) != bool(disabled)

@@ -182,7 +182,8 @@ class Context:
 
     def can_align(self, tensor: ir.Buffer) -> bool:
         """Whether `align` may be called: the tensor is a parameter or workspace, and may be assumed to be aligned."""
-        return self.ordinary and tensor.root in self._tensors and tensor.root not in self.program.irregularity.unaligned
+        is_known = tensor.root in self._tensors or tensor.root in self.workspaces
+        return self.ordinary and is_known and tensor.root not in self.program.irregularity.unaligned
 
     def alignment_test(self, tensor: ir.Buffer, size: int) -> ir.Expr | None:
         """The in-kernel test that a tensor made from a raw address is aligned to `size`. None for other tensors."""

@@ -12,12 +12,12 @@ from unittest import mock
 
 _PLANNER = "tilecore.lowering.planner"
 POLICIES = {
-    "stream_k": (f"{_PLANNER}.stream_k", "_LEAST_IDLE_CYCLES", 1),
-    "multicast": (f"{_PLANNER}.persistence", "_EASY_BYTES_A_CYCLE", 0),
-    "cluster_padding": (f"{_PLANNER}.persistence", "_LEAST_ODD_EXTENT", 1),
-    "staggered_finish": (f"{_PLANNER}.producer", "likely_waves", lambda *_: 1),
+    "stream_k": (f"{_PLANNER}.stream_k", {"_LEAST_IDLE_CYCLES": 1}),
+    "multicast": (f"{_PLANNER}.persistence", {"_EASY_BYTES_A_CYCLE": 0, "_LEAST_BITS": 0}),
+    "cluster_padding": (f"{_PLANNER}.persistence", {"_LEAST_ODD_EXTENT": 1}),
+    "staggered_finish": (f"{_PLANNER}.producer", {"likely_waves": lambda *_: 1}),
     # Stream-K, added stages and overlapped stores are all for a CTA that has its SM to itself.
-    "alone": ("tilecore_cuda_sm90.registers", "_SPARE_BYTES", 1 << 20),
+    "alone": ("tilecore_cuda_sm90.registers", {"_SPARE_BYTES": 1 << 20}),
 }
 # How `explain()` says that a policy was taken.
 _NOTES = {
@@ -38,7 +38,7 @@ def policies_in(explanation: str) -> set[str]:
 def forcing(policies: Iterable[str]):
     with ExitStack() as stack:
         stack.enter_context(mock.patch("tilecore.runtime.cache._enabled", False))  # its key knows nothing of these
-        for module, name, value in map(POLICIES.get, policies):
+        for module, values in map(POLICIES.get, policies):
             with suppress(ImportError, AttributeError):  # the plugin may be missing, or the compiler an older one
-                stack.enter_context(mock.patch.object(import_module(module), name, value))
+                stack.enter_context(mock.patch.multiple(import_module(module), **values))
         yield

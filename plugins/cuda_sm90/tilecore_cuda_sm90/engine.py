@@ -15,6 +15,9 @@ from .tma import Transfer, plan_transfer
 from .warp_store import FINISH, offer_warp_store
 from .wgmma import ASYNC_PROXY_FENCE, WARPGROUP
 
+# A hint on a load whose tiles follow each other from row 0 of the tensor: no result depends on rows from this one on.
+# They are then not loaded. TMA takes several times as long to make up a row outside the tensor as to load one.
+USED_ROWS = "used_rows"
 # Matches user CUDA that may read the block size or use a block barrier, which added producer threads would break. Any
 # #include matches too, except CUDA's number types and a few C headers.
 _MAY_SEE_THE_BLOCK = re.compile(
@@ -29,10 +32,15 @@ class TmaLoad:
 
     transfer: Transfer
     eviction: str | None
+    edge: tuple[ir.Expr, Transfer] | None = None  # where the condition holds, this shorter transfer is made instead
 
     @property
     def bytes(self) -> int:
         return self.transfer.bytes
+
+    @property
+    def bytes_now(self) -> ir.Expr | int:
+        return ir.make("select", self.edge[0], self.edge[1].bytes, self.bytes) if self.edge else self.bytes
 
     @property
     def is_costly(self) -> bool:
@@ -42,10 +50,13 @@ class TmaLoad:
         self.transfer.rely_on_premises(context)
 
     def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
-        if rank is None:
-            return self.transfer.load(barrier, self.eviction, context)
-        half = self.transfer.bands // 2
-        return self.transfer.load(barrier, self.eviction, context, 0b11, (rank * half, half))
+        def load(transfer: Transfer) -> ir.Body:
+            if rank is None:
+                return transfer.load(barrier, self.eviction, context)
+            half = transfer.bands // 2
+            return transfer.load(barrier, self.eviction, context, 0b11, (rank * half, half))
+
+        return (ir.If(self.edge[0], load(self.edge[1]), load(self.transfer)),) if self.edge else load(self.transfer)
 
 
 class TmaEngine(BulkEngine):
@@ -73,7 +84,13 @@ class TmaEngine(BulkEngine):
         if copy.var is not None:
             return offer_pages(copy, context) if parts == 1 else Decline("gathered rows are not multicast")
         transfer = plan_transfer(copy, context, parts)
-        return transfer if isinstance(transfer, Decline) else TmaLoad(transfer, copy.hints.get("eviction_policy"))
+        if isinstance(transfer, Decline):
+            return transfer
+        eviction, used, span = copy.hints.get("eviction_policy"), copy.hints.get(USED_ROWS, 0), copy.src.shape[0]
+        if not used % span or (edge := transfer.first_rows(used % span)).bytes >= transfer.bytes:
+            return TmaLoad(transfer, eviction)
+        is_last = copy.src.origin[copy.src.axes[0]] > used - span
+        return TmaLoad(edge, eviction) if used < span else TmaLoad(transfer, eviction, (is_last, edge))
 
     def arrive_after_copies(self, barrier: ir.Ref) -> ir.Stmt:
         return ir.Arrive(barrier, instruction="copy_async_arrive")

@@ -15,6 +15,7 @@ from . import instructions
 from .barrier_objects import BarrierObjects
 from .engine import TmaEngine
 from .peers import Peers
+from .retiling import Retile
 from .stmatrix import Stmatrix
 from .tma_copies import TmaCopy
 from .uniform import UniformDescriptors
@@ -74,4 +75,5 @@ def tilecore_load_engines(target: Target) -> list[LoadEngine]:
 
 @hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    return [UniformDescriptors()] if "tma" in target.features else []
+    schedules: dict[str, Schedule] = {"tma": UniformDescriptors(), "wgmma": Retile()}
+    return [schedule for feature, schedule in schedules.items() if feature in target.features]

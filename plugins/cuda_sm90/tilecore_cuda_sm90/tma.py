@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
@@ -49,13 +49,20 @@ class Transfer:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.part.shape) * self.tile.dtype.bits // 8
+        return math.prod(self.tensor.shape) * self.tile.dtype.bits // 8
 
     @property
     def straddles_lines(self) -> bool:
         """Whether most rows of a box are known to cross a cache line, which doubles the copy engine's requests."""
         pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
         return bool(pitch and pitch % min(self.panel * self.tile.dtype.bits // 8, 64))
+
+    def first_rows(self, count: int) -> Transfer:
+        """The transfer of only so many rows, or of a few more where bands must start with the swizzle's pattern."""
+        rows, box = count if self.bands == 1 else -(-count // (8 * self.bands)) * 8, list(self.map.box)
+        box[~self.tensor.axes[0]] = rows
+        tensor = replace(self.tensor, shape=(rows * self.bands, *self.tensor.shape[1:]))
+        return replace(self, tensor=tensor, map=replace(self.map, name=f"{self.map.name}_edge", box=tuple(box)))
 
     def rely_on_premises(self, context: Context) -> None:
         context.align(self.tensor.buffer, 16)

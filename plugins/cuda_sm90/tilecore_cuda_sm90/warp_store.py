@@ -128,8 +128,12 @@ class TmaWarpStore:
         source = ref(self.staging, [self._top(number, warp), 0], "")
         name, *dtype = ("tma_add", self.staging.dtype) if self.adds else ("tma_store",)
         start = call(name, source, self.transfer.map, *coordinates, constants=[len(coordinates), *dtype])
+        # Unless the buffers divide the pieces, a tile's first piece may take the buffer of the last one before.
+        drain = when([ir.make("eq", ir.as_expr(number), 0)], [call("tma_store_wait", constants=[0, True])])
         return (
-            *by_one_lane([call("tma_store_wait", constants=[self.depth - 1, True])]),
+            *by_one_lane(
+                [*drain * bool(self.pieces % self.depth), call("tma_store_wait", constants=[self.depth - 1, True])]
+            ),
             call("sync_warp"),
             *staging,
             ASYNC_PROXY_FENCE,
@@ -194,8 +198,8 @@ def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Contex
         return transfer
     if adds:
         transfer = replace(transfer, map=replace(transfer.map, element=tensor.dtype, mode="rw"))
-    # Pieces alternate between two staging buffers. An odd count would break that order between tiles, so it gets one.
-    warps, depth = layout.threads // 32, math.gcd(layout.slots * 32 // piece.size, most_depth)
+    # Narrow pieces get more staging buffers, in as many bytes as full ones would take.
+    warps, depth = layout.threads // 32, min(layout.slots * 32 // piece.size, most_depth * 1024 // (columns * bits))
     staging = replace(piece, name=f"{fragment.name}_leaving", shape=(warps * depth * shape[0], shape[1]))
     context.shared_layouts[staging] = SharedLayout.swizzled(staging)
     return TmaWarpStore(copy, transfer, staging, layout, adds, is_transposed)

@@ -49,12 +49,25 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
         return Decline("the program has its own barrier objects or named barriers")
     if any(_tokens_by_hand(stmt) or (isinstance(stmt, ir.Copy | ir.Gemm) and stmt.strategy) for stmt in statements):
         return Decline("the program starts and awaits asynchronous operations itself")
-    if kernel.cooperative or kernel.cluster != (1, 1, 1):
+    if kernel.cooperative or (kernel.cluster != (1, 1, 1) and not _meets_only_at_the_end(kernel)):
         return Decline("the program has its own grid barrier or clusters")
     waits = list(filter(engine.awaits_previous_kernel, statements))
     if kernel.starts_early and not (waits and set(waits) <= set(kernel.body)):
         return Decline("the wait for the previous kernel is in a loop or a branch, where a producer cannot repeat it")
     return engine.why_no_producer(kernel, context)
+
+
+def _meets_only_at_the_end(kernel: ir.Kernel) -> bool:
+    """Whether the only calls are cluster barriers after the last loop. They wait only for a producer to exit."""
+    loops = (at for at, stmt in enumerate(kernel.body) if any(isinstance(each, ir.For) for each in ir.walk([stmt])))
+    tail, calls = kernel.body[max(loops, default=0) + 1 :], [s for s in ir.walk(kernel.body) if isinstance(s, ir.Call)]
+    filled = [stmt.dst.buffer.root for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy)]
+    is_refilled = len(filled) > len(set(filled))  # the producer would wait for the tile's readers
+    return (
+        bool(calls)
+        and not is_refilled
+        and all(s in tail and s.name in ("cluster_arrive", "cluster_wait") for s in calls)
+    )
 
 
 def _tokens_by_hand(stmt: ir.Stmt) -> list[ir.Token]:

@@ -23,6 +23,7 @@ from .tile_scheduler import cluster_of, count_units
 
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
+_LEAST_BITS = 8 << 20  # that each CTA of a single wave loads; a cluster takes about 0.4 us longer to start
 
 
 def likely_workers(scheduler: ir.TileScheduler, context: Context) -> int:
@@ -80,7 +81,10 @@ def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
         return Decline("it is turned off")
     if context.memory_pressure >= MemoryPressure.SHORT_LIVES:
         return Decline("shared memory is short")
-    if any(isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements):
+    polls = any(
+        isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements
+    )
+    if polls or kernel.cluster != (1, 1, 1):
         return Decline("CTAs may be waiting for each other")
     if (
         any(isinstance(stmt, ir.Call) and stmt.name == "extern" for stmt in statements)
@@ -136,6 +140,12 @@ def _choose_multicast(
     if not _strains_the_cache(channels):
         return Decline("the loads do not strain the L2 cache")
     streams = _looped([channel for channel in channels if channel.is_read_by_warps])
+    if main and is_one_wave(kernel, context) and (steps := ir.value_of(main.loop.extent)):
+        if (
+            steps * sum(stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits for stream in streams)
+            < _LEAST_BITS
+        ):
+            return Decline("the loop is too short to repay the start of a cluster")
     answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
     halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}
     most, best, refusals = 0, None, []

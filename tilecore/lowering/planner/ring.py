@@ -113,7 +113,8 @@ class Ring:
             return in_version(code, stream.copy.dst.buffer.root, tiles[stream], slot)
 
         wait = *self._advance("filled", "round"), ir.Await(ref(self._empty, [slot], ""), self._value("round"))
-        starts: ir.Body = (ir.Arrive(full, ir.const(sum(load.bytes for load in bulk.values())) if bulk else None),)
+        expected = sum(getattr(load, "bytes_now", load.bytes) for load in bulk.values())
+        starts: ir.Body = (ir.Arrive(full, ir.as_expr(expected) if bulk else None),)
         for stream, load in bulk.items():
             starts += into_slot(stream, load.start(full, rank if stream in channel.multicast else None, self._context))
         if channel.queue:

@@ -1,0 +1,156 @@
+"""Every tiling that may be chosen for a product gives the program's values. Other programs keep their tiles."""
+
+import random
+
+import pytest
+import torch
+
+import tilecore
+import tilecore.language as T
+from tilecore_conformance.harness import assert_exact, guarded, poisoned, whole
+from tilecore_conformance.kernels import matmul
+from tilecore_cuda_sm90.retiling import cost
+
+DEVICE = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
+KINDS = {
+    "plain": lambda tiling: tiling.parts == 1 and not tiling.is_swapped and tiling.rows >= 64,
+    "swapped": lambda tiling: tiling.parts == 1 and tiling.is_swapped,
+    "split": lambda tiling: tiling.parts > 1 and not tiling.is_swapped,
+    "swapped and split": lambda tiling: tiling.parts > 1 and tiling.is_swapped,
+    "few rows": lambda tiling: tiling.parts == 1 and tiling.rows < 64 and not tiling.is_swapped,
+}
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """Compiles with a tiling of the kind asked for, drawn from all that fit."""
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setenv("TILECORE_VERIFY", "1")
+
+    def compiled(program, kind="plain", seed=0):
+        def draw(product, context):
+            return random.Random(seed).choice([*filter(KINDS[kind], cost.tilings(product, context))])
+
+        monkeypatch.setattr(cost, "choose", draw)
+        return tilecore.compile(program, target="sm_90")
+
+    return compiled
+
+
+def layer(batch, M, N, K, dtype="float16", start="clear", end="plain", turned=(False, True), covered=None):
+    sums, (a, b) = "int32" if dtype == "int8" else "float32", (-1 if each else 1 for each in turned)
+
+    @T.prim_func
+    def linear(
+        x: T.Tensor((batch, *(M, K)[::a]), dtype),
+        w: T.Tensor((K, N)[::b], dtype),
+        bias: T.Tensor(N, sums),
+        out: T.Tensor((batch, M, N), sums),
+    ):
+        with T.Kernel(batch, T.ceildiv(covered or M, 64), T.ceildiv(N, 128), threads=128) as (z, row, col):
+            xs, ws = T.alloc_shared((64, 64)[::a], dtype), T.alloc_shared((64, 128)[::b], dtype)
+            acc, shift = T.alloc_fragment((64, 128), sums), T.alloc_shared(128, sums)
+            top = row * 64
+            if start == "clear":
+                T.clear(acc)
+            if start == "in place":
+                T.copy(out[z, top, col * 128], acc)
+            T.copy(bias[col * 128], shift)
+            for step in T.Pipelined(T.ceildiv(K, 64), num_stages=2):
+                T.copy(x[(z, *(top, step * 64)[::a])], xs)
+                T.copy(w[(step * 64, col * 128)[::b]], ws)
+                T.gemm(xs, ws, acc, *turned, clear_accum=step == 0 if start == "first" else False)
+            for i, j in T.Parallel(64, 128):
+                if end == "triangle":
+                    acc[i, j] = T.if_then_else(top + i < col * 128 + j, acc[i, j], z)
+                term = {"place in tile": j, "tile": col, "first of tile": shift[0]}.get(end, 0)
+                acc[i, j] = T.max(acc[i, j] + shift[j] + term, 0)
+            if end == "loop":
+                for j, i in T.Parallel(128, 64):
+                    out[z, top + i, col * 128 + j] = acc[i, j]
+            else:
+                T.copy(acc, out[z, top, col * 128])
+
+    return linear
+
+
+def check_layer(
+    kernel, batch, M, N, K, dtype="float16", start="clear", end="plain", turned=(False, True), covered=None
+):
+    sums = "int32" if dtype == "int8" else "float32"
+    x, w, bias = whole((batch, M, K), dtype, 2), whole((K, N), dtype, 2, seed=1), whole((N,), sums, 9, seed=2)
+    old, columns = whole((batch, M, N), sums, 9, seed=3), torch.arange(N)
+    expected = x.double() @ w.double() + old * (start == "in place")
+    if end == "triangle":
+        expected = torch.where(torch.arange(M)[:, None] < columns, expected, torch.arange(batch)[:, None, None])
+    terms = {"place in tile": columns % 128, "tile": columns // 128, "first of tile": bias[columns // 128 * 128]}
+    expected = (expected + bias + terms.get(end, 0)).relu()
+    if covered:
+        expected[:, covered:] = old[:, covered:]
+    out = guarded(old, DEVICE) if start == "in place" or covered else poisoned((batch, M, N), sums, DEVICE)
+    x, w = (each.mT.contiguous() if is_turned else each for each, is_turned in zip((x, w), turned, strict=True))
+    kernel(*(guarded(each, DEVICE) for each in (x, w, bias)), out)
+    assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"end": "triangle", "batch": 2},
+        {"start": "in place", "turned": (False, False)},
+        {"start": "first", "end": "loop", "dtype": "bfloat16"},
+    ],
+    ids=lambda case: "-".join(map(str, case.values())),
+)
+def test_a_tiling_gives_the_programs_values(build, kind, case):
+    case = {"batch": 1, "M": 21 if kind == "few rows" else 150, "N": 200, "K": 328} | case
+    kernel = build(layer(**case), kind, str(case))
+    assert "retile: the tiles are" in kernel.explain() and "a producer warp" in kernel.explain()
+    assert ("its order depends on the sizes" in kernel.explain()) == ("split" in kind)
+    check_layer(kernel, **case)
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [("swapped and split", {"dtype": "int8", "M": 1}), ("swapped", {"turned": (True, False), "M": 72})],
+)
+def test_other_operands(build, kind, case):
+    case = {"batch": 1, "N": 136, "K": 528} | case
+    kernel = build(layer(**case), kind)
+    assert "retile: the tiles are" in kernel.explain()
+    check_layer(kernel, **case)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ({"end": "place in tile"}, "depends on where the tiles begin"),
+        ({"end": "tile"}, "depends on where the tiles begin"),
+        ({"end": "first of tile"}, "does not work element by element"),
+        ({"covered": 64}, "do not cover all of out"),
+    ],
+)
+def test_a_program_that_can_tell_keeps_its_tiles(build, case, reason):
+    case = {"batch": 1, "M": 100, "N": 200, "K": 128} | case
+    kernel = build(layer(**case))
+    assert "retile declined" in kernel.explain() and reason in kernel.explain()
+    check_layer(kernel, **case)
+
+
+def test_a_tensor_that_is_both_operand_and_output_keeps_its_tiles(build):
+    kernel = build(matmul(100, 128, 128), "split")
+    x, w = whole((100, 128), "float16", 1), whole((128, 128), "float16", 1, seed=1)
+    both = guarded(x, DEVICE)
+    kernel(both, guarded(w, DEVICE), both)
+    assert_exact(both, x.double() @ w.double().T)
+
+
+def test_the_estimates_fill_the_gpu_and_split_k_can_be_forbidden():
+    def explained(*sizes, off=()):
+        program = matmul(*sizes, tile=(128, 256, 64))
+        return tilecore.compile(program, target="sm_90", pass_configs={"tilecore.disable": list(off)}).explain()
+
+    assert "retile" not in explained(8192, 8192, 8192)
+    assert "CTAs share each sum" in explained(256, 256, 65536)
+    assert "retile: " in (invariant := explained(256, 256, 65536, off=["split_k"])) and "each sum" not in invariant

@@ -1,0 +1,276 @@
+"""Recognises a GEMM in which the tile is only a hint.
+
+Each dimension of an on-chip tile, and each variable of a parallel loop, must run along the product's rows or its
+columns: its *axis*, 0 or 1. A block index may appear only as in `row * 128 + i`. Each element of an output then depends
+on its own coordinates alone, and any tiles that cover the outputs give the same values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilecore import ir
+from tilecore.plugin import Context, Decline
+
+MOST_SIDE = 256  # of any new tile
+_MOST_NODES = 64  # of an index that is written out in place of its name
+_MOST_INDEX = 1 << 30
+_OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
+
+Place = Any  # a loop's variable, or a (tile, dimension)
+
+
+@dataclass(frozen=True)
+class Side:
+    """The load of A or B."""
+
+    copy: ir.Copy
+    is_k_major: bool  # K is the tile's last dimension
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        """The tensor's dimensions along the product's rows (for B, its columns), and along K."""
+        return self.copy.src.axes[:: 1 if self.is_k_major else -1]
+
+
+@dataclass(frozen=True)
+class Product:
+    kernel: ir.Kernel
+    before: ir.Body
+    loop: ir.For
+    sides: tuple[Side, Side]
+    gemm: ir.Gemm
+    after: ir.Body
+    blocks: tuple[ir.Var, ir.Var]  # the block indices that count tiles down and across
+    axes: dict[Place, int]
+    extents: tuple[int, int] = (0, 0)  # the rows and columns that the outputs have
+
+    @property
+    def length(self) -> int:
+        """The extent of K that the loop covers."""
+        return int(ir.value_of(self.loop.extent) * self.gemm.mnk[2])
+
+    @property
+    def batch(self) -> dict[ir.Var, int]:
+        """The other block indices, with their extents."""
+        return {var: extent for var, extent in _grid(self.kernel).items() if var not in set(self.blocks)}
+
+    @property
+    def ends_with_k(self) -> bool:
+        """Whether a longer loop would add only zeros."""
+        for side in self.sides:
+            source, along = side.copy.src, side.dimensions[1]
+            start = ir.substitute(source.origin[along], {self.loop.var: 0})
+            if not _equal(start, 0) or (ir.value_of(source.buffer.shape[along]) or math.inf) > self.length:
+                return False
+        return True
+
+    def axes_of(self, tile: ir.Buffer) -> tuple[int, ...]:
+        return tuple(self.axes[tile, dimension] for dimension in range(len(tile.shape)))
+
+
+def _grid(kernel: ir.Kernel) -> dict[ir.Var, int]:
+    return dict(zip(kernel.block_vars, map(ir.value_of, kernel.grid), strict=True))
+
+
+def _equal(left: ir.Expr, right: ir.Expr | int) -> bool:
+    right = ir.cast(ir.as_expr(right), ir.dtype_of(left))
+    if ir.same(left, right):
+        return True
+    are_indices = ir.dtype_of(left).is_integer and ir.is_index_arithmetic(left) and ir.is_index_arithmetic(right)
+    return are_indices and ir.value_of(ir.Facts().simplify(left - right)) == 0
+
+
+def _written_out(body: ir.Body, values: dict[ir.Var, Any]) -> Iterator[ir.Stmt]:
+    """The body with its named indices inlined, and without its assumptions, which may hold only for its own tiles."""
+    values = dict(values)
+    for stmt in body:
+        stmt = ir.map_operands(stmt, lambda expr: ir.substitute(expr, values))
+        is_index = isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value)
+        if isinstance(stmt, ir.Let) and is_index and len(list(ir.subexpressions(stmt.value))) <= _MOST_NODES:
+            values[stmt.var] = stmt.value
+        elif not isinstance(stmt, ir.Assume):
+            yield ir.map_bodies(stmt, lambda inner: _written_out(inner, values))
+
+
+def _unstaged(body: ir.Body) -> ir.Body:
+    """Joins `acc -> staged -> out` into one copy, where nothing else uses the shared tile."""
+    match body:
+        case (*rest, ir.Copy(dst=middle) as first, ir.Copy(src=staged, dst=out) as second):
+            is_plain = middle.buffer is staged.buffer and middle.is_whole and staged.is_whole
+            if is_plain and staged.buffer.dtype == out.buffer.dtype and staged.buffer not in ir.buffers_in(rest):
+                return *rest, replace(second, src=first.src)
+    return body
+
+
+def _is_plain(stmt: ir.Stmt) -> bool:
+    """Whether a statement outside the main loop only names values, copies whole tiles, or works element by element."""
+    if any(each.scope not in ("global", "shared", "fragment") for each in ir.buffers_in([stmt])):
+        return False
+    if isinstance(stmt, ir.Copy):
+        tiles = [side for side in (stmt.src, stmt.dst) if side.buffer.scope != "global"]
+        is_whole = all(side.is_whole and side.shape == side.buffer.shape for side in tiles)
+        return bool(tiles) and is_whole and not (stmt.strategy or stmt.hints or stmt.var is not None)
+    if isinstance(stmt, ir.Parallel):
+        is_simple = all(isinstance(each, ir.Let | ir.If | ir.Store) for each in ir.walk(stmt.body))
+        return is_simple and not (stmt.thread_map or stmt.hints)
+    return isinstance(stmt, ir.Let)
+
+
+def _as_loop(stmt: ir.Stmt) -> ir.Parallel:
+    """The loop that a plain statement stands for."""
+    if isinstance(stmt, ir.Parallel):
+        return stmt
+    if not isinstance(stmt, ir.Copy):
+        return ir.Parallel((), (), (stmt,))
+    position = tuple(ir.var("i") for _ in stmt.src.shape)
+    source, to = (side.at(position) if side.buffer.scope == "global" else position for side in (stmt.src, stmt.dst))
+    return ir.Parallel(position, stmt.src.shape, (ir.Store(stmt.dst.buffer, to, ir.load(stmt.src.buffer, source)),))
+
+
+def _find_axes(loops: Sequence[ir.Parallel], acc: ir.Buffer) -> dict[Place, int] | None:
+    """Spreads the accumulator's axes to all tiles and loops. None unless each element is used by its own iteration."""
+    links: list[tuple[Place, Place]] = []
+    for loop in loops:
+        for access in (each for each in ir.accesses([loop]) if each.buffer.scope != "global"):
+            indices, tile = access.indices or (), access.buffer
+            is_own = all(ir.op_of(index) == "var" for index in indices) and set(indices) <= set(loop.vars)
+            if tile.base or not is_own or not 0 < len(set(indices)) == len(tile.shape):
+                return None
+            if access.writes and len(indices) < len(loop.vars):
+                return None
+            links += [((tile, dimension), index) for dimension, index in enumerate(indices)]
+    axes: dict[Place, int] = {(acc, 0): 0, (acc, 1): 1}
+    while found := {b: axes[a] for link in links for a, b in (link, link[::-1]) if a in axes and b not in axes}:
+        axes |= found
+    if not all(a in axes and axes[a] == axes[b] and a[0].shape[a[1]] == acc.shape[axes[a]] for a, b in links):
+        return None
+    for loop in loops:
+        own = {axes.get(var): ir.value_of(extent) for var, extent in zip(loop.vars, loop.extents, strict=True)}
+        if len(own) < len(loop.vars) or any(axis is None or n != acc.shape[axis] for axis, n in own.items()):
+            return None
+    return axes
+
+
+class _Coordinates:
+    """Rewrites expressions in the coordinates of the whole product: `row * 128 + i` becomes `m`."""
+
+    def __init__(self, product: Product) -> None:
+        self._product, self._sides = product, product.gemm.mnk[:2]
+        self.whole, self._facts, grid = (ir.var("m"), ir.var("n")), ir.Facts(), _grid(product.kernel)
+        self.covered = [grid.get(block, 1) * side for block, side in zip(product.blocks, self._sides, strict=True)]
+        for var, extent in *product.batch.items(), *zip(self.whole, (n + MOST_SIDE for n in self.covered), strict=True):
+            self._facts.bind_range(var, extent)
+
+    def of(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> ir.Expr:
+        values = {var: self.whole[axis] for var, axis in axes.items()}
+        return self._facts.simplify(ir.substitute(expr, {**dict.fromkeys(self._product.blocks, 0), **values}))
+
+    def suffice_for(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> bool:
+        """Whether `expr` depends on the tile and on the place in it only through those coordinates."""
+        blocks, grid = self._product.blocks, _grid(self._product.kernel)
+        if ir.free_vars(expr).isdisjoint([*blocks, *axes]):
+            return True
+        if ir.op_of(expr) == "load" and ir.buffer_of(expr).scope != "global":
+            return True
+        if ir.is_index_arithmetic(expr) and ir.dtype_of(expr).is_integer:
+            moved = {var: var + blocks[a] * self._sides[a] for var, a in axes.items() if grid.get(blocks[a], 1) > 1}
+            if _equal(expr, ir.substitute(ir.substitute(expr, dict.fromkeys(blocks, 0)), moved)):
+                # New tiles may reach further past the end than the program's, where nothing was proved of overflow.
+                parts = (each for each in ir.subexpressions(self.of(expr, axes)) if ir.dtype_of(each).is_integer)
+                return all(abs(bound) < _MOST_INDEX for each in parts for bound in self._facts.bounds(each))
+        return ir.op_of(expr) != "var" and all(self.suffice_for(each, axes) for each in ir.operands(expr))
+
+
+def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int, int] | Decline:
+    """The rows and columns of the outputs, if the tiles cover them, and nothing shows where one tile ends."""
+    coordinates, written = _Coordinates(product), ir.roots_written(product.kernel.body)
+    places: dict[ir.Buffer, tuple[ir.Buffer, list[ir.Expr]]] = {}
+    for loop in loops:
+        axes = {var: product.axes[var] for var in loop.vars}
+        for stmt in ir.walk(loop.body):
+            is_on_chip = isinstance(stmt, ir.Store) and stmt.buffer.scope != "global"
+            exprs = [stmt.value] if isinstance(stmt, ir.Store) and is_on_chip else ir.exprs_of(stmt)
+            if not all(coordinates.suffice_for(expr, axes) for expr in exprs):
+                return Decline("a value depends on where the tiles begin")
+        for access in (a for a in ir.accesses([loop]) if a.buffer.scope == "global" and a.buffer.root in written):
+            indices = [coordinates.of(index, axes) for index in access.indices or ()]
+            tensor, first = places.setdefault(access.buffer.root, (access.buffer, indices))
+            if tensor is not access.buffer or not all(map(_equal, first, indices)):
+                return Decline(f"{tensor.name} is written, and used at two places")
+    extents = [0, 0]
+    for (tensor, indices), axis in ((each, axis) for each in places.values() for axis in (0, 1)):
+        sizes = (size for size, at in zip(tensor.shape, indices, strict=True) if _equal(at, coordinates.whole[axis]))
+        size = ir.value_of(next(sizes, 0))
+        if not size or size > coordinates.covered[axis] or tensor.strides or tensor.base:
+            return Decline(f"the tiles do not cover all of {tensor.name}")
+        extents[axis] = max(extents[axis], size)
+    for axis, side in enumerate(product.sides):
+        source, place, step = side.copy.src, ir.var("i"), product.loop.var
+        for dimension, index in enumerate(source.origin):
+            stride = product.gemm.mnk[2] * (dimension == side.dimensions[1])
+            steps_evenly = _equal(index, ir.substitute(index, {step: 0}) + step * stride)
+            index = ir.substitute(index, {step: 0}) + place * (dimension == side.dimensions[0])
+            if source.buffer.root in written or not (steps_evenly and coordinates.suffice_for(index, {place: axis})):
+                return Decline(f"the tiles of {source.buffer.name} do not follow the grid and the loop")
+    return (extents[0], extents[1]) if places else Decline("it has no output")
+
+
+def _is_for_tma(side: Side, context: Context) -> bool:
+    source, tile = side.copy.src, side.copy.dst.buffer
+    if not _is_plain(side.copy) or source.buffer.scope != "global" or tile.scope != "shared" or tile.base:
+        return False
+    strides, per_chunk = source.buffer.element_strides, 16 // max(tile.dtype.bytes, 1)
+    is_dense = source.axes[-1] == len(strides) - 1 and ir.value_of(strides[-1]) == 1 and len(source.axes) == 2
+    is_aligned = all(context.known.is_multiple(each, per_chunk) for each in (*strides[:-1], source.origin[-1]))
+    has_type = tile.dtype == source.buffer.dtype and tile.dtype in _OPERANDS and (side.is_k_major or per_chunk == 8)
+    return is_dense and is_aligned and has_type and context.can_align(source.buffer)
+
+
+def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
+    """None for a kernel that is not one pipelined loop of two loads and a product."""
+    loops = [stmt for stmt in kernel.body if isinstance(stmt, ir.For) and stmt.stages]
+    if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
+        return None
+    single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1}
+    body = tuple(_written_out(kernel.body, single))
+    at, loop = next((at, stmt) for at, stmt in enumerate(body) if isinstance(stmt, ir.For) and stmt.stages)
+    *copies, gemm = loop.body or (None,)
+    loads = {copy.dst.buffer: copy for copy in copies if isinstance(copy, ir.Copy)}
+    if (
+        not isinstance(gemm, ir.Gemm)
+        or not len(copies) == len(loads) == 2
+        or {*loads} != {gemm.a.buffer, gemm.b.buffer}
+    ):
+        return None
+    sides = Side(loads[gemm.a.buffer], not gemm.transpose_a), Side(loads[gemm.b.buffer], gemm.transpose_b)
+    acc, rest = gemm.c.buffer, (*body[:at], *body[at + 1 :])
+    if not all(ir.value_of(extent) and ir.value_of(extent) > 0 for extent in (*kernel.grid, loop.extent)):
+        return Decline("it takes constant sizes")
+    is_whole = all(side.is_whole and len(side.buffer.shape) == 2 for side in (gemm.a, gemm.b, gemm.c))
+    has_sums = acc.scope == "fragment" and acc.dtype.bits == 32 and not (acc.base or gemm.scales or gemm.metadata)
+    adds = ir.value_of(gemm.clear) == 0 or ir.same(gemm.clear, ir.make("eq", loop.var, 0))
+    if not (is_whole and has_sums and adds and all(_is_for_tma(side, context) for side in sides)) or gemm.strategy:
+        return Decline("it takes a dense product of 8 or 16 bits, with 32-bit sums, and operands that TMA can load")
+    has_peers = kernel.barriers or kernel.cooperative or kernel.starts_early or kernel.cluster != (1, 1, 1)
+    is_annotated = kernel.safe_values or kernel.min_blocks or any(each.scope != "shared" for each in kernel.layouts)
+    if has_peers or is_annotated or kernel.thread_var in ir.vars_used(body) or not context.options.automatic_barriers:
+        return Decline("the program has its own barriers, layouts or thread indices")
+
+    blocks = []
+    for side in sides:
+        found = ir.free_vars(side.copy.src.origin[side.dimensions[0]]) & set(kernel.block_vars)
+        blocks.append(found.pop() if len(found) == 1 else ir.var("only"))
+    before, after = body[:at], body[at + 1 :]
+    after = _unstaged((*before, *after))[at:] if len(after) > 1 else after
+    is_plain = all(map(_is_plain, rest)) and loads.keys().isdisjoint(ir.buffers_in(rest))
+    has_early_output = any(root.scope == "global" for root in ir.roots_written(before))
+    elementwise = [_as_loop(stmt) for stmt in (*before, *after)] if is_plain else []
+    if not is_plain or has_early_output or blocks[0] is blocks[1] or (axes := _find_axes(elementwise, acc)) is None:
+        return Decline("the code around the loop does not work element by element")
+    product = Product(replace(kernel, body=body), before, loop, sides, gemm, after, (blocks[0], blocks[1]), axes)
+    extents = _output_extents(product, elementwise)
+    return extents if isinstance(extents, Decline) else replace(product, extents=extents)
