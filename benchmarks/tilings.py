@@ -98,5 +98,5 @@ if __name__ == "__main__":
     if command == "fit":
         fit(log)
     else:
-        with multiprocessing.Pool() as pool:
+        with multiprocessing.get_context("spawn").Pool() as pool:
             pool.map(partial(time_tilings, log), sizes(), 1)

@@ -93,8 +93,9 @@ def attention_backward(
                 for j, i in T.Parallel(tile_k, tile_q):
                     d_scores[j, i] = p[j, i] * (d_p[j, i] - delta_tile[i])
                 T.copy(d_scores, d_scores_tile)
-                T.gemm(d_scores, q_tile, d_k_acc, policy=by_rows)
+                # In this order, the product for d_k runs while d_q's part is being added.
                 T.gemm(d_scores_tile, k_tile, d_q_part, transpose_A=True, clear_accum=True)
+                T.gemm(d_scores, q_tile, d_k_acc, policy=by_rows)
                 T.atomic_add(d_q_sum[b, h, first, 0], d_q_part)
 
             for j, d in T.Parallel(tile_k, dim):

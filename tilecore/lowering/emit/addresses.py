@@ -78,11 +78,7 @@ class _Addresser:
             divisor = ir.value_of(children[1])
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):
-                kind = ir.dtype_of(expr)  # by a run-time divisor, the unsigned division is the shorter routine
-                inner = f"u{kind}" if divisor is None and kind in ("int32", "int64") else kind
-                return ir.cast(
-                    ir.make(op.removeprefix("floor"), *(ir.cast(self.expr(c), inner) for c in children)), kind
-                )
+                return ir.make(op.removeprefix("floor"), *map(self.expr, children))
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr
 
     def _ref(self, argument: Any) -> Any:

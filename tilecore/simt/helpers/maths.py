@@ -266,13 +266,15 @@ def _of_integers(library: Library, op: str, dtype: ir.DType, operands: tuple[str
             return infix(operands[0], SYMBOLS[op], operands[1])
         # A GPU does not trap on a zero divisor, so the model must not: an out-of-bounds thread may well have loaded 0.
         name, plain, by_minus_one = ("quotient", "a / b", negated) if op == "div" else ("remainder_of", "a % b", "0")
-        result = f"{f'b == -1 ? {by_minus_one} : ' * dtype.is_signed}{plain}"
-        function = _define(f"{kind} {name}{both}", f"return {result};", f"return b == 0 ? -1 : {result};")
+        model = f"return b == 0 ? -1 : {f'b == -1 ? {by_minus_one} : ' * dtype.is_signed}{plain};"
+        function = _define(f"{kind} {name}{both}", f"return {plain};", model)
         return library.call(function, *operands)
     if op in SYMBOLS:
         return infix(operands[0], SYMBOLS[op], operands[1])
     if op in ("floordiv", "floormod"):
-        rest = f"const {kind} r = {_of_integers(library, 'mod', dtype, ('a', 'b'))};\n"
+        # A program's own divisor may be -1, by which C++ does not divide the most negative value.
+        rest = f"if (b == -1) return {0 if op == 'floormod' else negated};\n"
+        rest += f"const {kind} r = {_of_integers(library, 'mod', dtype, ('a', 'b'))};\n"
         rounds = "r != 0 && (r ^ b) < 0"
         if op == "floormod":
             return library.call(_define(f"{kind} floormod{both}", f"{rest}return {rounds} ? r + b : r;"), *operands)

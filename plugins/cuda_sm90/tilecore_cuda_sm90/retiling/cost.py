@@ -30,21 +30,21 @@ _USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
 class Figures:
     """In microseconds. A *row* is 128 bytes of an operand; a *panel* is a tile's rows of both."""
 
-    launch: float = 6.14
-    product: float = 1.97e-05  # for each element of a tile, in each panel
-    warp_product: float = 3.36e-05  # the same by `mma`
-    shared_row: float = 0.000439  # that a product reads from shared memory
-    loaded_row: float = 0.00112  # that one SM loads
-    iteration: float = 0.0015
-    memory_byte: float = 2.18e-07  # for the whole GPU
-    cached_row: float = 7e-06  # for the whole GPU, from L2
-    busy_share: float = 0.258  # idle SMs save power, which lets the others run faster
-    result: float = 2.47e-05  # for each element of the last tile
-    piece: float = 0.04  # for each of a warp's stores of the last tile
-    hidden_result: float = 5.69e-06  # for each element of an earlier tile
-    split: float = 1.5
-    part: float = 0.0001  # for each element of a tile whose K is split
-    stream_k: float = 6.46
+    launch: float = 5.03
+    product: float = 1.7e-05  # for each element of a tile, in each panel
+    warp_product: float = 8.76e-05  # the same by `mma`
+    shared_row: float = 0.000623  # that a product reads from shared memory
+    loaded_row: float = 0.000724  # that one SM loads
+    iteration: float = 0.0301
+    memory_byte: float = 2.17e-07  # for the whole GPU
+    cached_row: float = 5.91e-06  # for the whole GPU, from L2
+    busy_share: float = 0.111  # idle SMs save power, which lets the others run faster
+    result: float = 1.23e-06  # for each element of the last tile
+    piece: float = 0.107  # for each of a warp's stores of the last tile
+    hidden_result: float = 2.11e-05  # for each element of an earlier tile
+    split: float = 0.261
+    part: float = 0.000195  # for each element of a tile whose K is split
+    stream_k: float = 8.43
 
 
 @dataclass(frozen=True)
