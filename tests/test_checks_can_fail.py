@@ -10,6 +10,7 @@ from tilecore.errors import EmulationError, InternalError
 from tilecore.layout.fragment import Layout
 from tilecore.lowering.passes import PASSES
 from tilecore.runtime import cache
+from tilecore_conformance.generator.policies import forcing
 from tilecore_conformance.kernels import check_matmul, check_softmax, matmul, softmax
 
 SIZES = 256, 256, 256
@@ -69,7 +70,9 @@ def test_a_dropped_barrier(spoil):
 )
 def test_a_dropped_instruction(spoil, target, instruction, report):
     spoil("lower_signals", without(lambda stmt: isinstance(stmt, ir.Call) and stmt.name == instruction))
-    kernel = tilecore.compile(matmul(*SIZES, tile=(128, 128, 32)), target=target)
+    with forcing(["multicast"]):
+        configs = {"tilecore.disable": ["retile"]}
+        kernel = tilecore.compile(matmul(*SIZES, tile=(128, 128, 32)), target=target, pass_configs=configs)
     with pytest.raises(EmulationError, match=report):
         check_matmul(kernel, "cpu", *SIZES)
 

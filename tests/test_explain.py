@@ -48,7 +48,7 @@ def test_a_picture_of_an_accumulator(tmp_path):
 def test_a_name_that_turns_nothing_off_is_reported():
     def explained(*names, target="sm_90"):
         return tilecore.compile(
-            matmul(256, 256, 256), target=target, pass_configs={"tilecore.disable": names}
+            matmul(2048, 2048, 2048, tile=(128, 256, 64)), target=target, pass_configs={"tilecore.disable": names}
         ).explain()
 
     with pytest.warns(TilecoreWarning, match="'cluster' turns nothing off; did you mean 'clusters'"):

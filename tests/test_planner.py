@@ -119,9 +119,9 @@ def test_each_engine_pipelines_the_same_loop(target, text):
     ("old", "new", "program", "sign"),
     [
         ("relay", "stream_k", lambda: matmul(8192, 8192, 8192, tile=WIDE), "with stream-K"),
-        ("clusters", "multicast", lambda: matmul(512, 512, 512), "that multicast"),
+        ("clusters", "multicast", lambda: matmul(4096, 4096, 4096, tile=WIDE), "that multicast"),
         ("panels", "rasterization", lambda: matmul(4096, 4096, 512), "panels of 16 rows"),
-        ("stand_ins", "cluster_padding", lambda: matmul(600, 300, 136), "that multicast"),
+        ("stand_ins", "cluster_padding", lambda: matmul(7296, 7424, 1032, tile=WIDE), "that multicast"),
         ("turns", "ping_pong", lambda: attention(1, 256, 64, False), "ping-pong"),
     ],
 )
@@ -169,7 +169,7 @@ def test_ping_pong_takes_two_of_three_products():
 def test_the_count_of_sms_is_the_targets(sm_count, is_split):
     """Three tiles leave one of two SMs idle for a wave."""
     sizes, target = (384, 256, 3328), replace(registry().resolve("sm_90"), sm_count=sm_count)
-    assert ("with stream-K" in said(matmul(*sizes, tile=WIDE), target)) == is_split
+    assert ("with stream-K" in said(matmul(*sizes, tile=WIDE), target, disabled=frozenset(["retile"]))) == is_split
 
 
 def test_a_gpu_that_is_present_gives_its_own_count(monkeypatch):
@@ -189,7 +189,7 @@ def test_another_count_of_sms_is_another_entry_in_the_cache(monkeypatch, tmp_pat
     program, reports = matmul(384, 256, 3328, tile=WIDE), []
     for count in 2, 3:
         monkeypatch.setattr(registry().backends["cuda"], "fitted", lambda t, n=count: replace(t, sm_count=n))
-        kernel = tilecore.compile(program, target="sm_90")
+        kernel = tilecore.compile(program, target="sm_90", pass_configs={"tilecore.disable": ["retile"]})
         reports.append("with stream-K" in kernel.explain())
     assert reports == [True, False]
     check_matmul(kernel, kernel.device, 384, 256, 3328)

@@ -167,6 +167,12 @@ def test_stream_k_and_a_call_that_the_kernel_has_met(compare_all, gpu, monkeypat
     assert check("scaled") == check("scaled", [0]) == check("scaled", [0, 1]) == ["launch"]
 
 
+def test_split_k_takes_its_cluster_workspace_and_edge_maps_along(compare_all):
+    compiled = tilecore.compile(matmul(200, 136, 16384), target="sm_90")
+    assert "CTAs share each sum" in compiled.explain() and "_map_edge" in compiled.get_kernel_source()
+    assert compare_all({"split": compiled})("split")[-1] == "launch"
+
+
 def test_every_kind_of_launch(gpu, library):
     m, n, blocks = ir.var("m"), ir.var("n", "int64"), ir.var("blocks")
     x, flags, more = tensor("x", (m, n, 8)), tensor("flags", (m + 1, 3), "int32"), tensor("more", (n,), "int4")

@@ -1,6 +1,6 @@
 """Lists the tilings of a product that fit an SM, and estimates how long each takes.
 
-The figures are a least-squares fit to measured times: `benchmarks/tilings.py` takes the times and fits them.
+The figures are a least-squares fit to times on an H200: `benchmarks/tilings.py` takes the times and fits them.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from tilecore.plugin import Context
 from ..wgmma import ROWS, WARPGROUP
 from .product import MOST_SIDE, Product
 
-_LEAST_GAIN, _LEAST_GAIN_US = 0.02, 1.5  # the program's own tiles stay, unless others are this much better
+# The program's own tiles stay unless others are better by more than the estimates' error.
+_LEAST_GAIN, _LEAST_GAIN_US = 0.05, 1.5
 _PANEL_BYTES = 128  # of K: the width of a TMA box
-_MOST_STAGES, _MOST_GRID = 8, 65535
+_LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
 _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
 # Words of fragments that a thread can hold across the loop, by the CTA's threads.
 _MOST_WORDS = {64: 128, 128: 192, 256: 192, 384: 104}
@@ -30,21 +31,20 @@ _USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
 class Figures:
     """In microseconds. A *row* is 128 bytes of an operand; a *panel* is a tile's rows of both."""
 
-    launch: float = 5.03
-    product: float = 1.7e-05  # for each element of a tile, in each panel
-    warp_product: float = 8.76e-05  # the same by `mma`
-    shared_row: float = 0.000623  # that a product reads from shared memory
-    loaded_row: float = 0.000724  # that one SM loads
-    iteration: float = 0.0301
+    launch: float = 5.0
+    product: float = 1.69e-05  # for each element of a tile, in each panel
+    warp_product: float = 8.72e-05  # the same by `mma`
+    shared_row: float = 0.000601  # that a product reads from shared memory
+    loaded_row: float = 0.000695  # that one SM loads
+    iteration: float = 0.0394
     memory_byte: float = 2.17e-07  # for the whole GPU
-    cached_row: float = 5.91e-06  # for the whole GPU, from L2
-    busy_share: float = 0.111  # idle SMs save power, which lets the others run faster
-    result: float = 1.23e-06  # for each element of the last tile
-    piece: float = 0.107  # for each of a warp's stores of the last tile
-    hidden_result: float = 2.11e-05  # for each element of an earlier tile
-    split: float = 0.261
+    cached_row: float = 5.7e-06  # for the whole GPU, from L2
+    busy_share: float = 0.12  # idle SMs save power, which lets the others run faster
+    piece: float = 0.106  # for each of a warp's stores of the last tile
+    hidden_result: float = 2.07e-05  # for each element of an earlier tile
+    split: float = 0.278
     part: float = 0.000195  # for each element of a tile whose K is split
-    stream_k: float = 8.43
+    stream_k: float = 8.53
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,9 @@ class Tiling:
     def counts(self, product: Product) -> tuple[int, int]:
         return -(-product.extents[0] // self.rows), -(-product.extents[1] // self.columns)
 
+    def tiles(self, product: Product) -> int:
+        return math.prod(self.counts(product)) * math.prod(product.batch.values())
+
     def steps(self, product: Product) -> int:
         return -(-product.length // (self.depth * self.parts))
 
@@ -74,13 +77,9 @@ def _blend(*limits: float) -> float:
 
 
 def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
-    element_bytes, batch, counts = (
-        product.gemm.a.buffer.dtype.bytes,
-        math.prod(product.batch.values()),
-        tiling.counts(product),
-    )
+    element_bytes, batch = product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
     height, width = tiling.shape[:: -1 if tiling.is_swapped else 1]
-    steps, area, ctas = tiling.steps(product), height * width, math.prod(counts) * batch * tiling.parts
+    steps, area, ctas = tiling.steps(product), height * width, tiling.tiles(product) * tiling.parts
     panels = steps * tiling.depth * element_bytes / _PANEL_BYTES
     spans = [*map(min, tiling.shape, product.extents)]
     if height % ROWS:
@@ -92,9 +91,9 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     idle = (math.ceil(waves) - waves) * tile * (1 - figures.busy_share)
     if waves > 1:
         idle = min(idle, figures.stream_k + 0.3 * idle)
-    moved = batch * (sum(product.extents) * product.length * element_bytes)
+    moved = batch * sum(product.extents) * product.length * element_bytes + product.output_bytes
     loop = _blend(waves * tile + idle, figures.memory_byte * moved, figures.cached_row * sum(spans) * panels * ctas)
-    ends = area * (figures.result + figures.hidden_result * (math.ceil(waves) - 1))
+    ends = area * figures.hidden_result * (math.ceil(waves) - 1)
     ends += figures.piece * width / math.gcd(width, 64)
     return figures.launch + loop + ends + (tiling.parts > 1) * (figures.split + figures.part * area)
 
@@ -111,37 +110,36 @@ def _shapes(product: Product) -> Iterator[Tiling]:
             yield Tiling(16 if product.extents[0] <= 16 else 32, width, 4 * panel, min(4 * width, WARPGROUP))
 
 
-def tilings(product: Product, context: Context) -> Iterator[Tiling]:
-    around, acc = (*product.before, *product.after), product.gemm.c.buffer
-    shared = [product.axes_of(tile) + (tile.dtype.bits,) for tile in ir.buffers_in(around) if tile.scope == "shared"]  # noqa: RUF005
+def _fitting(product: Product, context: Context) -> Iterator[Tiling]:
+    """The shapes that fit an SM's registers and shared memory, each with as many stages as there is room for."""
+    around = ir.buffers_in([*product.before, *product.after])
+    shared = [(product.axes_of(tile), tile.dtype.bits) for tile in around if tile.scope == "shared"]
     loaded = [stmt for stmt in product.after if isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global"]
-    held = {acc, *(tile for tile in ir.buffers_in([*product.before, *loaded]) if tile.scope == "fragment")}
-    held_bits = sum(max(tile.dtype.bits, 16) for tile in held if len(tile.shape) == 2)
-    batch, ends_with_k, splits = (
-        math.prod(product.batch.values()),
-        product.ends_with_k,
-        context.options.allows("split_k"),
-    )
+    held = {product.gemm.c.buffer, *ir.buffers_in([*product.before, *loaded])}
+    held_bits = sum(max(tile.dtype.bits, 16) for tile in held if tile.scope == "fragment" and len(tile.shape) == 2)
     for tiling in _shapes(product):
-        tiles = math.prod(tiling.counts(product)) * batch
-        if tiling.rows * tiling.columns * held_bits > 32 * tiling.threads * _MOST_WORDS[tiling.threads]:
-            continue
-        if any(not side.is_k_major and span % 64 for side, span in zip(product.sides, tiling.shape, strict=True)):
-            continue  # its TMA boxes would be narrow
-        if max(tiling.counts(product)[0], batch) > _MOST_GRID or (
-            tiling.is_swapped and tiles > context.target.sm_count
-        ):
-            continue
         room = context.target.shared_bytes - _RESERVED_BYTES - _STAGING_BYTES_A_THREAD * tiling.threads
-        room -= sum(math.prod(tiling.shape[axis] for axis in axes) * bits // 8 for *axes, bits in shared)
-        stages = min(room // (sum(tiling.shape) * tiling.depth * product.gemm.a.buffer.dtype.bytes), _MOST_STAGES)
-        for parts, usable in _USABLE_SMS.items():
-            fits = parts == 1 or (splits and tiles * parts <= context.target.sm_count * usable)
-            if fits and stages >= 4 and (ends_with_k or product.length % (tiling.depth * parts) == 0):
-                split = replace(tiling, parts=parts)
-                yield replace(
-                    split, stages=stages if tiles > context.target.sm_count else min(stages, split.steps(product))
-                )
+        room -= sum(math.prod(tiling.shape[axis] for axis in axes) * bits // 8 for axes, bits in shared)
+        stages = room // (sum(tiling.shape) * tiling.depth * product.gemm.a.buffer.dtype.bytes)
+        words = tiling.rows * tiling.columns * held_bits / (32 * tiling.threads)
+        sides = zip(product.sides, tiling.shape, strict=True)
+        has_wide_boxes = all(side.is_k_major or span % 64 == 0 for side, span in sides)
+        if stages >= _LEAST_STAGES and words <= _MOST_WORDS[tiling.threads] and has_wide_boxes:
+            yield replace(tiling, stages=min(stages, _MOST_STAGES))
+
+
+def tilings(product: Product, context: Context) -> Iterator[Tiling]:
+    sms, ends_with_k = context.target.sm_count, product.ends_with_k
+    for shape, parts in itertools.product(_fitting(product, context), _USABLE_SMS):
+        tiling = replace(shape, parts=parts)
+        if max(tiling.counts(product)[0], math.prod(product.batch.values())) > _MOST_GRID:
+            continue
+        if not ends_with_k and product.length % (tiling.depth * parts):
+            continue
+        if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:  # exchanging and splitting pay only in one wave
+            yield from [tiling] * (parts == 1 and not tiling.is_swapped)
+        elif parts == 1 or context.options.allows("split_k"):
+            yield replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
 
 
 def choose(product: Product, context: Context) -> Tiling | None:

@@ -10,10 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import Context, Decline
+
+from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
 _MOST_NODES = 64  # of an index that is written out in place of its name
@@ -48,12 +51,18 @@ class Product:
     axes: dict[Place, int]
     extents: tuple[int, int] = (0, 0)  # the rows and columns that the outputs have
 
-    @property
+    @cached_property
     def length(self) -> int:
         """The extent of K that the loop covers."""
         return int(ir.value_of(self.loop.extent) * self.gemm.mnk[2])
 
-    @property
+    @cached_property
+    def output_bytes(self) -> int:
+        outputs = (root for root in ir.roots_written(self.after) if root.scope == "global")
+        bits = sum(tensor.dtype.bits for tensor in outputs)
+        return math.prod(self.extents) * math.prod(self.batch.values()) * bits // 8
+
+    @cached_property
     def batch(self) -> dict[ir.Var, int]:
         """The other block indices, with their extents."""
         return {var: extent for var, extent in _grid(self.kernel).items() if var not in set(self.blocks)}
@@ -255,6 +264,8 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     adds = ir.value_of(gemm.clear) == 0 or ir.same(gemm.clear, ir.make("eq", loop.var, 0))
     if not (is_whole and has_sums and adds and all(_is_for_tma(side, context) for side in sides)) or gemm.strategy:
         return Decline("it takes a dense product of 8 or 16 bits, with 32-bit sums, and operands that TMA can load")
+    if "float8" in gemm.a.buffer.dtype and (gemm.mnk[0] % ROWS or kernel.threads < WARPGROUP):
+        return Decline("this tile takes mma, which sums float8 more precisely than WGMMA")
     has_peers = kernel.barriers or kernel.cooperative or kernel.starts_early or kernel.cluster != (1, 1, 1)
     is_annotated = kernel.safe_values or kernel.min_blocks or any(each.scope != "shared" for each in kernel.layouts)
     if has_peers or is_annotated or kernel.thread_var in ir.vars_used(body) or not context.options.automatic_barriers:
