@@ -57,7 +57,7 @@ def test_a_graph_captures_first_and_later_calls_and_outlives_the_kernel():
 @pytest.mark.skipif(GPU != (9, 0), reason="needs WGMMA")
 def test_stream_k_on_several_streams_at_once_and_in_a_graph():
     M, N, K = 3072, 3072, 4096
-    compiled = tilecore.compile(matmul(M, N, K, tile=(128, 256, 64)))
+    compiled = tilecore.compile(matmul(M, N, K, tile=(128, 256, 64)), pass_configs={"tilecore.disable": ["retile"]})
     assert "with stream-K" in compiled.explain()
     w, graph = whole((N, K), "float16", 1).cuda(), torch.cuda.CUDAGraph()
     lanes = [(whole((M, K), "float16", 1, seed).cuda(), poisoned((M, N), "float16", "cuda")) for seed in range(1, 5)]

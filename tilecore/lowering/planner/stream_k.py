@@ -22,6 +22,7 @@ from .tile_scheduler import cluster_of, count_units
 
 # As measured, stream-K costs about 10 us, and wins back only 70% of the idle time, since idle SMs save power.
 _LEAST_IDLE_CYCLES = 26_000
+_MOST_UNPAIRED_BYTES = 512 << 20  # that a wave loads
 
 
 def _why_not(
@@ -38,6 +39,11 @@ def _why_not(
         return Decline("there are fewer tiles than SMs")
     if (workers - 1 if units is None else -units % workers) < scheduler.least_idle:
         return Decline("the last wave leaves too little idle")
+    # CTAs at different places in K share few loads. Without multicast, 1147x5120x13824 took a quarter longer for it.
+    tiles = [stream.copy.dst.buffer for channel in plan.channels for stream in channel.loads if stream.loop]
+    wave_bytes = workers * iterations * sum(tile.size * tile.dtype.bits for tile in tiles) // 8
+    if cluster_of(scheduler) == 1 and wave_bytes > _MOST_UNPAIRED_BYTES:
+        return Decline("the tiles are long, and their loads are not multicast")
     if workers * workers * iterations >= 1 << 31:
         return Decline("the loop is too long")
     if len(main.products) > 1:  # with a second accumulator to load, the assembler runs the products one at a time
