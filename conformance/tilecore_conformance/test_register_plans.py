@@ -6,7 +6,7 @@ import torch
 import tilecore.language as T
 
 from .harness import assert_exact, guarded, poisoned, whole
-from .kernels import attention, check_attention
+from .kernels import attention, check_attention, check_matmul, matmul
 
 
 def two_accumulators(steps, threads=128):
@@ -102,3 +102,9 @@ def test_a_loop_clears_sums_that_it_never_reads(build, device, period):
     out = poisoned((512, 64), "float32", device)
     build(kernel, pass_configs={"tilecore.persistent_blocks": 2})(guarded(x, device), guarded(w, device), out)
     assert_exact(out, x.double()[:, -64 * period :] @ w.double()[:, -64 * period :].T)
+
+
+@pytest.mark.needs("wgmma")
+def test_a_wide_instruction_leaves_no_registers_for_a_second_block(build, device):
+    program = matmul(T.dynamic("M"), 512, 96, tile=(64, 256, 32), stages=2, threads=128)
+    check_matmul(build(program), device, 70, 512, 96)

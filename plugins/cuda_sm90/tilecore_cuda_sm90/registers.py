@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilecore import ir
 from tilecore.plugin import OTHER_REGISTERS, Context, Resources, held_across_products
 
-from .wgmma import WARPGROUP
+from .wgmma import WARPGROUP, Tiling
 
 _SPARE_BYTES = 2048  # shared memory per CTA that the driver reserves, plus a margin for errors in the estimate
 _LEAST_WORDS = 16
@@ -31,6 +31,8 @@ def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resou
     needed = OTHER_REGISTERS + sum(_words(each, context) for each in held)
     threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
     two_fit = 2 * (shared_bytes + _SPARE_BYTES) <= (target.sm_shared_bytes or target.shared_bytes)
+    least = (gemm.offer.lower.least_registers for gemm in products if isinstance(gemm.offer.lower, Tiling))
+    two_fit &= max(least, default=0) <= target.block_registers // (2 * threads) // 8 * 8
     for ctas in (2, 1) if two_fit else (1,):
         even_share = min(target.block_registers // (ctas * threads) // 8 * 8, target.thread_registers)
         if even_share >= min(needed + 32, target.thread_registers) or not context.options.allows("setmaxnreg"):

@@ -47,6 +47,11 @@ class Tiling:
     def columns(self) -> int:
         return self.n // self.across
 
+    @property
+    def least_registers(self) -> int:
+        """What ptxas needs for one instruction, out of the registers that a thread is launched with."""
+        return self.width // 2 + 32
+
     def layout(self, columns: int, run: int, warpgroups_across: Digit) -> Layout:
         """Lane l of warp w holds rows 16w + l/4 and 16w + l/4 + 8, and in each `run` columns from run * (l%4) on."""
         thread = [Digit(4, 1, run), Digit(8, 0, 1), Digit(4, 0, 16), Digit(self.down, 0, self.rows), warpgroups_across]
@@ -123,7 +128,7 @@ class Wgmma:
             right = shared_operand(gemm.b, gemm.transpose_b, tiling.width, True, context)
             if right and is_sparse and gemm.transpose_b and not _lies_in_panels(gemm.b, depth, context):
                 right = replace(right, fresh=True)
-            if left and right and tiling.accumulator.slots <= 208 and tiling.width // 2 + 32 <= registers:
+            if left and right and tiling.accumulator.slots <= 208 and tiling.least_registers <= registers:
                 # An instruction takes the longer of its arithmetic time and the time to read its operands.
                 each = 2 + max(tiling.width / 2, tiling.width / 4 + (0 if left.layout else 16), 16)
                 cycles = each * (m // ROWS) * (n // tiling.width) * (k // depth)
