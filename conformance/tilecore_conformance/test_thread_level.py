@@ -83,7 +83,7 @@ def test_barriers_placed_by_hand(build, device):
 
 
 @pytest.mark.needs("sync_grid")
-def test_grid_barrier(build, device):
+def test_grid_barrier(build, device, machine_code):
     @T.prim_func
     def kernel(x: T.Tensor((3, 32), "int32"), out: T.Tensor((3, 32), "int32")):
         with T.Kernel(3, threads=32) as block:
@@ -93,9 +93,10 @@ def test_grid_barrier(build, device):
             for i in T.Parallel(32):
                 out[block, i] = x[2 - block, 31 - i]
 
-    x, out = integers(3, 32), poisoned((3, 32), "int32", device)
-    build(kernel)(guarded(x, device), out)
+    x, out, compiled = integers(3, 32), poisoned((3, 32), "int32", device), build(kernel)
+    compiled(guarded(x, device), out)
     assert_exact(out, x.flip(0, 1) * 2)
+    assert "MEMBAR.SC" not in machine_code(compiled)
 
 
 def test_dp4a(build, device):

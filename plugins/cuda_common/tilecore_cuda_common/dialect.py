@@ -38,6 +38,7 @@ _INSTRUCTIONS = {
     "active_lanes": "return __activemask();",
     # For a cooperative launch, the driver puts a counter's address in two environment registers. The blocks' increments
     # sum to 2^31, so the counter's top bit flips when the last block arrives, and its other bits are restored.
+    # A release and an acquire order enough. `__threadfence` is sequentially consistent, and much slower.
     "sync_grid": """
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -45,10 +46,11 @@ _INSTRUCTIONS = {
       asm("{ .reg .b32 l, h; mov.u32 l, %%envreg2; mov.u32 h, %%envreg1; mov.b64 %0, {l, h}; }" : "=l"(workspace));
       unsigned* counter = (unsigned*)workspace + 1;
       const bool first = (blockIdx.x | blockIdx.y | blockIdx.z) == 0;
-      __threadfence();
-      const unsigned before = atomicAdd(counter, first ? 0x80000001u - gridDim.x * gridDim.y * gridDim.z : 1);
-      while (!((*(volatile unsigned*)counter ^ before) >> 31)) {}
-      __threadfence();
+      const unsigned step = first ? 0x80000001u - gridDim.x * gridDim.y * gridDim.z : 1;
+      unsigned before, now;
+      asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(step) : "memory");
+      do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+      while (!((now ^ before) >> 31));
     }
     __syncthreads();
     """,
