@@ -166,3 +166,35 @@ def test_a_layout_on_a_tensor_moves_its_elements(build, device):
     x, out = whole((16, 24), "float32", 999), poisoned((16, 24), "float32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, x.view(16, 3, 8).transpose(0, 1).reshape(16, 24))
+
+
+@pytest.mark.parametrize(
+    ("position", "width"),
+    [
+        (lambda i, h, j: [h, i, j], 16),
+        (lambda i, h, j: [j // 2, i, h, j % 2], 8),
+        (lambda i, h, j: [i, h, 15 - j], 4),
+        (lambda i, h, j: [i, h, (j + 1) % 16], 4),
+        (lambda i, h, j: [i, j, h], 4),
+    ],
+    ids=["rows", "pairs", "reversed", "rotated", "columns"],
+)
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_layout_on_a_tensor_keeps_the_vectors_that_it_can(build, device, target, position, width, adds):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 3, 16)), out: T.Tensor((14, 3, 16))):
+        with T.Kernel(3, threads=32) as h:
+            T.annotate_layout({out: T.Layout((14, 3, 16), position)})
+            for i, j in T.Parallel(16, 16):
+                if adds:
+                    T.atomic_add(out[i, h, j], x[i, h, j])
+                else:
+                    out[i, h, j] = x[i, h, j]
+
+    x, out, compiled = whole((16, 3, 16), "float32", 999), poisoned((14, 3, 16), "float32", device), build(kernel)
+    compiled(guarded(x, device), out.fill_(1) if adds else out)
+    places = position(*torch.meshgrid(*map(torch.arange, out.shape), indexing="ij"))
+    expected = torch.empty([int(each.max()) + 1 for each in places]).index_put_(places, x[:14] + adds)
+    assert_exact(out, expected.view(out.shape))
+    if "float32" in target.vector_atomics:
+        assert f"out is written {width} bytes at a time" in compiled.explain()

@@ -10,7 +10,7 @@ from typing import Any
 from ... import ir
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
-from ...layout.shared import CHUNK_BYTES
+from ...layout.shared import CHUNK_BYTES, flatten
 from ..build import descend_knowing, local, ref, repeat, rewrite_knowing
 from ..context import Context
 from ..redirect import Place, redirect
@@ -33,7 +33,11 @@ def aligned_run(
     is_tested = tests_address and buffer.root in context.raw_addresses
     is_given = buffer.scope == "global" and buffer.root not in context.workspaces and not is_tested
     bits, strides = count * buffer.dtype.bits, buffer.element_strides
-    if bits % 8 or buffer.root in context.index_maps or ir.value_of(strides[-1]) != 1:
+    if bits % 8 or ir.value_of(strides[-1]) != 1:
+        return False
+    if buffer.root in context.index_maps and not (
+        facts.is_multiple(facts.simplify(indices[-1]), count) and _map_keeps_runs(buffer, count, context)
+    ):
         return False
     if is_given and not context.can_align(buffer):
         return False
@@ -46,6 +50,19 @@ def aligned_run(
     if is_given:
         context.align(buffer, bits // 8)
     return True
+
+
+def _map_keeps_runs(buffer: ir.Buffer, count: int, context: Context) -> bool:
+    """Whether a tensor's T.Layout keeps every aligned run of `count` elements of a row together, and aligned."""
+    view, mapping, shape = context.index_maps[buffer.root]
+    if view is not buffer or buffer.scope != "global":
+        return False
+    facts, last = context.facts(), mapping.indices[-1]
+    run, lane = ir.var("run", ir.dtype_of(last)), ir.var("lane", ir.dtype_of(last))
+    facts.bind_range(lane, count)
+    offset = ir.as_expr(flatten(mapping.position, shape))
+    start, element = (facts.simplify(ir.substitute(offset, {last: run * count + each})) for each in (0, lane))
+    return facts.is_multiple(start, count) and facts.proves(ir.make("eq", element - start - lane, 0))
 
 
 class _Vectorizer:
