@@ -60,3 +60,25 @@ def test_an_index_that_is_loaded(build, device, target, size, why):
     compiled(guarded(picks, device), out)
     assert_exact(out, picks * t + t % 2 * t)
     assert (f"table is on the stack, since {why}" in compiled.explain()) == (target.warp_size > 1)
+
+
+@pytest.mark.needs("named_barriers")
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_a_rotated_row_is_selected_by_words(build, device, machine_code, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((32, 4, 8), dtype), out: T.Tensor((32, 4, 8), dtype)):
+        with T.Kernel(1, threads=32):
+            t, rows = T.get_thread_binding(), T.alloc_local((4, 8), dtype)
+            for j in T.unroll(4):
+                for k in T.vectorized(8):
+                    rows[j, k] = x[t, j, k]
+            for j in T.unroll(4):
+                for k in T.vectorized(8):
+                    out[t, j, k] = rows[(j + 3 * t) % 4, k]
+
+    x, out, compiled = whole((32, 4, 8), dtype, 127), poisoned((32, 4, 8), dtype, device), build(kernel)
+    compiled(guarded(x, device), out)
+    assert_exact(out, torch.stack([x[t].roll(t, 0) for t in range(32)]))
+    code, words = machine_code(compiled), x[0].nbytes // 4
+    assert len(re.findall(r"\bSEL\b", code)) <= 3 * words
+    assert not re.search(r"\b(STL|LDL|P2R|BSSY)\b", code)

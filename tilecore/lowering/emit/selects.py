@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from ... import ir
 from ...errors import Location
-from ..build import MOST_UNROLLED_SLOTS, descend_knowing, rewrite_knowing
+from ..build import MOST_UNROLLED_SLOTS, descend_knowing, repeat, rewrite_knowing
 from ..context import Context
 
 _MOST_CHOICES = 8  # beyond these the comparisons cost more than the stack
@@ -44,6 +45,13 @@ def _chosen(values: Sequence[tuple[list[ir.Expr], ir.Expr]]) -> ir.Expr:
     return ir.make("select", ir.all_of(tests), value, _chosen(rest)) if rest else value
 
 
+def _word_of(elements: Sequence[ir.Expr]) -> ir.Expr:
+    """The bits of narrow elements side by side, the first one lowest."""
+    bits = ir.dtype_of(elements[0]).bits
+    fields = [ir.cast(ir.call("reinterpret", f"uint{bits}", each), "uint32") for each in elements]
+    return reduce(lambda high, low: ir.make("bitor", ir.make("shl", high, bits), low), reversed(fields))
+
+
 class _Selector:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self.facts, self._unrolled = context.facts(kernel), _unrolled_variables(kernel.body)
@@ -60,9 +68,21 @@ class _Selector:
             return left[0] + right[0], left[1] + right[1]
         return (0, index) if self.is_dynamic([index]) else (index, 0)
 
+    def _period(self, index: ir.Expr, extent: int) -> int:
+        """n if the index is `sum % n` and may be any of those values, all of them in range. Otherwise 0."""
+        if ir.op_of(index) != "floormod" or not ir.is_index_arithmetic(index):
+            return 0
+        period = ir.value_of(ir.operands(index)[1]) or 0
+        takes_all = self.facts.bounds(index) == (0, period - 1) and self.facts.greatest_factor(index) == 1
+        return period if takes_all and period <= min(extent, _MOST_CHOICES) else 0
+
     def _along(self, index: ir.Expr, extent: int) -> list[Choice] | None:
         if not self.is_dynamic([index]):
             return [([], (index,))]
+        if period := self._period(index, extent):
+            # In a rotation, (j + t) % 4, every j can share the tests of t % 4. A thread has few predicate registers.
+            fixed, moving = self._parts(ir.operands(index)[0])
+            return [([ir.make("eq", moving % period, n)], (ir.as_expr((fixed + n) % period),)) for n in range(period)]
         fixed, moving = self._parts(index)
         (first, last), (low, high) = self.facts.bounds(fixed), self.facts.bounds(moving)
         if first + low < 0 or last + high >= extent:
@@ -88,7 +108,39 @@ class _Selector:
         choices = self._choices(buffer, indices)
         return _chosen([(tests, ir.load(buffer, place)) for tests, place in choices]) if choices else None
 
+    def _by_words(self, stmt: ir.Stmt) -> ir.Body | None:
+        """Rewrites a loop that copies narrow elements out of one chosen row, so that each select takes a whole word."""
+        match stmt:
+            case ir.For(body=(ir.Store() as put,), kind="unroll") if ir.op_of(put.value) == "load":
+                array, lanes = ir.buffer_of(put.value), ir.value_of(stmt.extent) or 0
+            case _:
+                return None
+        bits, count = array.dtype.bits, 32 // array.dtype.bits
+        if array.root not in self.arrays or bits not in (8, 16) or array.dtype == "bool" or not lanes or lanes % count:
+            return None
+        if put.buffer.root is array.root or self.is_dynamic(put.indices):
+            return None
+        self.facts.bind_range(stmt.var, lanes)
+        choices = self._choices(array, ir.operands(put.value))
+        conditions = [test for tests, _ in choices for test in tests]
+        if not choices or stmt.var in ir.free_vars_of_all(conditions) or any(map(ir.loads_in, conditions)):
+            return None
+
+        def one_word(number: Any) -> Iterator[ir.Stmt]:
+            word, run = ir.var("word", "uint32"), [{stmt.var: number * count + lane} for lane in range(count)]
+            rows = [(tests, ir.var("row", "uint32")) for tests, _ in choices]  # unnamed, they would become branches
+            for (_, row), (_, place) in zip(rows, choices, strict=True):
+                yield ir.Let(row, _word_of([ir.substitute(ir.load(array, place), at) for at in run]))
+            yield ir.Let(word, _chosen(rows))
+            for lane, at in enumerate(run):
+                field = ir.cast(ir.make("shr", word, lane * bits), f"uint{bits}")
+                yield from ir.substitute_in([replace(put, value=ir.call("reinterpret", array.dtype, field))], at)
+
+        return (ir.Block("", repeat("w", lanes // count, one_word), location=stmt.location),)
+
     def change(self, stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
+        if words := self._by_words(stmt):
+            return words
         if not any(access.buffer.root in self.arrays for access in ir.own_accesses(stmt)):
             return None
         stmt = descend_knowing(stmt, self.facts, self.change)
