@@ -118,3 +118,21 @@ def test_mistakes(mistake, message):
         def kernel(x: T.Tensor(8)):
             with T.Kernel(1):
                 mistake(x)
+
+
+@pytest.mark.needs("bf16.math")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_magnitude_of_a_pair_stays_packed(build, device, machine_code, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((32, 8), dtype), out: T.Tensor((32, 2), dtype)):
+        with T.Kernel(1, threads=32):
+            t, row, pair = T.get_thread_binding(), T.alloc_local(8, dtype), getattr(T, f"{dtype}x2")
+            for k in T.vectorized(8):
+                row[k] = x[t, k]
+            a, b, c, d = (T.abs2(pair(row[k], row[k + 1])) for k in (0, 2, 4, 6))
+            out[t, 0:2] = T.max2(T.max2(a, b), T.max2(c, d))
+
+    x, out, compiled = whole((32, 8), dtype, 99), poisoned((32, 2), dtype, device), build(kernel)
+    compiled(guarded(x, device), out)
+    assert_exact(out, x.view(32, 4, 2).abs().amax(1))
+    assert "0x7fff" not in machine_code(compiled)

@@ -7,7 +7,7 @@ ROUNDED = {f"{op}_{mode}": (op, mode) for op in "add sub mul div sqrt fma".split
 APPROXIMATE = {f"approximate_{op}": op for op in "exp exp10 log log2 log10 sin cos tan div".split()}
 # "max_float16x2" and the like take and return a uint32 that packs two 16-bit floats.
 PAIRED = {
-    f"{op}_{dtype}x2": (op, dtype) for op in "add sub mul fma max min".split() for dtype in ("float16", "bfloat16")
+    f"{op}_{dtype}x2": (op, dtype) for op in "add sub mul fma max min abs".split() for dtype in ("float16", "bfloat16")
 }
 
 # For `expr.call`. Unless the text says otherwise, operands and result have one floating-point dtype.

@@ -254,8 +254,6 @@ def _of_pairs(op: str, *pairs: Any) -> Vector:
         first: Vector = pairs[0]
         return first.lanewise(partial(apply if op in ("fma", "abs") else binary, op), *pairs)
     words = [bits_as(pair.values, UINT32)[0] for pair in pairs]
-    if op == "abs":
-        return Vector(bits_as([words[0] & 0x7FFF7FFF], kind))
     return Vector(bits_as([apply(f"{op}_{kind}x2", *words)], kind))
 
 
