@@ -1,5 +1,7 @@
 """Every value of each type of 16 bits or fewer, cast to every type, against ml_dtypes: bit for bit, but for NaNs."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import torch
@@ -61,3 +63,22 @@ def test_every_value(build, device, source):
             got, want = (each[defined].astype(np.float64) for each in (unpacked(part, dtype), want))
         np.testing.assert_array_equal(got, want, err_msg=f"to {dtype}")
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]), err_msg=f"to {dtype}")
+
+
+@pytest.mark.parametrize("source", ["int32", "uint32", "int64", "uint64"])
+def test_a_wide_integer_is_rounded_to_bfloat16_once(build, device, source):
+    source = ir.dtype(source)
+    halves = [(0x101 + odd << shift) for shift in range(12, source.bits - 8) for odd in (-1, 0, 2)]
+    near = [sign * (half + step) for half in halves for step in (-1, 0, 1) for sign in (1, -1)]
+    values = [value for value in near if source.smallest <= value <= source.largest]
+
+    @T.prim_func
+    def kernel(x: T.Tensor((len(values),), source), out: T.Tensor((len(values),), "bfloat16")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(len(values)):
+                out[i] = T.cast(x[i], "bfloat16")
+
+    out = poisoned(len(values), "bfloat16", device)
+    build(kernel)(guarded(torch.from_numpy(np.array(values, source.as_numpy())), device), out)
+    units = [1 << abs(value).bit_length() - 8 for value in values]
+    assert out.tolist() == [round(Fraction(value, unit)) * unit for value, unit in zip(values, units, strict=True)]

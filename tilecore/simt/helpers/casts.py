@@ -27,9 +27,9 @@ _ODD_FROM_DOUBLE = _define(
 _STICKY = _define(
     "template <int Keep, class T> T keep_leading_bits(T x)",
     """
-    const T low = ((T)1 << (8 * sizeof(T) - Keep + 1)) - 1, limit = (T)1 << Keep;
-    const bool fits = x > 0 ? x <= limit : x + limit > 0;
-    return fits || !(x & low) ? x : (x & ~low) | (low + 1);
+    const T low = ((T)1 << (8 * sizeof(T) - Keep + 1)) - 1, lost = x >> Keep;
+    const T sticky = (x | ((x & low) + low)) & ~low;
+    return (lost == 0) | (lost == (T)-1) ? x : sticky;
     """,
 )
 
