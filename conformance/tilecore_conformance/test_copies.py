@@ -127,3 +127,22 @@ def test_a_slice_tells_its_buffer_and_its_ranges(build, device):
     x, out = torch.arange(96.0).view(2, 6, 8), poisoned((2, 2, 8), "float32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, x[1, 1:5].view(2, 2, 8))
+
+
+def test_narrowing_within_shared_memory_has_no_bank_conflict(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 256), "int32"), gains: T.Tensor(256, "int32"), out: T.Tensor((16, 256), "int8")):
+        with T.Kernel(1, threads=128):
+            wide, row = T.alloc_shared((16, 256), "int32"), T.alloc_shared(256, "int32")
+            narrow = T.alloc_shared((16, 256), "int8")
+            T.copy(x, wide)
+            T.copy(gains, row)
+            for i, j in T.Parallel(16, 256):
+                narrow[i, j] = wide[i, j] * row[j]
+            T.copy(narrow, out)
+
+    x, gains, out = whole((16, 256), "int32", 11), whole((256,), "int32", 11), poisoned((16, 256), "int8", device)
+    compiled = build(kernel)
+    compiled(guarded(x, device), guarded(gains, device), out)
+    assert_exact(out, x * gains)
+    assert "conflict in wide" not in compiled.explain() and "conflict in row" not in compiled.explain()

@@ -14,7 +14,7 @@ from ...layout.access import IndexFunction
 from ...layout.choose import vector_widths
 from ...layout.fit import from_thread_map
 from ...layout.fragment import Layout
-from ...layout.problem import usage_of
+from ...layout.problem import memory_accesses, usage_of
 from ...layout.shared import unflatten
 from ...layout.sites import SerialLoops, Use, counted_accesses, inside, outer_locals_written
 from ..analysis.masks import without_masks
@@ -194,6 +194,11 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
     order = sorted(range(len(loop.vars)), key=lambda axis: axis == usage.axis)
     extents = [loop.extents[axis] for axis in order]
     widest = usage.run
+    along = [a.buffer for a in memory_accesses(loop.body) if loop.vars and _runs_along(a, loop.vars[usage.axis])]
+    if along and all(buffer.scope == "shared" for buffer in along):
+        # Threads that each take several vectors of a row in shared memory meet in the same banks.
+        one_vector = context.target.vector_bytes * 8 // max(buffer.dtype.bits for buffer in along)
+        widest = min(widest, max(one_vector, 32 // usage.element_bits))
     if all(isinstance(extent, int) for extent in extents):  # busy threads before wide vectors, but whole bytes
         widest = min(widest, max(math.prod(extents) // context.threads, 8 // usage.element_bits, 1))
     vector = next(
@@ -210,6 +215,10 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
         return repeat("v", vector, iteration, "vectorized")
 
     return over_chunks(extents, vector, run, context)
+
+
+def _runs_along(access: ir.Access, variable: ir.Var) -> bool:
+    return variable in ir.free_vars_of_all((access.indices or ())[-1:])
 
 
 def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
