@@ -211,3 +211,26 @@ def test_an_index_that_passes_through_a_float_is_not_taken_for_aligned(build, de
     build(kernel)(guarded(torch.arange(64, dtype=torch.int32), device), out)
     block = torch.arange(16)[:, None]
     assert_exact(out, torch.stack([block + torch.arange(4), block.expand(16, 4) % 4]))
+
+
+@pytest.mark.needs("named_barriers")
+def test_a_short_loop_of_loads_is_unrolled(build, device, machine_code):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 32), "int32"), out: T.Tensor((32,), "int32")):
+        with T.Kernel(1, threads=32):
+            t, total = T.get_thread_binding(), T.alloc_var("int32")
+            for k in T.serial(8):
+                total += x[k, t]
+                for n in T.unroll(24):  # too long for the assembler to unroll the outer loop unasked
+                    total = (total * 5 + n) % 1009
+            out[t] = total
+
+    x, out, compiled = torch.arange(256, dtype=torch.int32).view(8, 32), poisoned(32, "int32", device), build(kernel)
+    compiled(guarded(x, device), out)
+    total = 0
+    for row in x:
+        total += row
+        for n in range(24):
+            total = (total * 5 + n) % 1009
+    assert_exact(out, total)
+    assert machine_code(compiled).count("LDG") == 8

@@ -25,6 +25,7 @@ from .shuffles import is_fetch, lower_fetch
 
 _MOST_UNROLLED_CHUNKS = 32
 _FEW_CHUNKS, _FEW_REGISTERS = 4, 48
+_FEW_TRIPS = 8
 _MOST_UNROLLED_ACCESSES = 4096  # over all trips, for a serial loop of more than _MOST_UNROLLED_CHUNKS trips
 _MOST_UNROLLED_NODES = 16_000  # in one loop; the assembler's time grows faster than the code does
 
@@ -222,7 +223,10 @@ def _runs_along(access: ir.Access, variable: ir.Var) -> bool:
 
 
 def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
-    """Unrolls the serial loops that index fragments: an array indexed at run time cannot stay in registers."""
+    """Unrolls the serial loops that index fragments: an array indexed at run time cannot stay in registers.
+
+    Also unrolls short loops of loads.
+    """
     arrays = {context.registers(f) for f, layout in context.layouts.items() if layout.slots <= MOST_UNROLLED_SLOTS}
 
     def indexes(loop: ir.For) -> bool:
@@ -237,12 +241,26 @@ def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
         for stmt in body:
             around = unrolled
             if isinstance(stmt, ir.For) and (trips := inside(stmt, unrolled).get(stmt.var)):
-                if stmt.kind == "serial" and _is_worth_unrolling(stmt, trips) and indexes(stmt):
+                is_serial = stmt.kind == "serial"
+                if is_serial and (_has_few_loads(stmt) or (_is_worth_unrolling(stmt, trips) and indexes(stmt))):
                     stmt = replace(stmt, kind="unroll")
                 around = {**unrolled, stmt.var: trips} if stmt.kind == "unroll" else unrolled
             yield ir.map_bodies(stmt, partial(visit, unrolled=around))
 
     return tuple(visit(body, {}))
+
+
+def _has_few_loads(loop: ir.For) -> bool:
+    """Whether a short loop with no branch loads from a tensor. Unrolled, its trips wait for memory together."""
+    trips, obstacles = ir.value_of(loop.extent) or 0, ir.Block | ir.Barrier | ir.If | ir.While | ir.Jump
+    if not 1 < trips <= _FEW_TRIPS or any(isinstance(stmt, obstacles) for stmt in ir.walk(loop.body)):
+        return False
+    if any(isinstance(stmt, ir.For) and ir.value_of(stmt.extent) is None for stmt in ir.walk(loop.body)):
+        return False
+    accesses = list(counted_accesses(loop.body))
+    tensors = [access for access, _ in accesses if access.buffer.scope == "global"]
+    is_small = trips * sum(count for _, count in accesses) <= _MOST_UNROLLED_ACCESSES // 4
+    return is_small and bool(tensors) and not any(access.writes for access in tensors)
 
 
 def _is_worth_unrolling(loop: ir.For, trips: int) -> bool:
