@@ -175,3 +175,30 @@ def check_layer(kernel, device, M, N, K, tile, start="clear", end="plain", dtype
     kernel(*(guarded(each, device) for each in (x, w, c)), out, beside)
     assert_exact(out, expected.to(out.dtype))
     assert_exact(beside, other)
+
+
+def weighted_rows(step, updates=False):
+    """out[i] = sum(a[i, j] * x[j, 0]), where x has `step` columns. With `updates`, a trip sets the next one's x."""
+    columns = T.dynamic("columns")
+
+    @T.prim_func
+    def kernel(a: T.Tensor((32, columns), "int16"), x: T.Tensor((200, step), "int16"), out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, weights = T.alloc_shared((32, 64), "int16"), T.alloc_fragment(64, "int32")
+            parts, sums = T.alloc_fragment((32, 64), "int32"), T.alloc_fragment(32, "int32")
+            flat = T.view(x, (200 * step,))
+            T.clear(parts)
+            for k in T.Pipelined(T.ceildiv(columns, 64), num_stages=3):
+                start = k * 64
+                T.copy(a[0, start], tile)
+                T.copy(flat[start : start + 64] if step == 1 else x[start : start + 64, 0], weights)
+                for i, j in T.Parallel(32, 64):
+                    parts[i, j] += tile[i, j] * weights[j]
+                if updates:
+                    for j in T.Parallel(64):
+                        x[start + 64 + j, 0] = 1
+                    T.sync_threads()
+            T.reduce_sum(parts, sums, dim=1)
+            T.copy(sums, out)
+
+    return kernel

@@ -6,7 +6,7 @@ import torch
 import tilecore.language as T
 
 from .harness import assert_exact, guarded, poisoned, whole
-from .kernels import attention, check_attention, check_matmul, matmul
+from .kernels import attention, check_attention, check_matmul, matmul, weighted_rows
 
 smoke = pytest.mark.smoke
 
@@ -315,3 +315,15 @@ def test_products_are_added_to_a_tensor_in_each_iteration(build, device, target,
     assert_exact(out, start + total[:, :rows])
     if "wgmma" in target.features:
         assert ("adds its own rows" in kernel.explain()) == (way in ("tile", "loop", "uneven"))
+
+
+@pytest.mark.parametrize("updates", [False, True])
+@pytest.mark.parametrize(("step", "sign"), [(1, "tile and weights_staged")])
+def test_a_small_load_into_a_fragment_runs_ahead(build, device, target, step, sign, updates):
+    kernel = build(weighted_rows(step, updates), pass_configs={"tilecore.disable": ["warp_specialization"]})
+    for columns in 0, 8, 128, 200:
+        a, x, out = whole((32, columns), "int16", 9), whole((200, step), "int16", 9), poisoned(32, "int32", device)
+        kernel(guarded(a, device), guarded(x, device), out)
+        weights = torch.where(updates & (torch.arange(200) >= 64), 1, x[:, 0])
+        assert_exact(out, (a.long() * weights[:columns]).sum(1))
+    assert (sign in kernel.explain()) == ("cp.async" in target.features and not updates)

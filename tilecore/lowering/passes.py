@@ -36,6 +36,7 @@ from .program.updates import update_once
 from .program.variables import forward_stores, name_settled_variables
 from .tiles.conversions import infer_layouts
 from .tiles.eviction import choose_evictions
+from .tiles.fragment_loads import stage_fragment_loads
 from .tiles.fragments import place_fragments, resolve_fragment_views
 from .tiles.memory_layouts import lay_out_memory
 from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
@@ -99,6 +100,7 @@ PASSES: dict[str, Pass] = {
     "lay_out_memory": lay_out_memory,
     "prepare_storage": _storage("prepare"),
     "stage_tile_operations": stage_tile_operations,
+    "stage_fragment_loads": stage_fragment_loads,
     "choose_evictions": choose_evictions,
     "seal_divergent_code": seal_divergent_code,
     "schedule_source": _schedules("source"),

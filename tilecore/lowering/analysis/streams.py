@@ -148,6 +148,12 @@ def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
     return _Foresight(kernel.body, kernel, {kernel.thread_var}).knows
 
 
+def is_foreseeable_within(loop: ir.For, copy: ir.Copy, kernel: ir.Kernel) -> bool:
+    """Whether a copy in the loop's own body reads the same if it runs in an earlier iteration."""
+    is_steady = copy.src.buffer.root not in _changing(kernel)
+    return is_steady and not _Foresight((loop,), kernel, set()).why_not((loop,), copy)
+
+
 def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:
     """Just enough of a body, its loops, branches and bindings, to run `at(stmt)` wherever `stmt` would run."""
     kept: list[ir.Stmt] = []
