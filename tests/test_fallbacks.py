@@ -5,7 +5,7 @@ import pytest
 import tilecore
 from tilecore.backend import Shortfall
 from tilecore.lowered import FALLBACKS
-from tilecore_conformance.kernels import attention, check_attention
+from tilecore_conformance.kernels import attention, check_attention, weighted_rows
 from tilecore_cuda_common.backend import CudaModule
 
 SIZES = 1, 256, 64, False
@@ -24,7 +24,7 @@ def compiled(monkeypatch, reports, *disabled):
     return tilecore.compile(program, target="sm_90", pass_configs={"tilecore.disable": disabled})
 
 
-@pytest.mark.parametrize("name", FALLBACKS)
+@pytest.mark.parametrize("name", [name for name in FALLBACKS if name != "fragments_in_place"])
 def test_the_plan_that_cures_is_kept_and_is_right(monkeypatch, name):
     kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()})
     check_attention(kernel, kernel.device, *SIZES)
@@ -42,3 +42,14 @@ def test_the_plan_that_cures_is_kept_and_is_right(monkeypatch, name):
 )
 def test_the_first_plan_stays(monkeypatch, reports, disabled):
     assert "for the assembler's sake" not in compiled(monkeypatch, reports, *disabled).explain()
+
+
+def test_a_fragment_that_spills_is_loaded_in_place(monkeypatch):
+    monkeypatch.setattr(
+        CudaModule,
+        "shortfalls",
+        lambda module: [Shortfall(400 * ("fragments_in_place" not in module._outline.fallbacks[0]))],
+    )
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    text = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": ["one_wave"]}).explain()
+    assert "no fragment is loaded an iteration ahead" in text and "weights does not run ahead" in text

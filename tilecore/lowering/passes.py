@@ -36,7 +36,7 @@ from .program.updates import update_once
 from .program.variables import forward_stores, name_settled_variables
 from .tiles.conversions import infer_layouts
 from .tiles.eviction import choose_evictions
-from .tiles.fragment_loads import stage_fragment_loads
+from .tiles.fragment_loads import load_fragments_ahead, stage_fragment_loads
 from .tiles.fragments import place_fragments, resolve_fragment_views
 from .tiles.memory_layouts import lay_out_memory
 from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
@@ -114,6 +114,7 @@ PASSES: dict[str, Pass] = {
     "plan": plan_after_layouts,
     "rasterize_grid": rasterize_grid,
     "order_tiles": lower_tile_loops,
+    "load_fragments_ahead": load_fragments_ahead,
     "lower_tile_operations": lower_tile_operations,
     "order_loops": order_loops,
     "place_waits": place_waits,

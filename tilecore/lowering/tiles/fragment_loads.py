@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine, QueueEngine
+from ...layout.sites import loop_of
 from ...strategy import Decline
-from ..analysis.streams import Stream, is_foreseeable_within, survey_loads
-from ..build import rewrite_knowing
+from ..analysis.streams import Stream, in_iteration, is_foreseeable_within, survey_loads
+from ..build import rewrite_knowing, when
 from ..context import Context, from_plugins
 
 _LEAST_RATIO = 16  # of a loop's tile to a staged load, which then hardly adds to the shared memory
+_MOST_REGISTERS = 32  # of a thread, for all the loads of one loop
 
 
 def _fragment_loads(loop: ir.For, kernel: ir.Kernel) -> list[ir.Copy]:
@@ -56,3 +58,39 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     context.known = context.facts(kernel)
     return replace(kernel, body=rewrite_knowing(kernel.body, context.known, change))
+
+
+def load_fragments_ahead(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Starts each iteration with `f, next = next, x[k + 1]`, for the loads that the queue could not take."""
+    channels = context.plan.channels if context.plan else ()
+    queued = {each.loop.var for each in channels if each.loop and isinstance(each.engine, QueueEngine)}
+
+    def change(loop: ir.Stmt) -> ir.Body | None:
+        if not isinstance(loop, ir.For) or loop.var not in queued:
+            return None
+        loads: dict[ir.Stmt, ir.Body] = {}
+        handovers: list[ir.Stmt] = []
+        room = _MOST_REGISTERS
+        for copy in _fragment_loads(loop, kernel):
+            fragment, dtype, layout = copy.dst.buffer, copy.src.buffer.dtype, context.layouts[copy.dst.buffer]
+            is_fresh = all(each.root is not fragment for each in ir.buffers_in(loop.body[: loop.body.index(copy)]))
+            # The assembler unpacks a vector of narrow elements where it is loaded, and so would wait for it there.
+            is_packed = dtype.bits < 32 and len(copy.src.origin) - 1 in copy.src.axes
+            if not is_fresh or is_packed or (size := layout.slots * max(dtype.bits // 32, 1)) > room:
+                continue
+            if not context.options.allows("fragments_ahead") or context.falls_back("fragments_in_place"):
+                return None
+            held = replace(copy.dst, buffer=replace(fragment, name=f"{fragment.name}_next", dtype=dtype))
+            context.layouts[held.buffer], loads[copy], room = layout, (replace(copy, dst=held),), room - size
+            handovers.append(replace(loop_of(ir.Copy(held, copy.dst, location=copy.location)), layout=layout))
+            stale = f"{copy.label} does not run ahead"
+            context.notes[:] = [n for n in context.notes if n.location != copy.location or stale not in n.text]
+            context.note("schedule", f"{copy.label} runs one iteration ahead, in registers", copy.location)
+        if not loads:
+            return None
+        first = when([loop.extent > 0], in_iteration(loop, 0, loads))
+        ahead = when([loop.var + 1 < loop.extent], in_iteration(loop, loop.var + 1, loads))
+        rest = ir.rewrite((stmt for stmt in loop.body if stmt not in loads), change)
+        return *first, replace(loop, body=(*handovers, *ahead, *rest))
+
+    return replace(kernel, body=ir.rewrite(kernel.body, change))
