@@ -141,6 +141,13 @@ def _rounded_to_odd(value: Value) -> Value:
     return once(value, round_)
 
 
+def _with_sticky_bit(x: Value) -> Value:
+    """A 64-bit integer that float64 holds exactly, and that rounds to a small float as `x` does."""
+    low = ir.const(0xFFF, ir.dtype_of(x))
+    is_small = ir.make("lt", _llvm("fabs", "float64", ir.cast(x, "float64")), ir.const(2.0**53, "float64"))
+    return _choose(is_small, x, (x | (x & low) + low) & ~low)
+
+
 def _truncated(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
     """Converts a float to an integer, toward zero. Values out of range saturate, and NaN gives zero."""
 
@@ -160,6 +167,7 @@ def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
         return cast(_widened(value, source), FLOAT, dtype)
     if is_small_float(dtype):
         is_exact = source == FLOAT or source.bits < 32
+        value = once(value, _with_sticky_bit) if source.is_integer and source.bits == 64 else value
         return _narrowed(ir.cast(value, FLOAT) if is_exact else _rounded_to_odd(ir.cast(value, "float64")), dtype)
     if dtype == "bool":
         return ir.make("not", ir.make("eq", value, ir.const(0, held_as(source))))
