@@ -20,10 +20,10 @@ Placements = Mapping[ir.Buffer, Placement]
 
 
 def kind_of(gemm: ir.Gemm, dtypes: tuple[str, str]) -> str | None:
-    """The tcgen05.mma kind, or None. FP4 by FP4 stays packed only with a scale per 32 elements; else it is padded."""
+    """The tcgen05.mma kind, or None. FP4 by FP4 stays packed only with a scale per 16 or 32; else it is padded."""
     blocks = gemm.blocks if isinstance(gemm, OwnProduct) else ()
-    if dtypes == (FLOAT4, FLOAT4) and blocks == (32, 32):
-        return "mxf4"
+    if dtypes == (FLOAT4, FLOAT4) and blocks in ((32, 32), (16, 16)):
+        return "mxf4" if blocks[0] == 32 else "mxf4nvf4"
     kinds = {"f8f6f4" if each == FLOAT4 else TYPES[each][0] if each in TYPES else "" for each in dtypes}
     return "mx" * bool(blocks) + min(kinds) if len(kinds) == 1 and all(kinds) else None
 

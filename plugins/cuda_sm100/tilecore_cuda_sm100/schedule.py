@@ -5,16 +5,20 @@
     issuing warp   per stage: issues the product                           "full"      "empty"
                    per tile: takes one of two tensor-memory accumulators   "taken"     "done"
     epilogue       per tile: copies that accumulator to registers          "done"      "taken"
+    scale loader   per stage: loads the block scales, if there are any     "empty"     "landed"
+    scale sorter   per stage: reorders them for the issuing warp           "landed"    "full"
 
 The epilogue role is the program's own threads, which then run the code after the loop. So each epilogue overlaps the
-next tile's products. Where neighbouring tiles have the same B, a pair of CTAs computes one product of 256 rows: each
-CTA loads half of B, and rank 0 issues for both. If the paired extent is odd, a *filler* CTA completes the last pair.
+next tile's products. If scales leave room for only one accumulator, those wait for the copy to registers, and no more.
+
+Where neighbouring tiles have the same B, a pair of CTAs computes one product of 256 rows: each CTA loads half of B and
+all its scales, and rank 0 issues for both. If the paired extent is odd, a *filler* CTA completes the last pair.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -39,11 +43,14 @@ from tilecore_cuda_sm90.api import TmaCopy, by_one_lane, plan_transfer
 
 from .own_products import with_offer
 from .own_tiles import Placement
+from .scales import CP_ASYNC, LOADS, Scales, why_not_by_words
 from .statements import BY_HAND, CLUSTER_BARRIER, Commit, OwnProduct
-from .tensor_memory import LANES, SCOPE
+from .tcgen05 import has_scaled_kind
+from .tensor_memory import COLUMNS, LANES, SCOPE
 
 _MOST_STAGES, _RESERVED_BYTES = 8, 2048  # for barriers, padding and the scratch of reductions
 _LEAST_ODD_EXTENT = 5  # the least odd grid extent to pair: below it, the filler CTA wastes too large a share
+_LEAST_STAGES = 3  # of scales in tensor memory, which come before a second accumulator
 _PANEL = 16
 
 
@@ -53,7 +60,7 @@ class _Product:
 
     before: ir.Body  # without the clearing of the accumulator
     loop: ir.For
-    loads: tuple[ir.Copy, ir.Copy]  # of A and of B
+    loads: tuple[ir.Copy, ...]  # of A and of B, and then of their scales
     gemm: ir.Gemm
     after: ir.Body
 
@@ -73,24 +80,28 @@ def _find(kernel: ir.Kernel) -> _Product | Decline | None:
     (at, loop), (gemm,), acc = loops[0], products, products[0].c.buffer
     loads = {s.copy.dst.buffer: s.copy for s in find_streams(kernel) if s.copy in loop.body and s.readers == (gemm,)}
     others = (stmt for stmt in loop.body if stmt is not gemm and stmt not in loads.values())
-    if {*loads} != {gemm.a.buffer, gemm.b.buffer} or len(loads) != 2 or not all(isinstance(s, ir.Let) for s in others):
-        return Decline("the loop does more than load two tiles and multiply them")
-    if gemm.scales or gemm.mnk[0] != LANES or gemm.mnk[1] > 256 or acc.scope != "fragment" or acc.dtype.bits != 32:
-        return Decline("it takes 128 rows and at most 256 columns of 32-bit sums, and no scales")
-    if not all(side.is_whole and not side.buffer.base for side in (gemm.a, gemm.b, gemm.c)):
+    tiles = [side.buffer for side in (gemm.a, gemm.b, *gemm.scales)]
+    if {*loads} != {*tiles} or len(loads) != len(tiles) or not all(isinstance(s, ir.Let) for s in others):
+        return Decline("the loop does more than load two tiles, with any scales, and multiply them")
+    if gemm.scales and (not has_scaled_kind(gemm) or gemm.scales[0].shape[1] % 4):
+        return Decline("it takes the scales of MXFP8, MXFP4 and NVFP4, a multiple of four to a tile's row")
+    if gemm.mnk[0] != LANES or gemm.mnk[1] > 256 or acc.scope != "fragment" or acc.dtype.bits != 32:
+        return Decline("it takes 128 rows and at most 256 columns of 32-bit sums")
+    if not all(side.is_whole and not side.buffer.base for side in (gemm.a, gemm.b, gemm.c, *gemm.scales)):
         return Decline("it takes whole tiles")
     users = [stmt for stmt in kernel.body[:at] if acc in {each.root for each in ir.buffers_in([stmt])}]
     is_cleared = len(users) == 1 and _clears(users[0], acc) and ir.value_of(gemm.clear) == 0
     if not is_cleared and (users or not ir.same(gemm.clear, ir.make("eq", loop.var, 0))):
         return Decline("the sum does not start from zero")
     before = tuple(stmt for stmt in kernel.body[:at] if stmt not in users)
-    return _Product(before, loop, (loads[gemm.a.buffer], loads[gemm.b.buffer]), gemm, kernel.body[at + 1 :])
+    return _Product(before, loop, tuple(loads[tile] for tile in tiles), gemm, kernel.body[at + 1 :])
 
 
 def _why_no_roles(kernel: ir.Kernel, context: Context) -> Decline | None:
     if context.memory_pressure > MemoryPressure.NONE:
         return Decline("shared memory is short")
-    if not all(map(context.options.allows, ("tensor_cores", "tcgen05", "warp_specialization", "persistent"))):
+    needed = "tensor_cores", "tcgen05", "copy_strategies", "warp_specialization", "persistent"
+    if not all(map(context.options.allows, needed)):
         return Decline("a technique that it needs is turned off")
     if kernel.threads not in (LANES, 2 * LANES):
         return Decline("it takes one warpgroup or two")
@@ -108,8 +119,8 @@ def _why_no_roles(kernel: ir.Kernel, context: Context) -> Decline | None:
 
 
 def _paired_axis(kernel: ir.Kernel, product: _Product) -> int | None:
-    """A grid axis along which neighbouring CTAs load the same B, and so can pair up; None if there is none."""
-    used = ir.vars_used(replay(kernel.body, lambda stmt: [stmt] * (stmt is product.loads[1])))
+    """A grid axis along which neighbouring CTAs load the same B and scales of B, and so can pair up; or None."""
+    used = ir.vars_used(replay(kernel.body, lambda stmt: [stmt] * (stmt in product.loads[1::2])))
     for axis in 1, 0:
         extent = ir.value_of(kernel.grid[axis])
         if kernel.block_vars[axis] not in used and (extent is None or extent % 2 == 0 or extent >= _LEAST_ODD_EXTENT):
@@ -147,12 +158,17 @@ class _Roles:
         rest = {each.root for each in ir.buffers_in([*product.before, *product.after]) if each.scope == "shared"}
         room = context.target.shared_bytes - _RESERVED_BYTES - sum(each.size * each.dtype.bits // 8 for each in rest)
         each = (gemm.a.buffer.size * gemm.a.buffer.dtype.bits + math.prod(share) * gemm.b.buffer.dtype.bits) // 8
-        self.depth = min(room // each, _MOST_STAGES)
+        more, columns = ((one := Scales(gemm, 1)).bytes, one.columns) if gemm.scales else (0, 0)
+        self.accumulators = 2 if 2 * gemm.mnk[1] + _LEAST_STAGES * columns <= COLUMNS else 1
+        held = (COLUMNS - self.accumulators * gemm.mnk[1]) // columns if columns else _MOST_STAGES
+        self.depth = min(room // (each + more), held, _MOST_STAGES)
+        self._scales = Scales(gemm, max(self.depth, 1)) if gemm.scales else None
         shapes = (gemm.a.buffer, gemm.a.shape), (gemm.b.buffer, share)
         self._rings = [replace(tile, shape=(max(self.depth, 1), *shape)) for tile, shape in shapes]
-        self._sums = replace(gemm.c.buffer, shape=(2, *gemm.c.shape), scope=SCOPE)
-        self._full, self._empty = _barriers("full", self.depth), _barriers("empty", self.depth)
-        self._done, self._taken = _barriers("done", 2), _barriers("taken", 2)
+        self._rings += self._scales.tiles if self._scales else []
+        self._sums = replace(gemm.c.buffer, shape=(self.accumulators, *gemm.c.shape), scope=SCOPE)
+        self._full, self._empty, self._landed = (_barriers(name, self.depth) for name in ("full", "empty", "landed"))
+        self._done, self._taken = _barriers("done", self.accumulators), _barriers("taken", self.accumulators)
         self._grid = [(extent + 1) // 2 if axis == paired else extent for axis, extent in enumerate(kernel.grid)]
         most = ir.make("min", self._resident, context.options.persistent_blocks or 1 << 20)
         self._units = ir.as_expr(math.prod(self._grid))
@@ -160,37 +176,45 @@ class _Roles:
 
     def _load(self, side: int, slot: ir.Expr) -> ir.Copy:
         copy, to = self._product.loads[side], _version(self._rings[side], slot)
+        if side > 1:
+            return replace(copy, dst=to, strategy=CP_ASYNC, token=LOADS)
         offsets = [self._rank * n if side and axis == self._across else 0 for axis, n in enumerate(to.shape)]
         source = replace(copy.src, origin=copy.src.at(offsets), shape=to.shape)
         return replace(copy, src=source, dst=to, strategy=TmaCopy.name, barrier=ref(self._full, [slot], ""))
 
-    def _multiply(self, slot: ir.Expr, acc: ir.Expr, clear: ir.Expr) -> OwnProduct:
-        (a, b), c = (_version(ring, slot) for ring in self._rings), _version(self._sums, acc)
+    def _multiply(self, slot: ir.Expr, acc: ir.Expr, clear: ir.Expr) -> ir.Body:
+        (a, b), c = (_version(ring, slot) for ring in self._rings[:2]), _version(self._sums, acc)
         gemm = replace(self._product.gemm, a=a, b=b, c=c, clear=clear, b_parts=self._ctas)
-        return OwnProduct(**vars(replace(gemm, strategy="tcgen05", token=BY_HAND)))
+        product = OwnProduct(**vars(replace(gemm, strategy="tcgen05", token=BY_HAND)))
+        return tuple(self._scales.multiply(product, slot)) if self._scales else (product,)
 
     def why_not(self) -> Decline | None:
-        context, zero, answers = self._context, ir.const(0), []
+        context, zero, answers = self._context, ir.const(0), list[Decline]()
         if self.depth < 2:
             return Decline("two stages do not fit")
-        if any(len(load.src.shape) != 2 for load in self._product.loads) or self._rings[0].dtype.bits < 8:
-            return Decline("it takes matrices of 8 bits or more")
-        context.shared_layouts |= {ring: context.conflict_free(ring) for ring in self._rings}
+        is_narrow = self._rings[0].dtype.bits < 8 and not self._scales
+        if any(len(load.src.shape) != 2 for load in self._product.loads) or is_narrow:
+            return Decline("it takes matrices, of 8 bits or more unless they have scales")
+        context.shared_layouts |= {ring: context.conflict_free(ring) for ring in self._rings[:2]}
 
         def ask(stmt: ir.Stmt) -> None:
             if stmt in self._product.loads:
-                answers.append(
-                    plan_transfer(self._load(self._product.loads.index(stmt), zero), context, any_origin=True)
-                )
+                load = self._load(self._product.loads.index(stmt), zero)
+                plan = why_not_by_words(load, context) if load.token else plan_transfer(load, context, any_origin=True)
+                if isinstance(plan, Decline):
+                    what = "cp.async cannot load its scales" if load.token else "TMA cannot load its operands"
+                    answers.append(Decline(f"{what}: {plan.reason}"))
 
         context.known = context.facts(self._kernel)
         rewrite_knowing(self._kernel.body, context.known, ask)
-        if why := next((answer for answer in answers if isinstance(answer, Decline)), None):
-            return Decline(f"TMA cannot load its operands: {why.reason}")
+        if answers:
+            return answers[0]
         dtypes = self._rings[0].dtype, self._rings[1].dtype
         try:
             placements = {self._sums: Placement(self._sums, self._sums.dtype, 0)}
-            with_offer(self._multiply(zero, zero, ir.const(True, "bool")), dtypes, placements, context)
+            for part in self._multiply(zero, zero, ir.const(True, "bool")):
+                if isinstance(part, ir.Gemm):
+                    with_offer(part, dtypes, placements, context)
         except ProgramError as refusal:
             return Decline(str(refusal.args[0]))
         return None
@@ -211,24 +235,39 @@ class _Roles:
         )
         return ir.For(turn, (self._units - worker + self._workers - 1) // self._workers, (*names, *work), "rolled")
 
-    def _loading(self) -> ir.Body:
-        ring, is_first = _Cursor("filled", self.depth), [ir.make("eq", self._rank, 0)] * (self._ctas - 1)
-        step = (
-            *ring.advance(),
-            ir.Await(ref(self._empty, [ring.slot], ""), 1 - ring.parity),  # parity 1 passes on a new mbarrier
-            *(self._load(side, ring.slot) for side in range(2)),
-            *when(is_first, by_one_lane([ir.Arrive(ref(self._full, [ring.slot], ""))])),
-        )
+    def _each_stage(self, name: str, awaited: ir.Buffer, fill: Callable[[ir.Expr], Iterable[ir.Stmt]]) -> ir.Body:
+        """A role that, for each step of each tile, waits on `awaited` and runs `fill(slot)`."""
+        ring = _Cursor(name, self.depth)
+        parity = 1 - ring.parity if awaited is self._empty else ring.parity  # parity 1 passes on a new mbarrier
+        step = *ring.advance(), ir.Await(ref(awaited, [ring.slot], ""), parity), *fill(ring.slot)
         work = replay(self._kernel.body, lambda stmt: step if stmt is self._product.gemm else ())
         serial = (replace(s, stages=0, kind="rolled") if isinstance(s, ir.For) and s.stages else s for s in work)
         return ring.start, self._each_tile(serial)
 
+    def _loading(self, slot: ir.Expr) -> ir.Body:
+        signal = by_one_lane([ir.Arrive(ref(self._full, [slot], ""))])
+        is_first = [ir.make("eq", self._rank, 0)] * (self._ctas - 1)
+        return self._load(0, slot), self._load(1, slot), *when(is_first, signal)
+
+    def _loading_scales(self, slot: ir.Expr) -> ir.Body:
+        """The second arrival follows the copies' landing. The first would cover ordinary stores in their place."""
+        signal = ir.Arrive(ref(self._landed, [slot], ""))
+        return self._load(2, slot), self._load(3, slot), signal, replace(signal, instruction="copy_async_arrive")
+
+    def _sorting_scales(self, slot: ir.Expr) -> ir.Body:
+        assert self._scales
+        return *self._scales.reorder(slot), self._tell_the_issuer(self._full, slot)
+
+    def _tell_the_issuer(self, barriers: ir.Buffer, slot: ir.Expr) -> ir.Stmt:
+        return ir.Arrive(ref(barriers, [slot], ""), block=ir.const(0) if self._ctas == 2 else None)
+
     def _issuing(self) -> ir.Body:
-        ring, sums, step, to_pair = _Cursor("read", self.depth), _Cursor("summed", 2), ir.var("step"), self._ctas == 2
+        ring, sums = _Cursor("read", self.depth), _Cursor("summed", self.accumulators)
+        step, to_pair = ir.var("step"), self._ctas == 2
         iteration = (
             *ring.advance(),
             ir.Await(ref(self._full, [ring.slot], ""), ring.parity),
-            self._multiply(ring.slot, sums.slot, ir.make("eq", step, 0)),
+            *self._multiply(ring.slot, sums.slot, ir.make("eq", step, 0)),
             Commit(ref(self._empty, [ring.slot], ""), to_pair=to_pair),
         )
         work = (
@@ -240,13 +279,13 @@ class _Roles:
         return when([ir.make("eq", self._rank, 0)] * to_pair, (ring.start, sums.start, self._each_tile(work)))
 
     def _finishing(self) -> ir.Body:
-        product, sums, is_real = self._product, _Cursor("finished", 2), ir.var("is_real", "bool")
+        product, sums, is_real = self._product, _Cursor("finished", self.accumulators), ir.var("is_real", "bool")
         take = (
             ir.Await(ref(self._done, [sums.slot], ""), sums.parity),
             ir.Copy(_version(self._sums, sums.slot), product.gemm.c, location=product.gemm.location),
         )
         # A filler CTA waits for "done" too, so that it never gets a whole tile ahead of its peer.
-        give_back = ir.Arrive(ref(self._taken, [sums.slot], ""), block=ir.const(0) if self._ctas == 2 else None)
+        give_back = self._tell_the_issuer(self._taken, sums.slot)
         work: ir.Body = *product.before, *take, give_back, *product.after
         if self._paired is not None and (ir.value_of(self._kernel.grid[self._paired]) or 1) % 2:
             work = (ir.If(is_real, work, (take[0], give_back)),)
@@ -254,10 +293,13 @@ class _Roles:
 
     def kernel(self) -> ir.Kernel:
         users, ctas = self._kernel.threads, self._ctas
-        helpers = (
-            ir.Role("producer", users, 32, self._loading()),
-            ir.Role("issuing warp", users + 32, 32, self._issuing()),
-        )
+        warps = {"producer": self._each_stage("filled", self._empty, self._loading), "issuing warp": self._issuing()}
+        counts = {self._full: 1, self._empty: 1, self._done: 1, self._taken: users * ctas}
+        if self._scales:
+            warps["scale loader"] = self._each_stage("fetched", self._empty, self._loading_scales)
+            warps["scale sorter"] = self._each_stage("sorted", self._landed, self._sorting_scales)
+            counts |= {self._landed: 2 * 32, self._full: 1 + 32 * ctas}
+        helpers = tuple(ir.Role(name, users + 32 * n, 32, body) for n, (name, body) in enumerate(warps.items()))
         # Split evenly, three warpgroups get 168 registers a thread: too few for a 128-register accumulator and a busy
         # epilogue. So the added warpgroup gives registers up.
         few, many = (
@@ -267,7 +309,6 @@ class _Roles:
             ir.Role("epilogue", 0, users, (*many, *self._finishing())),
             ir.Role("the added warpgroup", users, LANES, (*few, ir.Fork(helpers))),
         )
-        counts = {self._full: 1, self._empty: 1, self._done: 1, self._taken: users * ctas}
         return replace(
             self._kernel,
             grid=(ir.make("min", self._workers, self._units) * ctas, ir.const(1), ir.const(1)),
@@ -306,4 +347,7 @@ class OverlappedEpilogue:
             context.require(condition)
         text = f"a persistent grid: a producer warp loads by TMA, {roles.depth} deep, another issues the products"
         context.note("schedule", f"{text}, and the epilogue runs under the next tile's", product.loop.location)
+        if roles.accumulators == 1:
+            text = "the scales leave room for one accumulator, so the next tile waits until that is in registers"
+            context.note("schedule", text, product.loop.location)
         return roles.kernel()

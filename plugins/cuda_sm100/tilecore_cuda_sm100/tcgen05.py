@@ -27,6 +27,12 @@ def _block_of(gemm: ir.Gemm) -> int:
     return gemm.mnk[2] // gemm.scales[0].shape[1] if gemm.scales else 32 * (gemm.a.buffer.dtype.bits == 4)
 
 
+def has_scaled_kind(gemm: ir.Gemm) -> bool:
+    """Whether an instruction applies the product's scales: those of MXFP8, MXFP4 or NVFP4."""
+    a, b = (TYPES.get(side.buffer.dtype, ("",))[0] for side in (gemm.a, gemm.b))
+    return a == b and any((a, each.buffer.dtype, _block_of(gemm)) in _SCALED for each in gemm.scales)
+
+
 def _scale_columns(rows: int, gemm: ir.Gemm) -> int:
     """The tensor-memory columns for an operand's scales. A column holds 4 scales of 32 rows; rows round up to 128."""
     return -(-gemm.mnk[2] // (4 * block)) * -(-rows // LANES) * 4 if (block := _block_of(gemm)) else 0
@@ -154,7 +160,8 @@ def _load_scales(gemm: ir.Gemm, side: int, tile: ir.Buffer, context: Context) ->
                 return [store(held, [index], _ONE)]
             row, block = (number * 4 % columns + index // 4) * 32 + thread % 32, number * 4 // columns * 4 + index % 4
             place = gemm.scales[side].at([ir.make("min", row, rows - 1), ir.make("min", block, blocks - 1)])
-            return [store(held, [index], ir.call("reinterpret", "uint8", ir.load(gemm.scales[side].buffer, place)))]
+            bits = ir.call("reinterpret", "uint8", ir.load(scales := gemm.scales[side].buffer, place))
+            return [store(held, [index], ir.make("bitand", bits, 127) if scales.dtype.is_float else bits)]  # no sign
 
         there = ref(tile, [thread // 32 * 32, number * 4], "w")
         return (

@@ -98,7 +98,8 @@ static void scale(double* tile, int rows, int depth, int count, unsigned address
     }
     for (int k = 0; k < depth; ++k) {
       const unsigned char bits = bytes[0][id + k * count / depth];
-      tile[row * depth + k] *= !are_powers ? emu::decode(emu::kFloat8E4M3, bits & 127)
+      if (!are_powers && bits > 127) emu::fail("the top bit of a ue4m3 scale must be 0");
+      tile[row * depth + k] *= !are_powers ? emu::decode(emu::kFloat8E4M3, bits)
                                : bits == 255 ? __builtin_nan("") : __builtin_ldexp(1, bits - 127);
     }
   }
