@@ -1,4 +1,4 @@
-"""Tensor memory as a storage space. An automatic accumulator stays there for as long as only products use it."""
+"""Tensor memory as a storage space. An automatic accumulator stays there while products and updates use it."""
 
 from __future__ import annotations
 
@@ -12,16 +12,13 @@ from tilecore.errors import ProgramError
 from tilecore.plugin import Context, MemoryPressure, call, ref, rewrite_knowing, when
 
 from . import own_loads, own_products, own_tiles
+from .in_place import find_updates, in_place
 from .issue import FLOAT4
 from .statements import CLUSTER_BARRIER, Commit, cta_group, has_own_tiles, is_scale_copy
-from .tcgen05 import Product, aligned
+from .tcgen05 import accumulator_of, aligned
 from .tensor_memory import COLUMNS, FENCE_AFTER, FENCE_BEFORE, SCOPE, Queue, Rows, new_tile
 
 _placements: WeakKeyDictionary[Context, dict[ir.Buffer, own_tiles.Placement]] = WeakKeyDictionary()
-
-
-def _accumulator_of(stmt: ir.Stmt) -> ir.Buffer | None:
-    return stmt.c.buffer if isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, Product) else None
 
 
 def _marks_a_barrier(stmt: ir.Stmt) -> bool:
@@ -59,7 +56,7 @@ class TensorMemory:
         return replace(kernel, body=body)
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        products = {_accumulator_of(stmt): stmt for stmt in ir.walk(kernel.body)}
+        products = {accumulator_of(stmt): stmt for stmt in ir.walk(kernel.body)}
         for fragment, gemm in products.items():
             if fragment is not None and isinstance(gemm, ir.Gemm):
                 kernel = replace(kernel, body=_keep_in_tensor_memory(kernel.body, gemm, context))
@@ -100,7 +97,8 @@ class TensorMemory:
             sizes = ", ".join(f"{tile.name} {aligned(tile.static_shape[1])}" for tile in tiles)
             problem = f"the kernel needs {used} columns of tensor memory ({sizes}), but there are {COLUMNS}"
             raise ProgramError(f"{problem}; use smaller tiles", tiles[-1].location or kernel.location)
-        columns, ctas, body = max(32, 1 << (used - 1).bit_length()), cta_group(context.source), kernel.body
+        columns, ctas = max(32, 1 << (used - 1).bit_length()), cta_group(context.source)
+        body = Queue.with_counts(kernel.body)
         context.note("memory", f"{columns} columns of tensor memory", kernel.location)
         slot, in_first_warp = ir.Buffer("tensor_memory_slot", (1,), ir.dtype("int32"), "shared"), [context.thread < 32]
         claim = when(in_first_warp, [call("tensor_memory_allocate", ref(slot, [0], ""), constants=[columns, ctas])])
@@ -138,32 +136,41 @@ def _before_returns(body: ir.Body, end: ir.Body) -> ir.Body:
 
 
 def _keep_in_tensor_memory(body: ir.Body, example: ir.Gemm, context: Context) -> ir.Body:
-    """Keeps the accumulator in tensor memory over each run of statements in which only products use it.
+    """Keeps the accumulator in tensor memory over each run of statements in which only products and updates use it.
 
     It is copied in from registers before the run, unless the first product clears it, and copied back after the run.
     """
     fragment = example.c.buffer
     rows: Rows = example.offer.lower.rows
     tile = new_tile(fragment.name, fragment.size // 128)
+    updates = find_updates(body, fragment, context)
+    updating = set(ir.walk(updates))
+    shapes = [s.offer.lower.shape for s in ir.walk(body) if isinstance(s, ir.Gemm) and accumulator_of(s) is fragment]
 
-    def only_multiplies(stmt: ir.Stmt) -> bool:
+    def can_stay(stmt: ir.Stmt) -> bool:
         return not _jumps_out(stmt) and all(
-            access.buffer is not fragment or _accumulator_of(inner) is fragment
+            access.buffer is not fragment or accumulator_of(inner) is fragment or inner in updating
             for inner in ir.walk([stmt])
             for access in ir.own_accesses(inner)
         )
 
     def with_tile(stmt: ir.Stmt) -> list[ir.Stmt] | None:
-        if not isinstance(stmt, ir.Gemm) or _accumulator_of(stmt) is not fragment:
+        if isinstance(stmt, ir.Parallel) and stmt in updates:
+            return [in_place(stmt, fragment, tile, rows, context)]
+        if not isinstance(stmt, ir.Gemm) or accumulator_of(stmt) is not fragment:
             return None
-        return [replace(stmt, offer=replace(stmt.offer, lower=replace(stmt.offer.lower, acc=tile)))]
+        # Only products of one shape may follow each other into an accumulator. The first shapes of all accumulators
+        # share a queue, so that a wait for one such product can leave a later one in flight.
+        shape = stmt.offer.lower.shape
+        placed = replace(stmt.offer.lower, acc=tile, queue="tcgen05" if shape == shapes[0] else shape.queue)
+        return [replace(stmt, offer=replace(stmt.offer, lower=placed))]
 
     def move(*, inward: bool) -> ir.Stmt:
         return rows.move(fragment, tile, 0, fragment.static_shape[1], context, inward=inward)
 
     def visit(body: ir.Body) -> list[ir.Stmt]:
         result: list[ir.Stmt] = []
-        for is_run, group in itertools.groupby(body, only_multiplies):
+        for is_run, group in itertools.groupby(body, can_stay):
             run = list(group)
             users = [n for n, stmt in enumerate(run) if fragment in ir.buffers_in([stmt])]
             if not is_run or not users:

@@ -121,6 +121,7 @@ class Product:
     shape: Shape
     rows: Rows
     acc: ir.Buffer | None = None  # in tensor memory, once the storage space has placed it
+    queue: str = ""
 
     def __call__(self, gemm: ir.Gemm, context: Context) -> ir.Body:
         (m, n, k), block, acc, before = gemm.mnk, _block_of(gemm), self.acc, []
@@ -144,8 +145,12 @@ class Product:
             scales,
         )
         queue = Queue.of(context)
-        token = ir.Token(gemm.label, queue.wait, self.shape.queue, chains=True)
+        token = ir.Token(gemm.label, queue.wait, self.queue, chains=True)
         return (*before, ir.Block(gemm.label, queue.issue(code), token, ASYNC_PROXY_FENCE, location=gemm.location))
+
+
+def accumulator_of(stmt: ir.Stmt) -> ir.Buffer | None:
+    return stmt.c.buffer if isinstance(stmt, ir.Gemm) and isinstance(stmt.offer.lower, Product) else None
 
 
 def _load_scales(gemm: ir.Gemm, side: int, tile: ir.Buffer, context: Context) -> ir.Block:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,7 @@ SCOPE = "tensor_memory"
 LANES, COLUMNS = 128, 512
 FENCE_BEFORE, FENCE_AFTER = (call("tcgen05_fence", constants=[side]) for side in ("before", "after"))
 _MOST_IN_FLIGHT = 4
+_COUNT = "count_product"
 
 
 def new_tile(name: str, columns: int) -> ir.Buffer:
@@ -52,14 +55,23 @@ class Rows:
         columns = [Digit(share // self.across, 1, 1), Digit(n // width, 1, width)]
         return Layout((self.m, n), thread, [*columns, Digit(rows // self.height, 0, self.height)])
 
+    @staticmethod
+    def columns_at_once(words: int) -> int:
+        """The size of the *pieces*, of one instruction each, in which a thread moves its `words` columns of a band."""
+        return vector_widths(words, 32)[0]
+
     def move(
-        self, fragment: ir.Buffer, tile: ir.Buffer, first: Any, band_words: int, context: Context, *, inward: bool
-    ) -> ir.Block:
-        """Copies the fragment to the tile (`inward`) or back. It starts at column `first`, `band_words` per band."""
+        self, fragment: ir.Buffer, tile: ir.Buffer, first: Any, band_words: int, context: Context, *, inward: bool,
+        only: Any = None,
+    ) -> ir.Block:  # fmt: skip
+        """Copies the fragment, or `only` that piece of each band, to the tile (`inward`) or back.
+
+        It starts at column `first`, with `band_words` per band.
+        """
         held, thread, per_word = context.registers(fragment), context.thread, 32 // fragment.dtype.bits
         n, bands, group = fragment.static_shape[1], self.m // self.down // self.height, thread // LANES
         share, folds = self._share(n) // per_word, n // (self.width or n)
-        count = vector_widths(words := share // self.across, 32)[0]
+        count = self.columns_at_once(words := share // self.across)
         each = words // count
 
         def piece(band: Any, number: Any) -> list[ir.Stmt]:
@@ -70,7 +82,10 @@ class Rows:
             name, ends = ("tensor_memory_store", (there, here)) if inward else ("tensor_memory_load", (here, there))
             return [call(name, *ends, constants=[count])]
 
-        moves = repeat("band", bands, lambda band: repeat("piece", folds * each, lambda number: piece(band, number)))
+        def pieces(band: Any) -> Iterable[ir.Stmt]:
+            return repeat("piece", folds * each, partial(piece, band)) if only is None else piece(band, only)
+
+        moves = repeat("band", bands, pieces)
         used = self.down * self.across * LANES
         body = (FENCE_AFTER, *when(context.among_first(used), moves), FENCE_BEFORE)
         return ir.Block(f"move {fragment.name} {'to' if inward else 'from'} tensor memory", body)
@@ -115,7 +130,18 @@ class Queue:
         count = ir.load(self.issued, [])
         commit = call("tcgen05_commit", ref(self.done, [count % _MOST_IN_FLIGHT], ""))
         body = (*self._all_but(_MOST_IN_FLIGHT - 1), FENCE_AFTER, *by_one_lane((*products, commit)))
-        return when([self.thread < 32], (*body, store(self.issued, [], count + 1)))
+        return when([self.thread < 32], (*body, call(_COUNT, ref(self.issued, [], ""))))
+
+    @staticmethod
+    def with_counts(body: ir.Body) -> ir.Body:
+        """Makes each product add to its counter. Any earlier, that store would keep the planner from reordering two."""
+
+        def change(stmt: ir.Stmt) -> ir.Body | None:
+            if not (isinstance(stmt, ir.Call) and stmt.name == _COUNT):
+                return None
+            return tuple(store(issued, [], ir.load(issued, []) + 1) for issued in ir.buffers_in([stmt]))
+
+        return ir.rewrite(body, change)
 
 
 _queues: WeakKeyDictionary[Context, dict[ir.Team, Queue]] = WeakKeyDictionary()
