@@ -44,6 +44,61 @@ def test_pairs_take_dynamic_sizes(build, device):
     assert PAIRS in kernel.explain()
 
 
+def with_guard(how):
+    """A tile of x @ w.T, from the column `first` on, where its flag is set. Other tiles are 7, or not written."""
+
+    @T.prim_func
+    def linear(
+        x: T.Tensor((640, 96), "float16"),
+        w: T.Tensor((192, 96), "float16"),
+        flags: T.Tensor((5, 3), "int32"),
+        out: T.Tensor((640, 192), "float32"),
+        first: T.int32,
+    ):
+        with T.Kernel(3, 5, threads=128) as (col, row):
+            xs, ws = (T.alloc_shared((rows, 32), "float16") for rows in (128, 64))
+            acc = T.alloc_fragment((128, 64), "float32")
+            T.assume(first % 8 == 0)  # TMA needs this, in the role that loads
+            T.clear(acc)
+            flag = flags[0 if how == "columns" else row, col]
+            if how == "return":
+                if flag == 0:
+                    return
+            if how == "return" or flag != 0:
+                for step in T.Pipelined(2, num_stages=2):
+                    T.copy(x[row * 128, first + step * 32], xs)
+                    T.copy(w[col * 64, first + step * 32], ws)
+                    T.gemm(xs, ws, acc, transpose_B=True)
+            else:
+                for i, j in T.Parallel(128, 64):
+                    acc[i, j] += 7
+            T.copy(acc, out[row * 128, col * 64])
+            if how == "written":
+                T.atomic_max(flags[row, col], 0)
+
+    return linear
+
+
+@pytest.mark.parametrize(
+    ("how", "planned"),
+    [("return", {OVERLAPS}), ("columns", {OVERLAPS, PAIRS}), ("written", {"whether the loop runs depends"})],
+)
+def test_every_role_skips_the_same_tiles(build, device, how, planned):
+    kernel = build(with_guard(how), pass_configs={"tilecore.persistent_blocks": 2})
+    x, w, out = (
+        whole((640, 96), "float16"),
+        whole((192, 96), "float16", seed=1),
+        poisoned((640, 192), "float32", device),
+    )
+    flags = torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 0], [0, 0, 0], [0, 1, 1]], dtype=torch.int32)
+    is_set = (flags[[0] * 5] if how == "columns" else flags).repeat_interleave(128, 0).repeat_interleave(64, 1) != 0
+    skipped = out.cpu().clone() if how == "return" else 7
+    kernel(*(guarded(each, device) for each in (x, w, flags)), out, 24)
+    assert_exact(out, torch.where(is_set, x[:, 24:88].double() @ w[:, 24:88].double().T, skipped))
+    assert {text for text in (OVERLAPS, PAIRS, *planned) if text in kernel.explain()} == planned
+    assert " 0 bytes spilled" in kernel.explain()
+
+
 FORMATS = {  # elements, scales, and the elements to a scale
     "MXFP8": ("float8_e4m3fn", "uint8", 32),
     "MXFP4": ("float4_e2m1fn", "uint8", 32),

@@ -18,7 +18,7 @@ all its scales, and rank 0 issues for both. If the paired extent is odd, a *fill
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -30,6 +30,7 @@ from tilecore.plugin import (
     MemoryPressure,
     call,
     find_streams,
+    foreseeable_in,
     local,
     name_coordinates,
     panel_coordinates,
@@ -56,13 +57,12 @@ _PANEL = 16
 
 @dataclass(frozen=True)
 class _Product:
-    """A kernel's body, split around a main loop that loads A and B and accumulates their product from zero."""
+    """A main loop that loads A and B and accumulates their product from zero. Branches may skip it for some tiles."""
 
-    before: ir.Body  # without the clearing of the accumulator
+    assumed: ir.Body  # the promises before it that every role can repeat
     loop: ir.For
     loads: tuple[ir.Copy, ...]  # of A and of B, and then of their scales
     gemm: ir.Gemm
-    after: ir.Body
 
 
 def _clears(stmt: ir.Stmt, acc: ir.Buffer) -> bool:
@@ -72,12 +72,26 @@ def _clears(stmt: ir.Stmt, acc: ir.Buffer) -> bool:
     return False
 
 
-def _find(kernel: ir.Kernel) -> _Product | Decline | None:
-    loops = [(at, stmt) for at, stmt in enumerate(kernel.body) if isinstance(stmt, ir.For) and stmt.stages]
+def _pipelined_loops(body: ir.Body) -> Iterator[tuple[ir.For, ir.Body, tuple[ir.Expr, ...]]]:
+    """Each one that only branches hold, with the statements that run before it and the conditions of those branches."""
+    for at, stmt in enumerate(body):
+        if isinstance(stmt, ir.For) and stmt.stages:
+            yield stmt, body[:at], ()
+        elif isinstance(stmt, ir.If):
+            for loop, before, guards in (*_pipelined_loops(stmt.then), *_pipelined_loops(stmt.otherwise)):
+                yield loop, (*body[:at], *before), (stmt.condition, *guards)
+
+
+def _find(kernel: ir.Kernel, context: Context) -> _Product | Decline | None:
+    loops = list(_pipelined_loops(kernel.body))
     products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
-    if len(loops) != 1 or len(products) != 1 or products[0] not in loops[0][1].body:
+    if len(loops) != 1 or len(products) != 1 or products[0] not in loops[0][0].body:
         return None
-    (at, loop), (gemm,), acc = loops[0], products, products[0].c.buffer
+    (loop, before, guards), (gemm,), acc = loops[0], products, products[0].c.buffer
+    if not all(map(is_foreseeable := foreseeable_in(kernel), guards)):
+        return Decline("whether the loop runs depends on the thread, or on a value that the kernel computes")
+    if guards and not context.options.allows("guarded_tiles"):
+        return Decline("a technique that it needs is turned off")
     loads = {s.copy.dst.buffer: s.copy for s in find_streams(kernel) if s.copy in loop.body and s.readers == (gemm,)}
     others = (stmt for stmt in loop.body if stmt is not gemm and stmt not in loads.values())
     tiles = [side.buffer for side in (gemm.a, gemm.b, *gemm.scales)]
@@ -89,12 +103,12 @@ def _find(kernel: ir.Kernel) -> _Product | Decline | None:
         return Decline("it takes 128 rows and at most 256 columns of 32-bit sums")
     if not all(side.is_whole and not side.buffer.base for side in (gemm.a, gemm.b, gemm.c, *gemm.scales)):
         return Decline("it takes whole tiles")
-    users = [stmt for stmt in kernel.body[:at] if acc in {each.root for each in ir.buffers_in([stmt])}]
+    users = [stmt for stmt in before if acc in {each.root for each in ir.buffers_in([stmt])}]
     is_cleared = len(users) == 1 and _clears(users[0], acc) and ir.value_of(gemm.clear) == 0
     if not is_cleared and (users or not ir.same(gemm.clear, ir.make("eq", loop.var, 0))):
         return Decline("the sum does not start from zero")
-    before = tuple(stmt for stmt in kernel.body[:at] if stmt not in users)
-    return _Product(before, loop, tuple(loads[tile] for tile in tiles), gemm, kernel.body[at + 1 :])
+    assumed = tuple(stmt for stmt in before if isinstance(stmt, ir.Assume) and is_foreseeable(stmt.condition))
+    return _Product(assumed, loop, tuple(loads[tile] for tile in tiles), gemm)
 
 
 def _why_no_roles(kernel: ir.Kernel, context: Context) -> Decline | None:
@@ -119,7 +133,7 @@ def _why_no_roles(kernel: ir.Kernel, context: Context) -> Decline | None:
 
 
 def _paired_axis(kernel: ir.Kernel, product: _Product) -> int | None:
-    """A grid axis along which neighbouring CTAs load the same B and scales of B, and so can pair up; or None."""
+    """A grid axis along which neighbouring CTAs load the same B and its scales, and skip the same tiles; or None."""
     used = ir.vars_used(replay(kernel.body, lambda stmt: [stmt] * (stmt in product.loads[1::2])))
     for axis in 1, 0:
         extent = ir.value_of(kernel.grid[axis])
@@ -155,7 +169,8 @@ class _Roles:
         gemm, self._rank = product.gemm, self._cta % self._ctas
         self._across = int(not gemm.transpose_b)  # the axis of B (its N) that a CTA pair splits
         share = [n // self._ctas if axis == self._across else n for axis, n in enumerate(gemm.b.shape)]
-        rest = {each.root for each in ir.buffers_in([*product.before, *product.after]) if each.scope == "shared"}
+        others = ir.buffers_in(ir.rewrite(kernel.body, lambda stmt: () if stmt is product.loop else None))
+        rest = {each.root for each in others if each.scope == "shared"}
         room = context.target.shared_bytes - _RESERVED_BYTES - sum(each.size * each.dtype.bits // 8 for each in rest)
         each = (gemm.a.buffer.size * gemm.a.buffer.dtype.bits + math.prod(share) * gemm.b.buffer.dtype.bits) // 8
         more, columns = ((one := Scales(gemm, 1)).bytes, one.columns) if gemm.scales else (0, 0)
@@ -173,6 +188,11 @@ class _Roles:
         most = ir.make("min", self._resident, context.options.persistent_blocks or 1 << 20)
         self._units = ir.as_expr(math.prod(self._grid))
         self._workers = ir.make("max", most // self._ctas, 1)
+
+    def _in_place_of(self, instead: Mapping[ir.Stmt, ir.Body]) -> ir.Body:
+        """Just enough of a tile's code to run each replacement wherever its statement would run."""
+        kept = {**{stmt: (stmt,) for stmt in self._product.assumed}, **instead}
+        return replay(self._kernel.body, lambda stmt: kept.get(stmt, ()))
 
     def _load(self, side: int, slot: ir.Expr) -> ir.Copy:
         copy, to = self._product.loads[side], _version(self._rings[side], slot)
@@ -206,7 +226,7 @@ class _Roles:
                     answers.append(Decline(f"{what}: {plan.reason}"))
 
         context.known = context.facts(self._kernel)
-        rewrite_knowing(self._kernel.body, context.known, ask)
+        rewrite_knowing(self._in_place_of({load: (load,) for load in self._product.loads}), context.known, ask)
         if answers:
             return answers[0]
         dtypes = self._rings[0].dtype, self._rings[1].dtype
@@ -240,9 +260,10 @@ class _Roles:
         ring = _Cursor(name, self.depth)
         parity = 1 - ring.parity if awaited is self._empty else ring.parity  # parity 1 passes on a new mbarrier
         step = *ring.advance(), ir.Await(ref(awaited, [ring.slot], ""), parity), *fill(ring.slot)
-        work = replay(self._kernel.body, lambda stmt: step if stmt is self._product.gemm else ())
-        serial = (replace(s, stages=0, kind="rolled") if isinstance(s, ir.For) and s.stages else s for s in work)
-        return ring.start, self._each_tile(serial)
+        loop = self._product.loop
+        body = replay(loop.body, lambda stmt: step if stmt is self._product.gemm else ())
+        serial = replace(loop, body=body, stages=0, kind="rolled")
+        return ring.start, self._each_tile(self._in_place_of({loop: (serial,)}))
 
     def _loading(self, slot: ir.Expr) -> ir.Body:
         signal = by_one_lane([ir.Arrive(ref(self._full, [slot], ""))])
@@ -276,20 +297,19 @@ class _Roles:
             ir.For(step, self._product.loop.extent, iteration, "rolled"),
             Commit(ref(self._done, [sums.slot], ""), to_pair=to_pair),
         )
-        return when([ir.make("eq", self._rank, 0)] * to_pair, (ring.start, sums.start, self._each_tile(work)))
+        tiles = self._each_tile(self._in_place_of({self._product.loop: work}))
+        return when([ir.make("eq", self._rank, 0)] * to_pair, (ring.start, sums.start, tiles))
 
     def _finishing(self) -> ir.Body:
         product, sums, is_real = self._product, _Cursor("finished", self.accumulators), ir.var("is_real", "bool")
-        take = (
-            ir.Await(ref(self._done, [sums.slot], ""), sums.parity),
-            ir.Copy(_version(self._sums, sums.slot), product.gemm.c, location=product.gemm.location),
-        )
+        wait = *sums.advance(), ir.Await(ref(self._done, [sums.slot], ""), sums.parity)
+        take = ir.Copy(_version(self._sums, sums.slot), product.gemm.c, location=product.gemm.location)
         # A filler CTA waits for "done" too, so that it never gets a whole tile ahead of its peer.
         give_back = self._tell_the_issuer(self._taken, sums.slot)
-        work: ir.Body = *product.before, *take, give_back, *product.after
+        work = ir.rewrite(self._kernel.body, lambda stmt: (*wait, take, give_back) if stmt is product.loop else None)
         if self._paired is not None and (ir.value_of(self._kernel.grid[self._paired]) or 1) % 2:
-            work = (ir.If(is_real, work, (take[0], give_back)),)
-        return sums.start, self._each_tile((*sums.advance(), *work), is_real)
+            work = (ir.If(is_real, work, self._in_place_of({product.loop: (*wait, give_back)})),)
+        return sums.start, self._each_tile(work, is_real)
 
     def kernel(self) -> ir.Kernel:
         users, ctas = self._kernel.threads, self._ctas
@@ -329,7 +349,7 @@ class OverlappedEpilogue:
     rank = 0
 
     def apply(self, kernel: ir.Kernel, context: Context) -> ir.Kernel | Decline | None:
-        if not isinstance(product := _find(kernel), _Product):
+        if not isinstance(product := _find(kernel, context), _Product):
             return product
         if why := _why_no_roles(kernel, context):
             return why
