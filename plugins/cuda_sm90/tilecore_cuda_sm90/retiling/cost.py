@@ -102,7 +102,7 @@ def _shapes(product: Product) -> Iterator[Tiling]:
     panel = _PANEL_BYTES // product.gemm.a.buffer.dtype.bytes
     for height, width in itertools.product(range(ROWS, MOST_SIDE + 1, ROWS), range(16, MOST_SIDE + 1, 16)):
         threads = WARPGROUP * {4: 2}.get(height // ROWS, height // ROWS)
-        depth = panel * (2 if height + width <= 160 else 1)
+        depth = panel * (2 if height + width <= 176 else 1)
         yield Tiling(height, width, depth, threads)
         yield Tiling(width, height, depth, threads, is_swapped=True)
     if product.gemm.a.buffer.dtype.bits == 16 and product.extents[0] <= 32:  # `mma` takes as few as 16 rows
