@@ -136,8 +136,10 @@ def tilings(product: Product, context: Context) -> Iterator[Tiling]:
             continue
         if not ends_with_k and product.length % (tiling.depth * parts):
             continue
-        if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:  # exchanging and splitting pay only in one wave
-            yield from [tiling] * (parts == 1 and not tiling.is_swapped)
+        if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:
+            # Exchanging and splitting pay only in one wave. So do low tiles, which take far longer than estimated.
+            is_tall = tiling.rows >= (2 if product.extents[0] > ROWS else 1) * ROWS
+            yield from [tiling] * (parts == 1 and is_tall and not tiling.is_swapped)
         elif parts == 1 or context.options.allows("split_k"):
             yield replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
 
