@@ -22,13 +22,16 @@ from timing import check, interleaved_ms
 import tilecore
 from tilecore_cuda_sm90.retiling import cost
 
-WIDTHS = 768, 1024, 1280, 1536, 2048, 2112, 3072, 3584, 4096, 5120, 7168, 8192, 14336
+WIDTHS = 768, 1024, 1280, 1536, 2048, 2112, 3072, 3584, 4096, 5120, 7168, 8192, 11008, 14336, 18944
 SMS = 132
 
 
-def sizes(count=64):
+def sizes(count=96):
     draw = random.Random(0)
-    return [(round(4000 ** draw.uniform(0.15, 1)), draw.choice(WIDTHS[2:]), draw.choice(WIDTHS)) for _ in range(count)]
+    return [
+        (round(5000 ** math.sqrt(draw.uniform(0.03, 1))), draw.choice(WIDTHS[2:]), draw.choice(WIDTHS))
+        for _ in range(count)
+    ]
 
 
 def compiled(size, choose):
@@ -49,7 +52,7 @@ def time_tilings(log, size):
     ranked, by_kind = sorted(tilings, key=lambda tiling: cost.estimate(product, tiling, SMS)), {}
     for tiling in ranked[:120]:
         by_kind.setdefault((tiling.is_swapped, tiling.parts, tiling.threads), tiling)
-    tried = [*dict.fromkeys([*ranked[:8], *by_kind.values()])][:16]
+    tried = [*dict.fromkeys([*ranked[:10], *by_kind.values()])][:20]
     kernels = [compiled(size, lambda *_, tiling=tiling: tiling) for tiling in tried]
     with open(log, "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # one process at a time uses the GPU
@@ -59,7 +62,8 @@ def time_tilings(log, size):
             kernel(x, w, out.fill_(math.nan))
             check(out, peer())
             unsplit += [out.clone()] * (tiling.parts == 1)
-        times = interleaved_ms(peer, *(partial(kernel, x, w, out) for kernel in kernels), rounds=5, launches=3)
+        calls = [partial(kernel, x, w, out) for kernel in kernels]
+        times = interleaved_ms(peer, *calls, rounds=5, launches=3, head_start=400_000)
         rows = [(astuple(tiling), ms * 1e3) for tiling, ms in zip(tried, times[1:], strict=True)]
         same_bits = all(torch.equal(each, unsplit[0]) for each in unsplit)
         print(json.dumps({"size": size, "peer": times[0] * 1e3, "rows": rows, "same_bits": same_bits}), file=file)

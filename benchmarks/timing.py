@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 
 
-def interleaved_ms(*calls, rounds=7, launches=10):
-    """The median time of each call with a cold L2. They take turns, so that a drifting clock hits all alike."""
+def interleaved_ms(*calls, rounds=7, launches=10, head_start=0):
+    """The median time of each call with a cold L2. They take turns, so that a drifting clock hits all alike.
+
+    The GPU idles for `head_start` cycles before each turn, in which a busy host gets ahead with its launches.
+    """
     flush = torch.zeros(64 << 20, device="cuda")
     samples = [[] for _ in calls]
     for _ in range(rounds):
         for call, kept in zip(calls, samples, strict=True):
+            torch.cuda._sleep(head_start)
             call()
             for _ in range(launches):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -33,7 +33,7 @@ from .program.sealing import seal_divergent_code
 from .program.teams import find_teams
 from .program.tile_atomics import check_tile_atomics
 from .program.updates import update_once
-from .program.variables import forward_stores, name_settled_variables
+from .program.variables import forward_stores, name_assumed_elements, name_settled_variables
 from .tiles.conversions import infer_layouts
 from .tiles.eviction import choose_evictions
 from .tiles.fragment_loads import load_fragments_ahead, stage_fragment_loads
@@ -81,6 +81,7 @@ PASSES: dict[str, Pass] = {
     "drop_unlaunched_body": drop_unlaunched_body,
     "roll_repeats": roll_repeats,
     "name_settled_variables": name_settled_variables,
+    "name_assumed_elements": name_assumed_elements,
     "exits_to_branches": exits_to_branches,
     "recover_grid": recover_grid,
     "forward_stores": forward_stores,

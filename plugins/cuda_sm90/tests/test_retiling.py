@@ -154,3 +154,13 @@ def test_the_estimates_fill_the_gpu_and_split_k_can_be_forbidden():
     assert "retile" not in explained(8192, 8192, 8192)
     assert "CTAs share each sum" in explained(256, 256, 65536)
     assert "retile: " in (invariant := explained(256, 256, 65536, off=["split_k"])) and "each sum" not in invariant
+
+
+@pytest.mark.parametrize("rows", [3, 104])
+def test_one_cta_multicasts_the_ragged_rows(monkeypatch, rows):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setattr(cost, "choose", lambda *_: cost.Tiling(64, 32, 64, 128, 4))
+    case = {"batch": 1, "M": rows, "N": 64, "K": 5504}
+    kernel = tilecore.compile(layer(**case), target="sm_90")
+    assert "multicast xs" in kernel.explain() and "x_map_edge" in kernel.get_kernel_source()
+    check_layer(kernel, **case)

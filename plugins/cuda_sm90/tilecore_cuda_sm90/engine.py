@@ -11,7 +11,7 @@ from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, W
 from .pages import offer_pages
 from .registers import share_registers
 from .roles import by_one_lane
-from .tma import Transfer, plan_transfer
+from .tma import MOST_BOX_EXTENT, Transfer, plan_transfer
 from .warp_store import FINISH, offer_warp_store
 from .wgmma import ASYNC_PROXY_FENCE, WARPGROUP
 
@@ -32,15 +32,19 @@ class TmaLoad:
 
     transfer: Transfer
     eviction: str | None
-    edge: tuple[ir.Expr, Transfer] | None = None  # where the condition holds, this shorter transfer is made instead
+    is_ragged: ir.Expr | None = None  # where this holds, the shorter transfers of `edge` are made instead
+    edge: tuple[Transfer, ...] = ()  # one for each CTA that takes part
 
     @property
     def bytes(self) -> int:
-        return self.transfer.bytes
+        is_always_ragged = self.is_ragged is not None and ir.value_of(self.is_ragged)
+        return sum(each.bytes for each in self.edge) if is_always_ragged else self.transfer.bytes
 
     @property
     def bytes_now(self) -> ir.Expr | int:
-        return ir.make("select", self.edge[0], self.edge[1].bytes, self.bytes) if self.edge else self.bytes
+        if self.is_ragged is None or ir.value_of(self.is_ragged):
+            return self.bytes
+        return ir.make("select", self.is_ragged, sum(each.bytes for each in self.edge), self.bytes)
 
     @property
     def is_costly(self) -> bool:
@@ -50,13 +54,23 @@ class TmaLoad:
         self.transfer.rely_on_premises(context)
 
     def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
-        def load(transfer: Transfer) -> ir.Body:
-            if rank is None:
-                return transfer.load(barrier, self.eviction, context)
-            half = transfer.bands // 2
-            return transfer.load(barrier, self.eviction, context, 0b11, (rank * half, half))
+        mask, half = 0 if rank is None else 0b11, self.transfer.bands // 2
+        whole = self.transfer.load(barrier, self.eviction, context, mask, None if rank is None else (rank * half, half))
+        if self.is_ragged is None:
+            return whole
+        first, *second = (each.load(barrier, self.eviction, context, mask) for each in self.edge)
+        edge = (ir.If(ir.make("eq", rank, 0), first, *second),) if second else first
+        return edge if ir.value_of(self.is_ragged) else (ir.If(self.is_ragged, edge, whole),)
 
-        return (ir.If(self.edge[0], load(self.edge[1]), load(self.transfer)),) if self.edge else load(self.transfer)
+
+def _edge(transfer: Transfer, count: int, parts: int) -> tuple[Transfer, ...]:
+    """The transfers of a tile's first `count` rows. A second must start with the swizzle's pattern, of 8 rows."""
+    if parts == 1:
+        return (transfer.rows("edge", count),)
+    cut = -(-count // 16) * 8
+    # The second CTA loads a row even if none is left. Otherwise the first would not wait for it, and could run ahead.
+    second = transfer.rows("rest", count - cut, cut, cut) if count > cut else transfer.rows("rest", 1, 0, cut)
+    return transfer.rows("edge", min(cut, count)), second
 
 
 class TmaEngine(BulkEngine):
@@ -87,10 +101,10 @@ class TmaEngine(BulkEngine):
         if isinstance(transfer, Decline):
             return transfer
         eviction, used, span = copy.hints.get("eviction_policy"), copy.hints.get(USED_ROWS, 0), copy.src.shape[0]
-        if not used % span or (edge := transfer.first_rows(used % span)).bytes >= transfer.bytes:
+        if not 0 < used % span <= MOST_BOX_EXTENT:
             return TmaLoad(transfer, eviction)
-        is_last = copy.src.origin[copy.src.axes[0]] > used - span
-        return TmaLoad(edge, eviction) if used < span else TmaLoad(transfer, eviction, (is_last, edge))
+        is_last = ir.const(True, "bool") if used < span else copy.src.origin[copy.src.axes[0]] > used - span
+        return TmaLoad(transfer, eviction, is_last, _edge(transfer, used % span, parts))
 
     def arrive_after_copies(self, barrier: ir.Ref) -> ir.Stmt:
         return ir.Arrive(barrier, instruction="copy_async_arrive")

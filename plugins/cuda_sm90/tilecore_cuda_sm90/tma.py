@@ -27,7 +27,7 @@ from tilecore.plugin import (
 )
 from tilecore_cuda_common.tensor_map import TensorMap
 
-_MOST_BOX_EXTENT = 256
+MOST_BOX_EXTENT = 256
 _MOST_EXTENT = 1 << 30
 
 
@@ -57,12 +57,13 @@ class Transfer:
         pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
         return bool(pitch and pitch % min(self.panel * self.tile.dtype.bits // 8, 64))
 
-    def first_rows(self, count: int) -> Transfer:
-        """The transfer of only so many rows, or of a few more where bands must start with the swizzle's pattern."""
-        rows, box = count if self.bands == 1 else -(-count // (8 * self.bands)) * 8, list(self.map.box)
-        box[~self.tensor.axes[0]] = rows
-        tensor = replace(self.tensor, shape=(rows * self.bands, *self.tensor.shape[1:]))
-        return replace(self, tensor=tensor, map=replace(self.map, name=f"{self.map.name}_edge", box=tuple(box)))
+    def rows(self, name: str, count: int, source: int = 0, target: int = 0) -> Transfer:
+        """One band of `count` rows of a 2-D box, from its row `source` to the tile's row `target`."""
+        box, part = list(self.map.box), replace(self.part, origin=self.part.at([target, 0]))
+        box[~self.tensor.axes[0]] = count
+        tensor = replace(self.tensor, origin=self.tensor.at([source, 0]), shape=(count, self.tensor.shape[1]))
+        own = replace(self.map, name=f"{self.map.name}_{name}", box=tuple(box))
+        return replace(self, tensor=tensor, part=part, map=own, bands=1)
 
     def rely_on_premises(self, context: Context) -> None:
         context.align(self.tensor.buffer, 16)
@@ -166,7 +167,7 @@ def plan_transfer(
     if not all(ir.value_of(each) or (ir.free_vars(each) and context.can_require(each)) for each in premises):
         return Decline("the tensor is empty, or too long")
 
-    most = _MOST_BOX_EXTENT * per_unit
+    most = MOST_BOX_EXTENT * per_unit
     panel = layout.panel_bytes * 8 // bits or (
         math.gcd(shape[-1], most) if len(shape) == 1 and shape[0] > most else shape[-1]
     )
@@ -176,10 +177,10 @@ def plan_transfer(
         starts_aligned = (bands == 1 and panel == shape[-1]) or (
             rows * panel * bits % 1024 == 0 and not (layout.panel_bytes and rows % 8)
         )
-        return shape[0] % bands == 0 and (len(shape) == 1 or shape[0] // bands <= _MOST_BOX_EXTENT) and starts_aligned
+        return shape[0] % bands == 0 and (len(shape) == 1 or shape[0] // bands <= MOST_BOX_EXTENT) and starts_aligned
 
     bands = next(filter(fits, range(least_bands, shape[0] + 1 if len(shape) > 1 else 2, least_bands)), None)
-    if bands is None or panel > most or max(shape[1:-1], default=1) > _MOST_BOX_EXTENT:
+    if bands is None or panel > most or max(shape[1:-1], default=1) > MOST_BOX_EXTENT:
         return Decline("the tile does not split into aligned boxes of at most 256 elements a side")
     box = list(tensor.extents)
     box[tensor.axes[0]] //= bands

@@ -36,6 +36,16 @@ from .wgmma import ASYNC_PROXY_FENCE
 ROWS = 16  # of a piece of the accumulator, which is one TMA box
 
 
+def _wait_for_reads(pending: int) -> ir.Stmt:
+    return call("tma_store_wait", constants=[pending, True])
+
+
+def _sent(waits: Iterable[ir.Stmt], staging: ir.Body, starts: Iterable[ir.Stmt]) -> ir.Body:
+    """One lane waits until the staging buffers are free, the warp fills them, and that lane starts the stores."""
+    filling = call("sync_warp"), *staging, ASYNC_PROXY_FENCE, call("sync_warp")
+    return *by_one_lane([*waits]), *filling, *by_one_lane([*starts, call("tma_store_commit")])
+
+
 @dataclass(frozen=True, eq=False)
 class TmaWarpStore:
     """A `tilecore.plugin.WarpStore`."""
@@ -121,25 +131,18 @@ class TmaWarpStore:
             return repeat("group", self.columns // 16, matrices)
         return repeat("n", self.per_thread, singly) if self.is_transposed else repeat("pair", self.columns // 4, pairs)
 
-    def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
+    def _start(self, number: Any, place: ir.Region, warp: ir.Var) -> ir.Stmt:
         first = self.layout.coordinates(warp * 32, [0] * len(self.layout.slot))
         corner = place.at(list(map(operator.add, first, self._offset(number)))[:: -1 if self.is_transposed else 1])
         coordinates = [ir.cast(index, "int32") for index in reversed(corner)]
         source = ref(self.staging, [self._top(number, warp), 0], "")
         name, *dtype = ("tma_add", self.staging.dtype) if self.adds else ("tma_store",)
-        start = call(name, source, self.transfer.map, *coordinates, constants=[len(coordinates), *dtype])
+        return call(name, source, self.transfer.map, *coordinates, constants=[len(coordinates), *dtype])
+
+    def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
         # Unless the buffers divide the pieces, a tile's first piece may take the buffer of the last one before.
-        drain = when([ir.make("eq", ir.as_expr(number), 0)], [call("tma_store_wait", constants=[0, True])])
-        return (
-            *by_one_lane(
-                [*drain * bool(self.pieces % self.depth), call("tma_store_wait", constants=[self.depth - 1, True])]
-            ),
-            call("sync_warp"),
-            *staging,
-            ASYNC_PROXY_FENCE,
-            call("sync_warp"),
-            *by_one_lane([start, call("tma_store_commit")]),
-        )
+        drain = when([ir.make("eq", ir.as_expr(number), 0)], [_wait_for_reads(0)]) * bool(self.pieces % self.depth)
+        return _sent([*drain, _wait_for_reads(self.depth - 1)], staging, [self._start(number, place, warp)])
 
     def block(self, label: str, body: Callable[[ir.Var], Iterable[ir.Stmt]], context: Context) -> ir.Block:
         warp = ir.var("warp")
@@ -151,12 +154,15 @@ class TmaWarpStore:
     def lower(self, pieces: int, context: Context) -> ir.Body:
         packed = local(f"{self.copy.src.buffer.name}_packed", self.staging.dtype, self.per_thread)
 
-        def piece(number: Any, warp: ir.Var) -> ir.Body:
-            staging = *self.pack(number, packed, 0, context), *self.stage(number, packed, 0, warp, context)
-            return self.send(number, (ir.Declare(packed), *staging), self.copy.dst, warp)
+        def staged(number: Any, warp: ir.Var) -> ir.Body:
+            code = *self.pack(number, packed, 0, context), *self.stage(number, packed, 0, warp, context)
+            return ir.Declare(packed), *code
 
         def every_piece(warp: ir.Var) -> ir.Body:
-            return repeat("piece", pieces, lambda number: piece(number, warp))
+            if self.adds and pieces == self.depth:  # one fence serves all; beside products it takes 200 cycles or more
+                starts = repeat("piece", pieces, lambda n: [self._start(n, self.copy.dst, warp)])
+                return _sent([_wait_for_reads(0)], repeat("piece", pieces, lambda n: staged(n, warp)), starts)
+            return repeat("piece", pieces, lambda n: self.send(n, staged(n, warp), self.copy.dst, warp))
 
         label = f"add {self.copy.src.buffer.name} to {self.copy.dst.buffer.name}" if self.adds else self.copy.label
         return (self.block(label, every_piece, context),) if pieces else ()
@@ -205,4 +211,4 @@ def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Contex
     return TmaWarpStore(copy, transfer, staging, layout, adds, is_transposed)
 
 
-FINISH = ir.Block("let the stores finish", by_one_lane([call("tma_store_wait", constants=[0, True])]))
+FINISH = ir.Block("let the stores finish", by_one_lane([_wait_for_reads(0)]))

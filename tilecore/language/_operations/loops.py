@@ -110,8 +110,16 @@ class _Counted(Loop):
             return
         in_kernel("a run-time loop")
         start, stop, step = self.start.held(), self.stop.held(), self.step.held()
-        with counting(trip_count(start, stop, step), name, self.kind, self.stages) as counter:
-            yield packed([start + convert(counter, promoted(start, stop, step, counter)[0]) * step])
+        trips = as_value(trip_count(start, stop, step))
+        is_unbounded = bounds(start) == (start.kind.smallest, start.kind.largest) and trips.constant is None
+        with counting(trips, name, self.kind, self.stages) as counter:
+            index = start + convert(counter, promoted(start, stop, step, counter)[0]) * step
+            if is_unbounded and self.kind != "vectorized" and not self.stages:
+                # Range analysis cannot see that this sum fits, and would guard each use of it in 64 bits.
+                named = ir.var(name, index.kind)
+                current().add(ir.Let(named, index.use(), location=here()))
+                index = wrap(named)
+            yield packed([index])
 
 
 def serial(

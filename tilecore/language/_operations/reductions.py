@@ -18,6 +18,8 @@ from .copies import apart_from, copy
 
 Hints = Mapping[str, Any] | None
 
+_MOST_HELD = 33  # elements of a scan's run that a thread holds in registers
+
 
 def identity(op: str, kind: ir.DType) -> Value:
     if op in ("max", "min"):
@@ -198,8 +200,18 @@ def _scan(op: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
 
     def scan_run(start: Any, count: int, line: list[Value], read: Slice, write: Slice) -> Value:
         total = variable("total", kind, identity(op, kind))
-        with counting(count, "step") as step, when(as_value(length % count == 0) | (start + step < length)):
-            total.store(combine(op, total.load(), at(read, line, start + step).load()))
+        # A load is not moved before a store to the same tile, so a short run is loaded whole first.
+        held = allocate((count,), kind, "local", "run") if read.space == "shared" and count <= _MOST_HELD else None
+        if held is not None:
+            with counting(count, "step", "unroll") as step:
+                place = binary("min", start + step, length - 1) if length % count else start + step
+                held.at(step).store(at(read, line, place).load())
+        with (
+            counting(count, "step", "serial" if held is None else "unroll") as step,
+            when(as_value(length % count == 0) | (start + step < length)),
+        ):
+            term = at(read, line, start + step) if held is None else held.at(step)
+            total.store(combine(op, total.load(), term.load()))
             at(write, line, start + step).store(total.load())
         return total.load()
 

@@ -154,8 +154,9 @@ def _lead(plan: Plan, main: MainLoop, context: Context) -> int | Decline:
     second had waited for this tile's signal.
     """
     gemm, *others = main.products
-    if others or not context.threads == context.layouts[gemm.c.buffer].threads == 2 * gemm.offer.background.group:
-        return Decline("it takes one product, shared by two warpgroups")
+    is_halved = context.threads == context.layouts[gemm.c.buffer].threads == 2 * gemm.offer.background.group
+    if others or gemm.metadata or not is_halved:
+        return Decline("it takes one dense product, shared by two warpgroups")
     lead = min((channel.depth - 1 for channel in plan.channels if channel.first.readers[0] is gemm), default=0)
     if not 0 < lead < (ir.value_of(main.loop.extent) or 0):
         return Decline("it takes two stages or more, and a constant number of iterations that is no less")

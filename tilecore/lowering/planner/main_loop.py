@@ -9,6 +9,13 @@ from ... import ir
 from ...strategy import Decline
 from ..analysis.streams import Stream
 from ..build import when
+from ..tiles.sparsity import METADATA_LOAD
+
+
+def _loads_metadata(stmt: ir.Stmt, loop: ir.For) -> bool:
+    """Whether `stmt` only fills the registers that hold the metadata of one of the loop's sparse products."""
+    held = {gemm.metadata.buffer for gemm in loop.body if isinstance(gemm, ir.Gemm) and gemm.metadata}
+    return isinstance(stmt, ir.Parallel) and stmt.label == METADATA_LOAD and ir.roots_written([stmt]) <= held
 
 
 def is_product_loop(stmt: ir.Stmt) -> bool:
@@ -16,7 +23,9 @@ def is_product_loop(stmt: ir.Stmt) -> bool:
     if not isinstance(stmt, ir.For) or not stmt.stages:
         return False
     products = [each for each in stmt.body if isinstance(each, ir.Gemm)]
-    is_bare = all(isinstance(each, ir.Gemm | ir.Copy | ir.Let | ir.Assume) for each in stmt.body)
+    is_bare = all(
+        isinstance(each, ir.Gemm | ir.Copy | ir.Let | ir.Assume) or _loads_metadata(each, stmt) for each in stmt.body
+    )
     return is_bare and any(gemm.offer and gemm.offer.background for gemm in products)
 
 
@@ -32,13 +41,13 @@ class MainLoop:
     def find(cls, kernel: ir.Kernel, streams: Collection[Stream]) -> MainLoop | None:
         loads = {stream.copy for stream in streams}
 
-        def belongs(stmt: ir.Stmt) -> bool:
+        def belongs(stmt: ir.Stmt, loop: ir.For) -> bool:
             if isinstance(stmt, ir.Gemm):
                 return bool(stmt.offer.background and stmt.offer.background.group)
-            return stmt in loads or isinstance(stmt, ir.Let | ir.Assume)
+            return stmt in loads or isinstance(stmt, ir.Let | ir.Assume) or _loads_metadata(stmt, loop)
 
         for stmt in kernel.body:
-            if isinstance(stmt, ir.For) and stmt.stages and all(map(belongs, stmt.body)):
+            if isinstance(stmt, ir.For) and stmt.stages and all(belongs(each, stmt) for each in stmt.body):
                 if (found := cls.around(stmt, kernel.body)).products and loads.intersection(stmt.body):
                     return found
         return None

@@ -18,6 +18,7 @@ from .stream_k import with_stream_k
 _RESERVED_BYTES = 2048  # for padding, and the scratch of reductions
 _BARRIER_BYTES = 16  # the two mbarriers of each stage
 _MOST_ADDED_STAGES = 2
+_LEAST_SM_THREADS = 512  # that added stages leave room for, in a grid of several waves
 
 
 def _version_bytes(channel: Channel, context: Context) -> int:
@@ -53,7 +54,9 @@ def _choose_stores(
     return stores
 
 
-def _deepened(channels: Sequence[Channel], free_bytes: int, has_next_tile: bool, context: Context) -> list[Channel]:
+def _deepened(
+    channels: Sequence[Channel], free_bytes: int, has_next_tile: bool, context: Context, most: int = _MOST_ADDED_STAGES
+) -> list[Channel]:
     """Adds stages in shared memory that no other CTA could use. They hide more of the loads' latency."""
     depths, free_bytes = {channel: channel.depth for channel in channels}, free_bytes - _RESERVED_BYTES
     facts = context.facts()
@@ -64,7 +67,7 @@ def _deepened(channels: Sequence[Channel], free_bytes: int, has_next_tile: bool,
         loops = (stmt for stmt in channel.first.around if isinstance(stmt, ir.For))
         return has_next_tile or depths[channel] < math.prod(facts.bounds(loop.extent)[1] for loop in loops)
 
-    for added in range(_MOST_ADDED_STAGES + 1):
+    for added in range(most + 1):
         # Round 0 double-buffers what is loaded once per tile, so that the next tile's load can start early.
         group = [each for each in channels if (can_use_more(each) if added else has_next_tile and not each.loop)]
         if (size := sum(_version_bytes(channel, context) for channel in group)) <= free_bytes:
@@ -75,10 +78,17 @@ def _deepened(channels: Sequence[Channel], free_bytes: int, has_next_tile: bool,
 
 def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], context: Context) -> Plan:
     has_queues = bool(channels) and all(isinstance(channel.engine, QueueEngine) for channel in channels)
-    has_room = has_queues and context.memory_pressure < MemoryPressure.NO_EXTRAS and is_one_wave(kernel, context)
-    if has_room and context.options.allows("deepen"):
-        free_bytes = context.target.shared_bytes - _shared_bytes(kernel, channels, {}, context)
-        channels = _deepened(channels, free_bytes, False, context)
+    if not has_queues or context.memory_pressure >= MemoryPressure.NO_EXTRAS or not context.options.allows("deepen"):
+        return Plan(tuple(channels))
+    target, used = context.target, _shared_bytes(kernel, channels, {}, context)
+    if is_one_wave(kernel, context):
+        channels = _deepened(channels, target.shared_bytes - used, False, context)
+    elif not any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)):
+        # Memory limits such a loop, and two stages have only one load in flight. A third doubles that, and takes at
+        # most a third of the SM's blocks.
+        share = target.shared_bytes // -(-_LEAST_SM_THREADS // kernel.threads)
+        if all(channel.depth == 2 for channel in channels):
+            channels = _deepened(channels, share - used, False, context, most=1)
     return Plan(tuple(channels))
 
 

@@ -9,6 +9,8 @@ from functools import partial
 from ... import ir
 from ..context import Context
 
+_COMPARISONS = "lt", "le", "gt", "ge", "eq"
+
 
 def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Replace the loads of an integer or bool variable that is assigned only once by a name for its value."""
@@ -42,6 +44,42 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return result
 
     return replace(kernel, body=tuple(visit(kernel.body, {})))
+
+
+def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    if ir.op_of(condition) != "and":
+        return [condition]
+    return [each for side in ir.operands(condition) for each in _conjuncts(side)]
+
+
+def name_assumed_elements(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Names `rows[k]` in `T.assume(rows[k] < n)`, for a local array. The analyzer takes no facts about loads."""
+    if not any(isinstance(stmt, ir.Assume) and ir.loads_in(stmt.condition) for stmt in ir.walk(kernel.body)):
+        return kernel
+    operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
+    lent = {operand.buffer.root for operand in operands if isinstance(operand, ir.Ref)}  # any call may write these
+
+    def is_element(expr: ir.Expr) -> bool:
+        if ir.op_of(expr) != "load" or not all(map(ir.is_index_arithmetic, ir.operands(expr))):
+            return False
+        array = ir.buffer_of(expr)
+        return array.scope == "local" and array.dtype in ("int32", "int64") and array.root not in lent
+
+    def visit(body: ir.Body) -> list[ir.Stmt]:
+        result = list(body)
+        for at in reversed(range(len(body))):
+            result[at] = stmt = ir.map_bodies(body[at], visit)
+            tests = _conjuncts(stmt.condition) if isinstance(stmt, ir.Assume) else []
+            sides = [side for test in tests if ir.op_of(test) in _COMPARISONS for side in ir.operands(test)]
+            for load in filter(is_element, sides):
+                array, value = ir.buffer_of(load), ir.var(ir.buffer_of(load).name, ir.dtype_of(load))
+                writes = (n for n in range(at, len(result)) if array.root in ir.roots_written([result[n]]))
+                end = next(writes, len(result))
+                named = ir.map_exprs(result[at:end], partial(_with_value, load=load, value=value))
+                result[at:end] = ir.Let(value, load, location=stmt.location), *named
+        return result
+
+    return replace(kernel, body=tuple(visit(kernel.body)))
 
 
 def forward_stores(kernel: ir.Kernel, context: Context) -> ir.Kernel:
