@@ -4,6 +4,7 @@ from .engines import BulkEngine, BulkLoad, LoadEngine, QueueEngine, RegisterEngi
 from .layout.choose import vector_widths
 from .layout.fragment import Digit, Layout
 from .layout.shared import SharedLayout, flatten, unflatten
+from .lowering.analysis.boxes import is_same
 from .lowering.analysis.pressure import held_across_products
 from .lowering.analysis.streams import (
     Stream,
@@ -29,6 +30,7 @@ from .lowering.build import (
 )
 from .lowering.context import Context, MemoryPressure
 from .lowering.emit.vectorize import aligned_run
+from .lowering.forms.waves import with_names_written_out
 from .lowering.planner.epilogue import OTHER_REGISTERS
 from .lowering.planner.tile_scheduler import name_coordinates, panel_coordinates
 from .lowering.tiles.loops import over_chunks, over_own_chunks
@@ -54,7 +56,8 @@ __all__ = [
     "Digit", "Layout", "LoadEngine", "MemoryPressure", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine",
     "RegisterEngine", "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "WarpStore",
     "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "held_across_products",
-    "in_bounds", "in_iteration", "in_pass", "in_version", "local", "name_coordinates", "over_chunks", "over_digits",
-    "over_own_chunks", "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat", "replay",
-    "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
+    "in_bounds", "in_iteration", "in_pass", "in_version", "is_same", "local", "name_coordinates", "over_chunks",
+    "over_digits", "over_own_chunks", "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat",
+    "replay", "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
+    "with_names_written_out",
 ]  # fmt: skip

@@ -9,18 +9,16 @@ from ...strategy import Decline
 from ..analysis.boxes import is_own_element
 from .pages import as_gathers
 
-_MOST_NODES = 200  # a Let whose value has more nodes than this, after inlining, is kept
 
-
-def with_names_written_out(body: ir.Body) -> ir.Body:
-    """The body with its Lets of index arithmetic inlined, at any depth."""
+def with_names_written_out(body: ir.Body, most_nodes: int = 200) -> ir.Body:
+    """The body with its Lets of index arithmetic inlined at any depth, but for those that would exceed `most_nodes`."""
 
     def visit(body: ir.Body, values: dict[ir.Var, ir.Expr]) -> list[ir.Stmt]:
         result = []
         for stmt in body:
             stmt = ir.map_operands(stmt, lambda expr: ir.substitute(expr, values))
             is_index = isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value)
-            if isinstance(stmt, ir.Let) and is_index and len(list(ir.subexpressions(stmt.value))) <= _MOST_NODES:
+            if isinstance(stmt, ir.Let) and is_index and len(list(ir.subexpressions(stmt.value))) <= most_nodes:
                 values[stmt.var] = stmt.value
             else:
                 result.append(ir.map_bodies(stmt, lambda inner: visit(inner, values)))

@@ -8,13 +8,13 @@ on its own coordinates alone, and any tiles that cover the outputs give the same
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline
+from tilecore.plugin import Context, Decline, is_same, with_names_written_out
 
 from ..wgmma import ROWS, WARPGROUP
 
@@ -86,23 +86,7 @@ def _grid(kernel: ir.Kernel) -> dict[ir.Var, int]:
 
 
 def _equal(left: ir.Expr, right: ir.Expr | int) -> bool:
-    right = ir.cast(ir.as_expr(right), ir.dtype_of(left))
-    if ir.same(left, right):
-        return True
-    are_indices = ir.dtype_of(left).is_integer and ir.is_index_arithmetic(left) and ir.is_index_arithmetic(right)
-    return are_indices and ir.value_of(ir.Facts().simplify(left - right)) == 0
-
-
-def _written_out(body: ir.Body, values: dict[ir.Var, Any]) -> Iterator[ir.Stmt]:
-    """The body with its named indices inlined, and without its assumptions, which may hold only for its own tiles."""
-    values = dict(values)
-    for stmt in body:
-        stmt = ir.map_operands(stmt, lambda expr: ir.substitute(expr, values))
-        is_index = isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value)
-        if isinstance(stmt, ir.Let) and is_index and len(list(ir.subexpressions(stmt.value))) <= _MOST_NODES:
-            values[stmt.var] = stmt.value
-        elif not isinstance(stmt, ir.Assume):
-            yield ir.map_bodies(stmt, lambda inner: _written_out(inner, values))
+    return is_same(left, ir.cast(ir.as_expr(right), ir.dtype_of(left)))
 
 
 def _unstaged(body: ir.Body) -> ir.Body:
@@ -245,7 +229,8 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
     single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1}
-    body = tuple(_written_out(kernel.body, single))
+    body = with_names_written_out(ir.substitute_in(kernel.body, single), _MOST_NODES)
+    body = ir.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Assume) else None)  # may hold only for its own tiles
     at, loop = next((at, stmt) for at, stmt in enumerate(body) if isinstance(stmt, ir.For) and stmt.stages)
     *copies, gemm = loop.body or (None,)
     loads = {copy.dst.buffer: copy for copy in copies if isinstance(copy, ir.Copy)}
