@@ -10,6 +10,7 @@ Each stage has its own columns, because the PTX manual orders a product after a 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -38,14 +39,26 @@ def why_not_by_words(load: ir.Copy, context: Context) -> Decline | None:
     return None
 
 
+def _words_and_runs(gemm: ir.Gemm) -> tuple[int, int]:
+    assert gemm.scales
+    return gemm.scales[0].shape[1] // 4, 1 + -(-gemm.mnk[1] // LANES)
+
+
+def stage_size(gemm: ir.Gemm) -> tuple[int, int]:
+    """The bytes of shared memory, and the columns of tensor memory, that a product's scales add to each stage."""
+    if not gemm.scales:
+        return 0, 0
+    runs = math.prod(_words_and_runs(gemm))
+    return sum(math.prod(side.shape) for side in gemm.scales) + runs * LANES * _WORD.bytes, runs * 4
+
+
 class Scales:
     def __init__(self, gemm: ir.Gemm, depth: int) -> None:
         assert gemm.scales
-        self._words, self._runs = gemm.scales[0].shape[1] // 4, 1 + -(-gemm.mnk[1] // LANES)
+        self._words, self._runs = _words_and_runs(gemm)
         self.tiles = [replace(side.buffer, shape=(depth, *side.shape)) for side in gemm.scales]
         self._ordered = ir.Buffer("ordered_scales", (depth, self._words, self._runs * LANES), _WORD, "shared")
         self.held = ir.Buffer("scales", (depth, self._words, LANES, self._runs * 4), _WORD, SCOPE)
-        self.bytes, self.columns = sum(t.size for t in self.tiles) + 4 * self._ordered.size, self.held.size // LANES
 
     def reorder(self, slot: ir.Expr) -> Iterator[ir.Stmt]:
         for side, tile in enumerate(self.tiles):

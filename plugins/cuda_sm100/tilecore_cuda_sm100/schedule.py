@@ -44,7 +44,7 @@ from tilecore_cuda_sm90.api import TmaCopy, by_one_lane, plan_transfer
 
 from .own_products import with_offer
 from .own_tiles import Placement
-from .scales import CP_ASYNC, LOADS, Scales, why_not_by_words
+from .scales import CP_ASYNC, LOADS, Scales, stage_size, why_not_by_words
 from .statements import BY_HAND, CLUSTER_BARRIER, Commit, OwnProduct
 from .tcgen05 import has_scaled_kind
 from .tensor_memory import COLUMNS, LANES, SCOPE
@@ -173,7 +173,7 @@ class _Roles:
         rest = {each.root for each in others if each.scope == "shared"}
         room = context.target.shared_bytes - _RESERVED_BYTES - sum(each.size * each.dtype.bits // 8 for each in rest)
         each = (gemm.a.buffer.size * gemm.a.buffer.dtype.bits + math.prod(share) * gemm.b.buffer.dtype.bits) // 8
-        more, columns = ((one := Scales(gemm, 1)).bytes, one.columns) if gemm.scales else (0, 0)
+        more, columns = stage_size(gemm)
         self.accumulators = 2 if 2 * gemm.mnk[1] + _LEAST_STAGES * columns <= COLUMNS else 1
         held = (COLUMNS - self.accumulators * gemm.mnk[1]) // columns if columns else _MOST_STAGES
         self.depth = min(room // (each + more), held, _MOST_STAGES)
