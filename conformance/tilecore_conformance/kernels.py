@@ -202,3 +202,21 @@ def weighted_rows(step, updates=False):
             T.copy(sums, out)
 
     return kernel
+
+
+def discarded_sums(rows, steps, dtype, clears):
+    """x @ w.T in steps of 64, where a step for which `clears(step)` holds throws away the sums so far."""
+    K = 64 * steps
+
+    @T.prim_func
+    def kernel(x: T.Tensor((rows, K), dtype), w: T.Tensor((64, K), dtype), out: T.Tensor((rows, 64))):
+        with T.Kernel(1, T.ceildiv(rows, 128), threads=256) as (_, row):
+            xs, ws = T.alloc_shared((128, 64), dtype), T.alloc_shared((64, 64), dtype)
+            acc = T.alloc_fragment((128, 64), "float32")
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(x[row * 128, step * 64], xs)
+                T.copy(w[0, step * 64], ws)
+                T.gemm(xs, ws, acc, transpose_B=True, clear_accum=clears(step))
+            T.copy(acc, out[row * 128, 0])
+
+    return kernel

@@ -6,7 +6,7 @@ import torch
 import tilecore.language as T
 
 from .harness import assert_exact, guarded, poisoned, whole
-from .kernels import attention, check_attention, check_matmul, matmul
+from .kernels import attention, check_attention, check_matmul, discarded_sums, matmul
 
 
 def two_accumulators(steps, threads=128):
@@ -86,18 +86,7 @@ def test_few_causal_tiles_of_a_dynamic_grid(build, device, workers):
 @pytest.mark.parametrize("period", [1, 2])
 def test_a_loop_clears_sums_that_it_never_reads(build, device, period):
     """The assembler must not lend out their registers while the product that is thrown away still runs."""
-
-    @T.prim_func
-    def kernel(x: T.Tensor((512, 256), "float16"), w: T.Tensor((64, 256), "float16"), out: T.Tensor((512, 64))):
-        with T.Kernel(1, 4, threads=256) as (_, row):
-            xs, ws = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 64), "float16")
-            acc = T.alloc_fragment((128, 64), "float32")
-            for step in T.Pipelined(4, num_stages=2):
-                T.copy(x[row * 128, step * 64], xs)
-                T.copy(w[0, step * 64], ws)
-                T.gemm(xs, ws, acc, transpose_B=True, clear_accum=step % period == 0)
-            T.copy(acc, out[row * 128, 0])
-
+    kernel = discarded_sums(512, 4, "float16", lambda step: step % period == 0)
     x, w = whole((512, 256), "float16"), whole((64, 256), "float16", seed=1)
     out = poisoned((512, 64), "float32", device)
     build(kernel, pass_configs={"tilecore.persistent_blocks": 2})(guarded(x, device), guarded(w, device), out)

@@ -6,9 +6,8 @@ import re
 import pytest
 
 import tilecore
-import tilecore.language as T
 from tilecore_conformance.generator.policies import forcing
-from tilecore_conformance.kernels import attention, layer
+from tilecore_conformance.kernels import attention, discarded_sums, layer
 from tilecore_cuda_common.nvrtc import disassembler
 
 pytestmark = pytest.mark.skipif(not disassembler() and not os.environ.get("CI"), reason="needs a disassembler")
@@ -55,17 +54,7 @@ def test_the_check_finds_a_register_that_is_lent_out():
 
 
 def test_sums_that_the_next_iteration_clears():
-    @T.prim_func
-    def last_step(x: T.Tensor((507, 128), "bfloat16"), w: T.Tensor((64, 128), "bfloat16"), out: T.Tensor((507, 64))):
-        with T.Kernel(1, 4, threads=256) as (_, row):
-            xs, ws = T.alloc_shared((128, 64), "bfloat16"), T.alloc_shared((64, 64), "bfloat16")
-            acc = T.alloc_fragment((128, 64), "float32")
-            for step in T.Pipelined(2, num_stages=2):
-                T.copy(x[row * 128, step * 64], xs)
-                T.copy(w[0, step * 64], ws)
-                T.gemm(xs, ws, acc, transpose_B=True, clear_accum=True)
-            T.copy(acc, out[row * 128, 0])
-
+    last_step = discarded_sums(507, 2, "bfloat16", lambda step: True)
     with forcing(["multicast", "alone"]):
         kernel = tilecore.compile(last_step, target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
     assert not touched_in_flight(kernel.get_sass())
