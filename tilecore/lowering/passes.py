@@ -14,6 +14,7 @@ from .emit.guards import hoist_guards
 from .emit.occupancy import free_the_registers
 from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
+from .emit.unrolling import unroll_short_loops
 from .emit.vectorize import vectorize
 from .forms import exits_to_branches, find_copy_loops, recover_grid, split_result_loops
 from .ordering.barrier_ids import allocate_barrier_ids
@@ -128,6 +129,7 @@ PASSES: dict[str, Pass] = {
     "lower_signals": lower_signals,
     "hoist_guards": hoist_guards,
     "vectorize": vectorize,
+    "unroll_short_loops": unroll_short_loops,
     "select_among_registers": select_among_registers,
     "compute_addresses": compute_addresses,
     "note_bank_conflicts": note_findings,

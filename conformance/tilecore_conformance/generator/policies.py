@@ -13,7 +13,7 @@ from unittest import mock
 _PLANNER = "tilecore.lowering.planner"
 POLICIES = {
     "stream_k": (f"{_PLANNER}.stream_k", {"_LEAST_IDLE_CYCLES": 1}),
-    "multicast": (f"{_PLANNER}.persistence", {"_EASY_BYTES_A_CYCLE": 0, "_LEAST_BITS": 0}),
+    "multicast": (f"{_PLANNER}.persistence", {"_EASY_BYTES_A_CYCLE": 0, "_ALWAYS_PAIRS": True}),
     "cluster_padding": (f"{_PLANNER}.persistence", {"_LEAST_ODD_EXTENT": 1}),
     "staggered_finish": (f"{_PLANNER}.producer", {"likely_waves": lambda *_: 1}),
     # Stream-K, added stages and overlapped stores are all for a CTA that has its SM to itself.

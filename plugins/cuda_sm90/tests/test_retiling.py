@@ -160,7 +160,7 @@ def test_the_estimates_fill_the_gpu_and_split_k_can_be_forbidden():
 def test_one_cta_multicasts_the_ragged_rows(monkeypatch, rows):
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
     monkeypatch.setattr(cost, "choose", lambda *_: cost.Tiling(64, 32, 64, 128, 4))
-    case = {"batch": 1, "M": rows, "N": 64, "K": 5504}
-    kernel = tilecore.compile(layer(**case), target="sm_90")
+    case = {"batch": 1, "M": rows, "N": 128, "K": 384}
+    kernel = tilecore.compile(layer(**case), target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
     assert "multicast xs" in kernel.explain() and "x_map_edge" in kernel.get_kernel_source()
     check_layer(kernel, **case)

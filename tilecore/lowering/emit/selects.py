@@ -20,7 +20,6 @@ from ..build import MOST_UNROLLED_SLOTS, descend_knowing, repeat, rewrite_knowin
 from ..context import Context
 
 _MOST_CHOICES = 8  # beyond these the comparisons cost more than the stack
-_MOST_TRIPS = 16
 
 Choice = tuple[list[ir.Expr], tuple[ir.Expr, ...]]  # the conditions under which an access has these indices
 
@@ -34,16 +33,6 @@ def _unrolled_variables(body: ir.Body) -> set[ir.Var]:
         elif isinstance(stmt, ir.Let) and _is_constant(stmt.value, found):
             found.add(stmt.var)
     return found
-
-
-def _with_unrolled_indices(stmt: ir.Stmt) -> ir.Body | None:
-    """Unrolls a short loop whose counter indexes a local array. With a long body, the assembler would not."""
-    if not isinstance(stmt, ir.For) or stmt.kind != "serial" or not 0 < (ir.value_of(stmt.extent) or 0) <= _MOST_TRIPS:
-        return None
-    indices = (index for a in ir.accesses(stmt.body) if a.buffer.scope == "local" for index in a.indices or ())
-    if not any(ir.same(index, stmt.var) for index in indices):
-        return None
-    return (replace(stmt, kind="unroll", body=ir.rewrite(stmt.body, _with_unrolled_indices)),)
 
 
 def _is_constant(expr: ir.Expr, unrolled: set[ir.Var]) -> bool:
@@ -169,7 +158,6 @@ class _Selector:
 def select_among_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if context.target.warp_size == 1:  # a CPU's stack is about as fast as its registers
         return kernel
-    kernel = replace(kernel, body=ir.rewrite(kernel.body, _with_unrolled_indices))
     selector = _Selector(kernel, context)
     places: dict[ir.Buffer, Location | None] = {}
     for stmt in ir.walk(kernel.body):

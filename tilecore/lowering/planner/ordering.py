@@ -113,6 +113,27 @@ def _with_late_releases(order: Order) -> tuple[Order, dict[Tiles, Tiles]]:
     return order, needs
 
 
+def _with_fences_shared(loop: ir.For, unordered: set[ir.Buffer]) -> ir.For:
+    """Moves the release of a tile that threads read past a later product of a tile that they wrote.
+
+    Each needs a proxy fence first, which stalls the warp, and so one fence serves both.
+    """
+    written = {root for root in ir.roots_written(loop.body) if root.scope == "shared"} & unordered
+    products = {at: ir.roots_read([stmt]) for at, stmt in enumerate(loop.body) if is_product(stmt)}
+    last = max((at for at, operands in products.items() if operands & written), default=0)
+    multiplied = set[ir.Buffer]().union(*products.values())
+
+    def may_wait(stmt: ir.Stmt) -> bool:
+        tiles = stmt.releases if isinstance(stmt, ir.Block) else ()
+        return bool(tiles) and tiles[0].static_shape[0] > 1 and multiplied.isdisjoint(tiles)
+
+    moved = [stmt for stmt in loop.body[:last] if may_wait(stmt)]
+    if not moved or any(map(_synchronises, loop.body)):
+        return loop
+    body = *(stmt for stmt in loop.body[: last + 1] if stmt not in moved), *moved, *loop.body[last + 1 :]
+    return loop if why_stuck(Order.of(list(_steps(body, unordered)))) else replace(loop, body=body)
+
+
 def order_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     blocks, orders = blocks_in(kernel.body), {}
     if not any(block.token or block.acquires for block in blocks):
@@ -121,6 +142,8 @@ def order_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     unordered = {root for root in ir.roots_written(kernel.body) if root.scope != "local"} - rings
 
     def ordered(loop: ir.For, may_defer: bool) -> ir.Body:
+        if may_defer and context.options.allows("overlap"):
+            loop = _with_fences_shared(loop, unordered)
         cuts, has_rings = _cuts(loop, context) if may_defer else None, any(map(is_signal, ir.walk(loop.body)))
         order = Order.of(list(_steps(loop.body, unordered)) if has_rings else [])
         if isinstance(cuts, tuple) and has_rings:

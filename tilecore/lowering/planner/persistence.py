@@ -23,7 +23,7 @@ from .tile_scheduler import cluster_of, count_units
 
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
-_LEAST_BITS = 8 << 20  # that each CTA of a single wave loads; a cluster takes about 0.4 us longer to start
+_ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
 
 def likely_workers(scheduler: ir.TileScheduler, context: Context) -> int:
@@ -140,14 +140,12 @@ def _choose_multicast(
     if not _strains_the_cache(channels):
         return Decline("the loads do not strain the L2 cache")
     streams = _looped([channel for channel in channels if channel.is_read_by_warps])
-    if main and is_one_wave(kernel, context) and (steps := ir.value_of(main.loop.extent)):
-        if (
-            steps * sum(stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits for stream in streams)
-            < _LEAST_BITS
-        ):
-            return Decline("the loop is too short to repay the start of a cluster")
     answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
     halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}
+    # In one wave, pairs were never faster with aligned rows, and with small tiles they took up to 45% longer.
+    is_costly = any(half.is_costly for half in halves.values())
+    if is_one_wave(kernel, context) and not (is_costly or _ALWAYS_PAIRS):
+        return Decline("the tiles are one wave, which it would slow")
     most, best, refusals = 0, None, []
     for axis in (axis for axis in (1, 0) if axis not in apart):
         common = {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)}
@@ -165,7 +163,7 @@ def _choose_multicast(
         if extent % 2:
             why = Decline("the number of neighbours is odd, or not known")
             # A padding CTA's products are wasted, which pays only where the loads are slow.
-            if extent >= _LEAST_ODD_EXTENT and any(half.is_costly for half in halves.values()):
+            if extent >= _LEAST_ODD_EXTENT and is_costly:
                 why = _why_no_padding(kernel, paired, main, context)
                 why = why and Decline(f"the number of neighbours is odd, and cluster_padding declined: {why.reason}")
         if why is None:
@@ -202,7 +200,7 @@ def choose_scheduler(
         if guarded >= {0, 1} or uneven is not None:
             uneven = Decline("the tiles that are skipped are not whole rows or columns of equal ones")
     why = uneven if isinstance(uneven, Decline) else _why_not_persistent(kernel, context)
-    # Even in one wave, a plain GEMM gains from what only a persistent grid has: multicast and warp stores.
+    # Even in one wave, a plain GEMM gains from the warp stores that only a persistent grid has.
     if not why and (main is None or uneven is not None) and is_one_wave(kernel, context):
         why = Decline("each tile has an SM to itself")
     if why:

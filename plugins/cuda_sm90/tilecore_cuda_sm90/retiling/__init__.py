@@ -32,7 +32,7 @@ class Retile:
             return None
         if (product := find_product(kernel, context)) is None or isinstance(product, Decline):
             return product
-        if (tiling := cost.choose(product, context)) is None:
+        if product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
             return with_clipped_loads(product)
         text = f"the tiles are {tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.threads} threads"
         text += ", multiplied with A and B exchanged" * tiling.is_swapped

@@ -1,6 +1,7 @@
 """Lists the tilings of a product that fit an SM, and estimates how long each takes.
 
-The figures are a least-squares fit to times on an H200: `benchmarks/tilings.py` takes the times and fits them.
+The figures are a least-squares fit to times on an H100 and an H200, and `memory_byte` is the H200's:
+`benchmarks/tilings.py` takes the times and fits them.
 """
 
 from __future__ import annotations
@@ -31,20 +32,20 @@ _USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
 class Figures:
     """In microseconds. A *row* is 128 bytes of an operand; a *panel* is a tile's rows of both."""
 
-    launch: float = 5.0
-    product: float = 1.69e-05  # for each element of a tile, in each panel
-    warp_product: float = 8.72e-05  # the same by `mma`
-    shared_row: float = 0.000601  # that a product reads from shared memory
-    loaded_row: float = 0.000695  # that one SM loads
-    iteration: float = 0.0394
-    memory_byte: float = 2.17e-07  # for the whole GPU
-    cached_row: float = 5.7e-06  # for the whole GPU, from L2
-    busy_share: float = 0.12  # idle SMs save power, which lets the others run faster
-    piece: float = 0.106  # for each of a warp's stores of the last tile
-    hidden_result: float = 2.07e-05  # for each element of an earlier tile
-    split: float = 0.278
-    part: float = 0.000195  # for each element of a tile whose K is split
-    stream_k: float = 8.53
+    launch: float = 5.77
+    product: float = 1.92e-05  # for each element of a tile, in each panel
+    warp_product: float = 0.000139  # the same by `mma`
+    shared_row: float = 0.000557  # that a product reads from shared memory
+    loaded_row: float = 0.000761  # that one SM loads
+    latency: float = 1.09  # of a load, which the stages share
+    memory_byte: float = 2.14e-07  # for the whole GPU
+    busy_share: float = 0.25  # idle SMs save power, which lets the others run faster
+    piece: float = 0.0649  # for each of a warp's stores of the last tile
+    hidden_result: float = 1.09e-05  # for each element of an earlier tile
+    split: float = 0.161
+    part: float = 0.000192  # for each element of a tile whose K is split
+    reread_byte: float = 4.76e-08  # of B, for each further row of tiles whose K is split
+    stream_k: float = 10.1
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,20 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
         work = [figures.warp_product * area * WARPGROUP / min(tiling.threads, WARPGROUP)]
     else:
         work = [figures.product * area, figures.shared_row * height / ROWS * (ROWS + width)]
-    tile = panels * _blend(*work, figures.loaded_row * sum(spans)) + steps * figures.iteration
+    waiting = figures.latency * steps / (panels * tiling.stages)
+    tile = panels * _blend(*work, figures.loaded_row * sum(spans), waiting)
     waves = ctas / int(sms * _USABLE_SMS[tiling.parts])
     idle = (math.ceil(waves) - waves) * tile * (1 - figures.busy_share)
     if waves > 1:
         idle = min(idle, figures.stream_k + 0.3 * idle)
     moved = batch * sum(product.extents) * product.length * element_bytes + product.output_bytes
-    loop = _blend(waves * tile + idle, figures.memory_byte * moved, figures.cached_row * sum(spans) * panels * ctas)
+    loop = _blend(waves * tile + idle, figures.memory_byte * moved)
     ends = area * figures.hidden_result * (math.ceil(waves) - 1)
     ends += figures.piece * width / math.gcd(width, 64)
-    return figures.launch + loop + ends + (tiling.parts > 1) * (figures.split + figures.part * area)
+    if tiling.parts > 1:
+        reread = batch * (tiling.counts(product)[0] - 1) * product.extents[1] * product.length * element_bytes
+        ends += figures.split + figures.part * area + figures.reread_byte * reread
+    return figures.launch + loop + ends
 
 
 def _shapes(product: Product) -> Iterator[Tiling]:
@@ -149,7 +154,9 @@ def choose(product: Product, context: Context) -> Tiling | None:
     if context.options.persistent_blocks:  # the estimates are for the whole GPU
         return None
     sms = context.target.sm_count
-    own = estimate(product, Tiling(*product.gemm.mnk, product.kernel.threads), sms)
+    own = estimate(
+        product, Tiling(*product.gemm.mnk, product.kernel.threads, max(product.loop.stages, _LEAST_STAGES)), sms
+    )
     times = {tiling: estimate(product, tiling, sms) for tiling in tilings(product, context)}
     best = min(times, key=times.__getitem__, default=None)
     return best if best and own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None

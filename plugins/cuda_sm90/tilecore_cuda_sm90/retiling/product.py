@@ -204,7 +204,7 @@ def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int
     for axis, side in enumerate(product.sides):
         source, place, step = side.copy.src, ir.var("i"), product.loop.var
         for dimension, index in enumerate(source.origin):
-            stride = product.gemm.mnk[2] * (dimension == side.dimensions[1])
+            stride = source.shape[side.is_k_major] * (dimension == side.dimensions[1])
             steps_evenly = _equal(index, ir.substitute(index, {step: 0}) + step * stride)
             index = ir.substitute(index, {step: 0}) + place * (dimension == side.dimensions[0])
             if source.buffer.root in written or not (steps_evenly and coordinates.suffice_for(index, {place: axis})):
@@ -224,7 +224,7 @@ def _is_for_tma(side: Side, context: Context) -> bool:
 
 
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
-    """None for a kernel that is not one pipelined loop of two loads and a product."""
+    """None for a kernel that is not one pipelined loop of a product and the loads of its operands."""
     loops = [stmt for stmt in kernel.body if isinstance(stmt, ir.For) and stmt.stages]
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
@@ -234,21 +234,22 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     at, loop = next((at, stmt) for at, stmt in enumerate(body) if isinstance(stmt, ir.For) and stmt.stages)
     *copies, gemm = loop.body or (None,)
     loads = {copy.dst.buffer: copy for copy in copies if isinstance(copy, ir.Copy)}
-    if (
-        not isinstance(gemm, ir.Gemm)
-        or not len(copies) == len(loads) == 2
-        or {*loads} != {gemm.a.buffer, gemm.b.buffer}
-    ):
+    if not isinstance(gemm, ir.Gemm):
+        return None
+    operands = [region.buffer for region in (gemm.a, gemm.b, gemm.metadata) if region]
+    if not len(copies) == len(loads) == len(operands) or {*loads} != {*operands}:
+        return None
+    if gemm.metadata and loads[gemm.metadata.buffer].src.buffer.root in ir.roots_written(kernel.body):
         return None
     sides = Side(loads[gemm.a.buffer], not gemm.transpose_a), Side(loads[gemm.b.buffer], gemm.transpose_b)
     acc, rest = gemm.c.buffer, (*body[:at], *body[at + 1 :])
     if not all(ir.value_of(extent) and ir.value_of(extent) > 0 for extent in (*kernel.grid, loop.extent)):
         return Decline("it takes constant sizes")
     is_whole = all(side.is_whole and len(side.buffer.shape) == 2 for side in (gemm.a, gemm.b, gemm.c))
-    has_sums = acc.scope == "fragment" and acc.dtype.bits == 32 and not (acc.base or gemm.scales or gemm.metadata)
+    has_sums = acc.scope == "fragment" and acc.dtype.bits == 32 and not (acc.base or gemm.scales)
     adds = ir.value_of(gemm.clear) == 0 or ir.same(gemm.clear, ir.make("eq", loop.var, 0))
     if not (is_whole and has_sums and adds and all(_is_for_tma(side, context) for side in sides)) or gemm.strategy:
-        return Decline("it takes a dense product of 8 or 16 bits, with 32-bit sums, and operands that TMA can load")
+        return Decline("it takes a product of 8 or 16 bits, with 32-bit sums, and operands that TMA can load")
     if "float8" in gemm.a.buffer.dtype and (gemm.mnk[0] % ROWS or kernel.threads < WARPGROUP):
         return Decline("this tile takes mma, which sums float8 more precisely than WGMMA")
     has_peers = kernel.barriers or kernel.cooperative or kernel.starts_early or kernel.cluster != (1, 1, 1)
