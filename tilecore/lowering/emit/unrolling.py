@@ -1,7 +1,7 @@
 """Unrolls short serial loops that gain more from it than the assembler can tell.
 
 - A loop whose counter indexes a local array. If it stayed a loop, the array would be on the stack.
-- A small loop that only loads from tensors into registers, as in a dot product. All its loads are then in flight at once.
+- A small loop that only loads from tensors into registers, as in a dot product. Its loads are then in flight together.
 """
 
 from __future__ import annotations

@@ -71,7 +71,8 @@ def _clipped(load: ir.Copy, product: Product, axis: int) -> ir.Copy:
     side, used = product.sides[axis], product.extents[axis]
     start = ir.substitute(side.copy.src.origin[side.dimensions[0]], dict.fromkeys(product.blocks, 0))
     is_ragged = side.is_k_major and used % load.src.shape[0] and ir.value_of(ir.Facts().simplify(start)) == 0
-    return replace(load, hints={USED_ROWS: used}) if is_ragged else load
+    needs_zeros = axis == 0 and product.gemm.metadata  # past the end the metadata reads as 0, which is no valid pattern
+    return replace(load, hints={USED_ROWS: used}) if is_ragged and not needs_zeros else load
 
 
 def with_clipped_loads(product: Product) -> ir.Kernel | None:
