@@ -48,7 +48,7 @@ def test_a_picture_of_an_accumulator(tmp_path):
 def test_a_name_that_turns_nothing_off_is_reported():
     def explained(*names, target="sm_90"):
         return tilecore.compile(
-            matmul(2048, 2048, 2048, tile=(128, 256, 64)), target=target, pass_configs={"tilecore.disable": names}
+            matmul(4096, 4096, 2048, tile=(128, 256, 64)), target=target, pass_configs={"tilecore.disable": names}
         ).explain()
 
     with pytest.warns(TilecoreWarning, match="'cluster' turns nothing off; did you mean 'clusters'"):
@@ -108,9 +108,12 @@ def test_a_target_that_does_not_say_what_an_sm_holds():
     assert "occupancy unknown" in tilecore.compile(softmax(3, 256), target=target).explain()
 
 
-def test_the_assembler_is_told_of_a_small_grid():
-    small, large = (tilecore.compile(softmax(rows, 256), target="sm_90").get_kernel_source() for rows in (3, 9999))
-    assert "__launch_bounds__(128, 1)" in small and "__launch_bounds__(128)" in large
+@pytest.mark.parametrize(
+    ("rows", "columns", "bounds"), [(3, 2048, "128, 1"), (9999, 2048, "128"), (9999, 64, "128, 1")]
+)
+def test_the_assembler_saves_registers_only_for_many_blocks_with_large_fragments(rows, columns, bounds):
+    source = tilecore.compile(softmax(rows, columns), target="sm_90").get_kernel_source()
+    assert f"__launch_bounds__({bounds})" in source
 
 
 def test_ptx_names_the_users_lines(tmp_path):

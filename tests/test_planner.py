@@ -247,3 +247,31 @@ def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
     report = said(summing("waits inside"))
     assert "a producer cannot repeat it" in report and "the loop may hold the program's wait" in report
     assert "the loop is not pipelined" in report
+
+
+def test_one_wave_is_not_paired():
+    assert "multicast declined: the tiles are one wave" in said(matmul(2048, 2048, 2048, tile=WIDE))
+    assert "that multicast" in said(matmul(4096, 4096, 2048, tile=WIDE))
+
+
+def test_one_fence_serves_a_release_and_a_product():
+    @T.prim_func
+    def shifted(x: T.Tensor((5, 64), "float16"), w: T.Tensor((5, 64, 64), "float16"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            row, (made, ws) = T.alloc_shared(64, "float16"), (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            held, acc = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(5, num_stages=2):
+                T.copy(x[step, :], row)
+                T.copy(w[step, :, :], ws)
+                for i, j in T.Parallel(64, 64):
+                    held[i, j] = row[j] + i % 3
+                T.copy(held, made)
+                T.gemm(made, ws, acc)
+            T.copy(acc, out)
+
+    kernel, out = tilecore.compile(shifted, target="sm_90"), poisoned((64, 64), "float32", "cpu")
+    x, w = whole((5, 64), "float16"), whole((5, 64, 64), "float16", seed=1)
+    kernel(x, w, out)
+    assert_exact(out, ((x.double()[:, None] + torch.arange(64)[:, None] % 3) @ w.double()).sum(0))
+    assert kernel.get_kernel_source().count(" fence_proxy_async();") == 1

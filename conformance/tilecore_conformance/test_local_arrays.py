@@ -82,3 +82,30 @@ def test_a_rotated_row_is_selected_by_words(build, device, machine_code, dtype):
     code, words = machine_code(compiled), x[0].nbytes // 4
     assert len(re.findall(r"\bSEL\b", code)) <= 3 * words
     assert not re.search(r"\b(STL|LDL|P2R|BSSY)\b", code)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_an_assumption_about_an_element_holds_until_it_is_written(build, device, changes):
+    @T.prim_func
+    def scatter(table: T.Tensor(9, "int32"), x: T.Tensor(256, "int32"), out: T.Tensor((12, 256), "int32")):
+        with T.Kernel(1, threads=64):
+            rows = T.alloc_local(9, "int32")
+            for k in T.serial(9):
+                rows[k] = table[k]
+            for k in T.serial(9):
+                T.assume(rows[k] < 12)
+                if changes:
+                    rows[k] += 3
+                if rows[k] >= 0:
+                    for i in T.Parallel(256):
+                        out[rows[k], i] = x[i] + k
+
+    table, x = torch.tensor([3, -1, 0, 11, -7, 5, 9, 1, -4], dtype=torch.int32), whole((256,), "int32")
+    expected = torch.full((12, 256), -99, dtype=torch.int32)
+    out, kernel = guarded(expected, device), build(scatter)
+    for k, row in enumerate((table + 3 * changes).tolist()):
+        if 0 <= row < 12:
+            expected[row] = x + k
+    kernel(guarded(table, device), guarded(x, device), out)
+    assert_exact(out, expected)
+    assert "on the stack" not in kernel.explain()

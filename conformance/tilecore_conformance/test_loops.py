@@ -8,7 +8,7 @@ import torch
 import tilecore.language as T
 from tilecore.errors import ProgramError
 
-from .harness import assert_exact, assert_untouched, guarded, poisoned
+from .harness import assert_exact, assert_untouched, guarded, poisoned, whole
 
 
 def digest(numbers):
@@ -234,3 +234,20 @@ def test_a_short_loop_of_loads_is_unrolled(build, device, machine_code):
             total = (total * 5 + n) % 1009
     assert_exact(out, total)
     assert machine_code(compiled).count("LDG") == 8
+
+
+@pytest.mark.parametrize(
+    ("start", "stop"), [(5, 200), (-70, 40), (9, 9), (2**31 - 100, 2**31 - 1), (-(2**31), 90 - 2**31)]
+)
+def test_a_strided_loop_between_loaded_bounds(build, device, start, stop):
+    @T.prim_func
+    def gather(ends: T.Tensor(2, "int32"), x: T.Tensor(128, "int32"), out: T.Tensor(1, "int64")):
+        with T.Kernel(1, threads=1):
+            total = T.alloc_var("int64", 0)
+            for i in T.serial(ends[0], ends[1], 7):
+                total += T.cast(i, "int64") + x[i]
+            out[0] = total
+
+    x, out = whole((128,), "int32"), poisoned((1,), "int64", device)
+    build(gather)(guarded(torch.tensor([start, stop], dtype=torch.int32), device), guarded(x, device), out)
+    assert out.item() == sum(i + (int(x[i]) if 0 <= i < 128 else 0) for i in range(start, stop, 7))

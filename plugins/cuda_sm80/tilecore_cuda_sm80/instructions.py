@@ -87,6 +87,8 @@ static inline void expand_row(double* dense, const double* kept, int bits, const
     const unsigned word =
         bits == 8 ? words[g / 8 * 2 + is_lower] >> g % 8 * 4 : words[g / 4] >> (is_lower * 4 + g % 4) * 4;
     const unsigned first = word & 3, second = word >> 2 & 3;
+    // Past the end of their tensors, both the metadata and the values read as zeros.
+    if (!(word & 15) && (bits == 32 ? !kept[g] : !kept[2 * g] && !kept[2 * g + 1])) continue;
     if (bits == 32 ? first % 2 || second != first + 1 : second <= first)
       emu::fail("a sparse product's metadata has the nibble %u, whose result is undefined", word & 15);
     if (bits == 32) dense[2 * g + first / 2] = kept[g];

@@ -159,7 +159,7 @@ class TmaWarpStore:
             return ir.Declare(packed), *code
 
         def every_piece(warp: ir.Var) -> ir.Body:
-            if self.adds and pieces == self.depth:  # one fence serves all; beside products it takes 200 cycles or more
+            if self.adds and pieces == self.depth:  # each piece has a buffer, so one fence serves all
                 starts = repeat("piece", pieces, lambda n: [self._start(n, self.copy.dst, warp)])
                 return _sent([_wait_for_reads(0)], repeat("piece", pieces, lambda n: staged(n, warp)), starts)
             return repeat("piece", pieces, lambda n: self.send(n, staged(n, warp), self.copy.dst, warp))

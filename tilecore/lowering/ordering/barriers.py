@@ -72,6 +72,12 @@ def _signals_in(stmt: ir.Stmt, by_all: bool = True) -> Iterator[tuple[ir.Stmt, b
             yield signal, is_whole, stmt.team if isinstance(stmt, ir.Role) else team
 
 
+def _released_by(signal: ir.Stmt, within: ir.Stmt) -> list[ir.Buffer]:
+    """The tiles of the planner's ring that the arrival releases, if it is such a one."""
+    blocks = (stmt for stmt in ir.walk([within]) if isinstance(stmt, ir.Block) and stmt.releases)
+    return [tile for block in blocks if signal in ir.walk(block.body) for tile in block.releases]
+
+
 class _Placer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
@@ -94,6 +100,7 @@ class _Placer:
             for access in ir.accesses([block])
             if (fence := {"shared": block.fence, "global": block.global_fence}.get(access.buffer.scope))
         }
+        self._rings = {tile for block in blocks for tile in block.releases}
         self._by_hand = started_by_hand(kernel.body)
         self._everything = list(footprints(kernel.body, {})) if self._issues or self._fences else []
         self._fenced = [each for each in self._everything if each.access in self._fences]
@@ -250,6 +257,9 @@ class _Placer:
         """Pay debts before the statement's arrivals, after which another role may go on to any of its accesses."""
         for signal, by_all, role in _signals_in(stmt) if state.debts and self._has_signals else ():
             is_remote = isinstance(signal, ir.Arrive) and signal.block is not None
+            # The release of one ring does not let the producer refill another.
+            freed = _released_by(signal, stmt)
+            held = self._rings.difference(freed) if freed else set()
             own = [
                 d
                 for d in state.debts
@@ -260,6 +270,7 @@ class _Placer:
                 for later in self._everything
                 for debt in own
                 if (is_remote or later.teams[-1:] != debt.teams[-1:]) and self._payment(debt, later)
+                if not (later.root is debt.root and debt.root in held)
             )
             if (paid := self._pay(due, state, out)).debts != state.debts:
                 out += [] if by_all else self._meet(signal.location)

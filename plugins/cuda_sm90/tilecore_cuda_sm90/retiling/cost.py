@@ -154,9 +154,8 @@ def choose(product: Product, context: Context) -> Tiling | None:
     if context.options.persistent_blocks:  # the estimates are for the whole GPU
         return None
     sms = context.target.sm_count
-    own = estimate(
-        product, Tiling(*product.gemm.mnk, product.kernel.threads, max(product.loop.stages, _LEAST_STAGES)), sms
-    )
+    stages = max(product.loop.stages, _LEAST_STAGES)  # `deepen` adds some
+    own = estimate(product, Tiling(*product.gemm.mnk, product.kernel.threads, stages), sms)
     times = {tiling: estimate(product, tiling, sms) for tiling in tilings(product, context)}
     best = min(times, key=times.__getitem__, default=None)
     return best if best and own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None

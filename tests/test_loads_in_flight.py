@@ -1,0 +1,72 @@
+"""Memory-bound loops keep several loads in flight, with no guard or stack access between them."""
+
+import re
+
+import tilecore
+import tilecore.language as T
+
+
+def source_of(program):
+    source = tilecore.compile(program, target="sm_90").get_kernel_source()
+    return source[source.index('extern "C"') :]
+
+
+def test_an_assumption_frees_a_loop_between_loaded_bounds_of_its_guard():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def segment_sums(ends: T.Tensor(2, "int32"), x: T.Tensor(n, "float32"), out: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=32):
+            lane, total = T.get_thread_binding(), T.alloc_var("float32", 0)
+            for i in T.serial(ends[0] + lane, ends[1], 32):
+                T.assume(0 <= i < n)
+                total += x[i]
+            out[lane] = total
+
+    (line,) = (line for line in source_of(segment_sums).splitlines() if "x[" in line)
+    assert "?" not in line
+
+
+def test_an_assumption_about_a_local_array_frees_stores_of_their_guard():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def scatter(table: T.Tensor(9, "int32"), out: T.Tensor((n, 4096), "float32")):
+        with T.Kernel(1, threads=64):
+            rows = T.alloc_local(9, "int32")
+            T.copy(table, rows)
+            for k in T.serial(9):
+                T.assume(0 <= rows[k] < n)
+                for i in T.Parallel(4096):
+                    out[rows[k], i] = k
+
+    assert "if (" not in source_of(scatter)
+    assert " 0 bytes of stack" in tilecore.compile(scatter, target="sm_90").explain()
+
+
+def test_a_short_dot_product_is_unrolled():
+    @T.prim_func
+    def dot(x: T.Tensor((32, 128), "float32"), out: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_var("float32", 0)
+            for k in T.serial(32):
+                total += x[k, T.get_thread_binding()]
+            out[T.get_thread_binding()] = total
+
+    assert re.search(r"#pragma unroll\s+for \(int k = 0; k < 32", source_of(dot))
+
+
+def test_a_loop_with_no_product_gets_a_third_stage_if_it_is_small():
+    def explained(width):
+        @T.prim_func
+        def reverse(x: T.Tensor((999, 8, width), "float32"), out: T.Tensor((999, 8, width), "float32")):
+            with T.Kernel(999, threads=128) as row:
+                tile = T.alloc_shared(width, "float32")
+                for step in T.Pipelined(8, num_stages=2):
+                    T.copy(x[row, step, :], tile)
+                    for i in T.Parallel(width):
+                        out[row, step, i] = tile[width - 1 - i]
+
+        return tilecore.compile(reverse, target="sm_80").explain()
+
+    assert "tile, 3 deep" in explained(1024) and "tile, 2 deep" in explained(8192)
