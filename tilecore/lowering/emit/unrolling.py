@@ -6,31 +6,32 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ... import ir
 from ..context import Context
 
-_MOST_INDEXING_TRIPS = 16
-_MOST_LOADING_TRIPS, _MOST_STATEMENTS = 32, 40  # the second counts those of one trip
+# The most trips, and the most statements once unrolled, of each kind of loop.
+_INDEXING_TRIPS, _INDEXING_SIZE = 16, 2048
+_LOADING_TRIPS, _LOADING_SIZE = 32, 1280
 
 
-def _size(body: ir.Body) -> float:
-    """How many statements the body has once its loops are unrolled."""
-
-    def repeats(stmt: ir.Stmt) -> float:
-        return ir.value_of(stmt.extent) or float("inf") if isinstance(stmt, ir.For) else 1
-
-    return sum(repeats(stmt) * sum(map(_size, ir.bodies_of(stmt))) or 1 for stmt in body)
+def _size(stmt: ir.Stmt) -> float:
+    """How many statements it has once its loops are unrolled."""
+    trips = (ir.value_of(stmt.extent) or math.inf) if isinstance(stmt, ir.For) else 1
+    return trips * max(sum(_size(inner) for body in ir.bodies_of(stmt) for inner in body), 1)
 
 
 def _pays(loop: ir.For) -> bool:
-    trips, accesses = ir.value_of(loop.extent) or 0, list(ir.accesses(loop.body))
+    if not 0 < (trips := ir.value_of(loop.extent) or 0) <= _LOADING_TRIPS:
+        return False
+    accesses = list(ir.accesses(loop.body))
     indices = (index for each in accesses if each.buffer.scope == "local" for index in each.indices or ())
-    if 0 < trips <= _MOST_INDEXING_TRIPS and any(ir.same(index, loop.var) for index in indices):
-        return True
+    if trips <= _INDEXING_TRIPS and any(ir.same(index, loop.var) for index in indices):
+        return _size(loop) <= _INDEXING_SIZE
     beyond = {(each.buffer.scope, each.writes) for each in accesses if each.buffer.scope != "local"}
-    return 0 < trips <= _MOST_LOADING_TRIPS and beyond == {("global", False)} and _size(loop.body) <= _MOST_STATEMENTS
+    return beyond == {("global", False)} and _size(loop) <= _LOADING_SIZE
 
 
 def _unrolled(stmt: ir.Stmt) -> ir.Body | None:

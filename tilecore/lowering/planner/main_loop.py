@@ -19,13 +19,11 @@ def _loads_metadata(stmt: ir.Stmt, loop: ir.For) -> bool:
 
 
 def is_product_loop(stmt: ir.Stmt) -> bool:
-    """Whether `stmt` could be a `MainLoop`. This test does not need to know which loads the producer takes."""
+    """Whether `stmt` could be a dense `MainLoop`. This test need not know which loads the producer takes."""
     if not isinstance(stmt, ir.For) or not stmt.stages:
         return False
     products = [each for each in stmt.body if isinstance(each, ir.Gemm)]
-    is_bare = all(
-        isinstance(each, ir.Gemm | ir.Copy | ir.Let | ir.Assume) or _loads_metadata(each, stmt) for each in stmt.body
-    )
+    is_bare = all(isinstance(each, ir.Gemm | ir.Copy | ir.Let | ir.Assume) for each in stmt.body)
     return is_bare and any(gemm.offer and gemm.offer.background for gemm in products)
 
 

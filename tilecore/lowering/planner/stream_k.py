@@ -46,8 +46,8 @@ def _why_not(
         return Decline("the tiles are long, and their loads are not multicast")
     if workers * workers * iterations >= 1 << 31:
         return Decline("the loop is too long")
-    if len({gemm.c.buffer for gemm in main.products}) > 1:  # with two to load, the assembler serialises the products
-        return Decline("the loop has several accumulators")
+    if len(main.products) > 1:  # with a second accumulator to load, the assembler runs the products one at a time
+        return Decline("the loop has several products")
     fed = [channel for channel in plan.channels if isinstance(channel.engine, BulkEngine)]
     return main.why_not_repeatable() or why_unanswered(fed, main, peer_goes_on=False)
 
