@@ -28,7 +28,7 @@ from .lowering.build import (
     store,
     when,
 )
-from .lowering.context import Context, MemoryPressure
+from .lowering.context import Context, MemoryPressure, Variant
 from .lowering.emit.vectorize import aligned_run
 from .lowering.forms.waves import with_names_written_out
 from .lowering.planner.epilogue import OTHER_REGISTERS
@@ -54,10 +54,10 @@ in_pass = in_iteration
 __all__ = [
     "OTHER_REGISTERS", "Background", "BulkEngine", "BulkLoad", "Context", "CopyOffer", "CopyStrategy", "Decline",
     "Digit", "Layout", "LoadEngine", "MemoryPressure", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine",
-    "RegisterEngine", "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "WarpStore",
-    "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in", "held_across_products",
-    "in_bounds", "in_iteration", "in_pass", "in_version", "is_same", "local", "name_coordinates", "over_chunks",
-    "over_digits", "over_own_chunks", "panel_coordinates", "place_value", "plain_copy_cycles", "ref", "repeat",
-    "replay", "rewrite_knowing", "store", "unflatten", "vector_widths", "versioned_tile", "when",
-    "with_names_written_out",
+    "RegisterEngine", "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "Variant",
+    "WarpStore", "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in",
+    "held_across_products", "in_bounds", "in_iteration", "in_pass", "in_version", "is_same", "local",
+    "name_coordinates", "over_chunks", "over_digits", "over_own_chunks", "panel_coordinates", "place_value",
+    "plain_copy_cycles", "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths",
+    "versioned_tile", "when", "with_names_written_out",
 ]  # fmt: skip

@@ -58,6 +58,7 @@ class Options:
     compile_flags: tuple[str, ...] = ()
     persistent_blocks: int | None = None  # the most that a persistent grid may launch
     rewrite_source: Callable[[str], str] | None = None  # the user's hook to edit the source; it turns off caching
+    tiling: int | None = None  # take the tiling of this rank in a cost model's order, where 0 is the fastest
 
     def allows(self, technique: str) -> bool:
         return technique not in self.disabled

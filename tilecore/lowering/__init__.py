@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 from .. import ir
@@ -35,20 +36,24 @@ def lower(
 ) -> Lowered:
     contexts, histories, watched = [], [], WatchedOptions(**vars(options))
     is_first = assume_ordinary and program.irregularity == ir.Irregularity()
-    fallbacks = fallbacks or ((),) * len(program.kernels)
-    for kernel, taken in zip(program.kernels, fallbacks, strict=True):
+    taken = chain(fallbacks, repeat(()))
+    for kernel in program.kernels:
         # Only the first lowering of a program warns: a later one would repeat the same warnings.
         kernel = clear_unwritten_tiles(for_target(kernel, target), warns=is_first)
         if target.prefers_one_thread and kernel.threads <= target.max_threads and not sees_its_threads(kernel):
             kernel = replace(kernel, threads=min(kernel.threads, 1))
-        context, history = _lower_kernel(
-            Context(program, kernel, target, watched, hooks, assume_ordinary, fallbacks=taken)
-        )
-        contexts.append(context)
-        histories.append(history)
+        new_context = partial(Context, program, kernel, target, watched, hooks, assume_ordinary)
+        own, history = _lower_kernel(new_context(fallbacks=next(taken)))
+        contexts.append(own)
+        histories.append(_launched_if([ir.make("not", each.condition) for each in own.variants], history))
+        for variant in own.variants:
+            context, history = _lower_kernel(new_context(fallbacks=next(taken), variant=variant))
+            contexts.append(context)
+            histories.append(_launched_if([variant.condition], history, name=f"{variant.name}_{kernel.name}"))
+    originals = [context for context in contexts if context.variant is None]
     if is_first:
         watched.warn_of_misspellings()
-    workspaces = (*program.workspaces, *(each for context in contexts for each in context.workspaces))
+    workspaces = (*program.workspaces, *dict.fromkeys(each for context in contexts for each in context.workspaces))
     steps = [replace(program, kernels=tuple(h[name] for h in histories), workspaces=workspaces) for name in PASSES]
     bodies = [stmt for kernel in steps[-1].kernels for stmt in kernel.body]
     alignments: dict[ir.Buffer, int] = {}
@@ -60,14 +65,25 @@ def lower(
         requires=tuple(each for context in contexts for each in context.requirements),
         touched=frozenset(buffer.root for buffer in ir.buffers_in(bodies) if buffer.scope == "global"),
         written=frozenset(root for root in ir.roots_written(bodies) if root.scope == "global"),
-        notes=(*(note for context in contexts for note in context.notes), *watched.notes()),
+        notes=(*(note for context in originals for note in context.notes), *watched.notes()),
         history=tuple(zip(PASSES, steps, strict=True)),
         layouts={fragment: layout for context in contexts for fragment, layout in context.layouts.items()},
-        fallbacks=fallbacks,
+        fallbacks=tuple(context.fallbacks for context in contexts),
         open_fallbacks=tuple(frozenset(context.open_fallbacks) for context in contexts),
     )
+    fallbacks = tuple(context.fallbacks for context in originals)
     again = partial(lower, target=target, hooks=hooks, assume_ordinary=assume_ordinary, fallbacks=fallbacks)
-    return replace(lowered, checked=partial(_lower_with_checks, program, contexts, options, lowered, again))
+    return replace(lowered, checked=partial(_lower_with_checks, program, originals, options, lowered, again))
+
+
+def _launched_if(conditions: list[ir.Expr], history: dict[str, ir.Kernel], **changes: Any) -> dict[str, ir.Kernel]:
+    """The history, with a final kernel whose grid is empty unless all the conditions hold."""
+    if not conditions:
+        return history
+    last, kernel = next(reversed(history.items()))
+    x, y, z = kernel.grid
+    x = ir.make("select", ir.all_of(conditions), x, ir.const(0, ir.dtype_of(x)))
+    return history | {last: replace(kernel, grid=(x, y, z), **changes)}
 
 
 def _lower_with_checks(
@@ -131,7 +147,7 @@ def _attempts(context: Context) -> Iterator[Context]:
 
     def afresh(source: ir.Kernel, options: Options, pressure: MemoryPressure) -> Context:
         setting = context.target, options, context._hooks, context.ordinary
-        return Context(context.program, source, *setting, pressure, context.fallbacks)
+        return Context(context.program, source, *setting, pressure, context.fallbacks, context.variant)
 
     traced = context.source  # saved here, since a pass may replace `context.source`
 

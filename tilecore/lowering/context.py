@@ -33,6 +33,15 @@ class MemoryPressure(IntEnum):
     EVICT = 3  # the compiler's own tiles may go to global memory
 
 
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """Another lowering of a kernel, which is launched in its place for some calls."""
+
+    name: str  # goes before the kernel's
+    condition: ir.Expr  # on dynamic sizes and scalar parameters; no two variants' conditions may hold together
+    choice: Any  # for the pass that asked for the variant
+
+
 @dataclass(eq=False)
 class Context:
     program: ir.Program
@@ -43,7 +52,9 @@ class Context:
     ordinary: bool  # whether lowering may assume an ordinary call (aligned tensors, 32-bit offsets); see `Lowered`
     memory_pressure: MemoryPressure = MemoryPressure.NONE
     fallbacks: tuple[str, ...] = ()  # the names in `FALLBACKS` that this lowering takes; see `falls_back`
+    variant: Variant | None = None  # the one that is being lowered
 
+    variants: list[Variant] = field(default_factory=list)  # those that passes ask for; a variant has none of its own
     layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)  # of fragments
     shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
     # For each root buffer whose T.Layout is honoured: the view that the layout indexes, its map, and the stored shape.

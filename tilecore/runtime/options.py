@@ -28,6 +28,7 @@ class PassConfigKey(StrEnum):
     TILECORE_DISABLE = "tilecore.disable"  # a list of the techniques to turn off
     TILECORE_TF32 = "tilecore.tf32"  # False keeps float32 products in full float32
     TILECORE_PERSISTENT_BLOCKS = "tilecore.persistent_blocks"  # the most blocks in a persistent grid
+    TILECORE_TILING = "tilecore.tiling"  # a plain product takes the cost model's tiling of this rank, from 0
 
     # These are accepted, and `explain()` says that they have no effect.
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
@@ -128,6 +129,9 @@ def parse_options(
     blocks = left.pop(PassConfigKey.TILECORE_PERSISTENT_BLOCKS, None)
     if blocks is not None and (type(blocks) is not int or not 0 < blocks < 1 << 16):
         raise ArgumentError(f"pass_configs['tilecore.persistent_blocks'] must be 1 to 65535, not {blocks!r}")
+    tiling = left.pop(PassConfigKey.TILECORE_TILING, None)
+    if tiling is not None and (type(tiling) is not int or tiling < 0):
+        raise ArgumentError(f"pass_configs['tilecore.tiling'] must be a whole number from 0, not {tiling!r}")
     more_flags = _strings(
         left.pop(PassConfigKey.TL_DEVICE_COMPILE_FLAGS, None), "pass_configs['tl.device_compile_flags']"
     )
@@ -145,6 +149,7 @@ def parse_options(
         register_usage_level=None if level is None else operator.index(level),
         compile_flags=flags,
         persistent_blocks=blocks,
+        tiling=tiling,
     )
     return options, [key.value for key in left]
 

@@ -7,6 +7,7 @@ import torch
 
 import tilecore
 import tilecore.language as T
+from tilecore.errors import ArgumentError
 from tilecore_conformance.harness import assert_exact, guarded, poisoned, whole
 from tilecore_conformance.kernels import matmul
 from tilecore_cuda_sm90.retiling import cost
@@ -47,7 +48,11 @@ def layer(batch, M, N, K, dtype="float16", start="clear", end="plain", turned=(F
         bias: T.Tensor(N, sums),
         out: T.Tensor((batch, M, N), sums),
     ):
-        with T.Kernel(batch, T.ceildiv(covered or M, 64), T.ceildiv(N, 128), threads=128) as (z, row, col):
+        with T.Kernel(batch, T.ceildiv(M if covered is None else covered, 64), T.ceildiv(N, 128), threads=128) as (
+            z,
+            row,
+            col,
+        ):
             xs, ws = T.alloc_shared((64, 64)[::a], dtype), T.alloc_shared((64, 128)[::b], dtype)
             acc, shift = T.alloc_fragment((64, 128), sums), T.alloc_shared(128, sums)
             top = row * 64
@@ -164,3 +169,45 @@ def test_one_cta_multicasts_the_ragged_rows(monkeypatch, rows):
     kernel = tilecore.compile(layer(**case), target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
     assert "multicast xs" in kernel.explain() and "x_map_edge" in kernel.get_kernel_source()
     check_layer(kernel, **case)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "case"),
+    [("M", {"end": "triangle", "batch": 2}), ("M", {"start": "in place", "end": "loop"}), ("N", {})],
+)
+def test_each_range_of_a_dynamic_size_has_its_tiling(monkeypatch, dynamic, case):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setenv("TILECORE_VERIFY", "1")
+    chosen = {
+        16: cost.Tiling(16, 64, 64, 128, 3, is_swapped=True, parts=2),
+        64: cost.Tiling(64, 48, 64, 128, 3, parts=4),
+        128: cost.Tiling(128, 80, 64, 256, 4),
+    }
+    monkeypatch.setattr(cost, "choose_by_size", lambda *_: chosen)
+    case = {"batch": 1, "M": 40, "N": 104, "K": 328} | case
+    kernel = tilecore.compile(layer(**case | {dynamic: T.dynamic(dynamic)}), target="sm_90")
+    assert f"where {dynamic} is 17 to 64, the tiles are 64x48x64" in kernel.explain()
+    assert kernel.get_kernel_source().count("__global__") == 4
+    for size in 1, 16, 17, 64, 65, 128, 129:  # a sum in place would show a size that two kernels serve
+        check_layer(kernel, **case | {dynamic: size})
+
+
+def test_a_dynamic_grid_that_leaves_rows_out_keeps_its_tiles():
+    rows = T.dynamic("rows")
+    case = {"batch": 1, "N": 128, "K": 4096}
+    assert "where rows is 1 to " in tilecore.compile(layer(M=rows, **case), target="sm_90").explain()
+    for covered in rows // 2, 64, T.min(rows, 128):
+        explained = tilecore.compile(layer(M=rows, covered=covered, **case), target="sm_90").explain()
+        assert "retile declined" in explained and "where rows is" not in explained
+
+
+def test_each_rank_gives_another_tiling():
+    case, sources = {"batch": 1, "M": 40, "N": 104, "K": 328}, set()
+    for rank in 0, 1, 10**6:
+        kernel = tilecore.compile(layer(**case), target="sm_90", pass_configs={"tilecore.tiling": rank})
+        assert "as tilecore.tiling asks" in kernel.explain()
+        check_layer(kernel, **case)
+        sources.add(kernel.get_kernel_source())
+    assert len(sources) == 3
+    with pytest.raises(ArgumentError, match="whole number from 0"):
+        tilecore.compile(layer(**case), target="sm_90", pass_configs={"tilecore.tiling": -1})

@@ -9,13 +9,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal
 
 from tilecore import ir
-from tilecore.plugin import Context, Decline, MemoryPressure
+from tilecore.plugin import Context, Decline, MemoryPressure, Variant
 
 from . import cost
-from .product import find_product
+from .product import Product, find_product
 from .rewrite import with_clipped_loads, with_tiling
 
 _NEEDED = "tensor_cores", "wgmma", "tma", "copy_strategies", "warp_specialization", "persistent"
@@ -32,12 +33,35 @@ class Retile:
             return None
         if (product := find_product(kernel, context)) is None or isinstance(product, Decline):
             return product
+        if context.variant:
+            limit, tiling, room = context.variant.choice
+            return with_tiling(product.up_to(limit), tiling, context, room)
+        if product.dynamic:
+            context.variants += [] if product.gemm.metadata else _variants(product, *product.dynamic, context)
+            return None
         if product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
             return with_clipped_loads(product)
-        text = f"the tiles are {tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.threads} threads"
-        text += ", multiplied with A and B exchanged" * tiling.is_swapped
-        context.note("schedule", f"retile: {text}, which suits these sizes better", kernel.location)
-        if tiling.parts > 1:
-            text = f"split_k: {tiling.parts} CTAs share each sum, so its order depends on the sizes"
-            context.note("schedule", text, product.loop.location)
+        _explain(product, tiling, "", context)
         return with_tiling(product, tiling, context)
+
+
+def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> Iterator[Variant]:
+    name, below, acc = ir.name_of(size), 0, product.gemm.c.buffer
+    chosen = cost.choose_by_size(product, axis, context)
+    # Every workspace costs each call host time, so those that split K share one.
+    sums = [t.tiles(product.up_to(limit)) * t.parts * t.rows * t.columns for limit, t in chosen.items() if t.parts > 1]
+    room = ir.Buffer(f"{acc.name}_room", (max(sums, default=0),), acc.dtype, "global")
+    for limit, tiling in chosen.items():
+        _explain(product, tiling, f"where {name} is {below + 1} to {limit}, ", context)
+        yield Variant(f"up_to_{limit}", ir.all_of([size > below, size <= limit]), (limit, tiling, room))
+        below = limit
+
+
+def _explain(product: Product, tiling: cost.Tiling, where: str, context: Context) -> None:
+    text = f"the tiles are {tiling.rows}x{tiling.columns}x{tiling.depth} on {tiling.threads} threads"
+    text += ", multiplied with A and B exchanged" * tiling.is_swapped
+    why = "which suits these sizes better" if context.options.tiling is None else "as tilecore.tiling asks"
+    context.note("schedule", f"retile: {where}{text}, {why}", product.kernel.location)
+    if tiling.parts > 1:
+        text = f"split_k: {where}{tiling.parts} CTAs share each sum, so its order depends on the sizes"
+        context.note("schedule", text, product.loop.location)

@@ -15,10 +15,13 @@ from tilecore import ir
 from tilecore.plugin import Context
 
 from ..wgmma import ROWS, WARPGROUP
-from .product import MOST_SIDE, Product
+from .product import MOST_DYNAMIC, MOST_SIDE, Product
 
 # The program's own tiles stay unless others are better by more than the estimates' error.
 _LEAST_GAIN, _LEAST_GAIN_US = 0.05, 1.5
+_VARIANT_GAIN = 0.15  # for a dynamic size each tiling is one more kernel to compile
+_LIMITS = [MOST_DYNAMIC >> halvings for halvings in range(6)]
+_MISSING_ROW = 3  # a row that TMA makes up past a tensor's end takes as long as this many loaded ones
 _PANEL_BYTES = 128  # of K: the width of a TMA box
 _LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
 _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
@@ -77,7 +80,8 @@ def _blend(*limits: float) -> float:
     return float(sum(limit**4 for limit in limits) ** 0.25)
 
 
-def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
+def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures(), missing: int = 0) -> float:
+    """`missing` rows of a tile lie past the end of a tensor of dynamic size."""
     element_bytes, batch = product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
     height, width = tiling.shape[:: -1 if tiling.is_swapped else 1]
     steps, area, ctas = tiling.steps(product), height * width, tiling.tiles(product) * tiling.parts
@@ -88,7 +92,7 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     else:
         work = [figures.product * area, figures.shared_row * height / ROWS * (ROWS + width)]
     waiting = figures.latency * steps / (panels * tiling.stages)
-    tile = panels * _blend(*work, figures.loaded_row * sum(spans), waiting)
+    tile = panels * _blend(*work, figures.loaded_row * (sum(spans) + (_MISSING_ROW - 1) * missing), waiting)
     waves = ctas / int(sms * _USABLE_SMS[tiling.parts])
     idle = (math.ceil(waves) - waves) * tile * (1 - figures.busy_share)
     if waves > 1:
@@ -134,6 +138,8 @@ def _fitting(product: Product, context: Context) -> Iterator[Tiling]:
 
 
 def tilings(product: Product, context: Context) -> Iterator[Tiling]:
+    if context.options.persistent_blocks:  # the estimates are for the whole GPU
+        return
     sms, ends_with_k = context.target.sm_count, product.ends_with_k
     for shape, parts in itertools.product(_fitting(product, context), _USABLE_SMS):
         tiling = replace(shape, parts=parts)
@@ -149,13 +155,45 @@ def tilings(product: Product, context: Context) -> Iterator[Tiling]:
             yield replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
 
 
+def _own(product: Product) -> Tiling:
+    stages = max(product.loop.stages, _LEAST_STAGES)  # `deepen` adds some
+    return Tiling(*product.gemm.mnk, product.kernel.threads, stages)
+
+
+def _ranked(times: dict[Tiling, float], context: Context) -> Tiling | None:
+    """The fastest of the tilings, or the one of the rank that the user asked for."""
+    ranked = sorted(times, key=times.__getitem__)
+    return ranked[min(context.options.tiling or 0, len(ranked) - 1)] if ranked else None
+
+
 def choose(product: Product, context: Context) -> Tiling | None:
     """The tiling to use, or None to keep the program's."""
-    if context.options.persistent_blocks:  # the estimates are for the whole GPU
-        return None
     sms = context.target.sm_count
-    stages = max(product.loop.stages, _LEAST_STAGES)  # `deepen` adds some
-    own = estimate(product, Tiling(*product.gemm.mnk, product.kernel.threads, stages), sms)
     times = {tiling: estimate(product, tiling, sms) for tiling in tilings(product, context)}
-    best = min(times, key=times.__getitem__, default=None)
-    return best if best and own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None
+    if (best := _ranked(times, context)) is None or context.options.tiling is not None:
+        return best
+    own = estimate(product, _own(product), sms)
+    return best if own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None
+
+
+def choose_by_size(product: Product, axis: int, context: Context) -> dict[int, Tiling]:
+    """Tilings for the dynamic size along `axis`, by the greatest size that each serves. Above all, the program's own.
+
+    Each launches the tiles of its limit, whatever the size. So it must fit one wave, where spare tiles cost little.
+    """
+    sms, chosen = context.target.sm_count, dict[int, Tiling]()
+
+    def time(tiling: Tiling, covered: int, size: int) -> float:
+        missing = min(covered - size, tiling.shape[axis])  # in the last tile
+        return estimate(product.up_to(covered), tiling, sms, missing=missing)
+
+    for limit in _LIMITS:
+        small, typical = product.up_to(limit), limit * 3 // 4
+        one_wave = (each for each in tilings(small, context) if each.tiles(small) * each.parts <= sms)
+        times = {tiling: time(tiling, limit, typical) for tiling in one_wave}
+        own = _own(product)
+        covered, serving = min(chosen.items(), default=(typical + -typical % own.shape[axis], own))
+        before = time(serving, covered, typical)
+        if (best := _ranked(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, _LEAST_GAIN_US):
+            chosen[limit] = best
+    return dict(sorted(chosen.items()))

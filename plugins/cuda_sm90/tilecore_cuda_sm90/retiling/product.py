@@ -19,9 +19,11 @@ from tilecore.plugin import Context, Decline, is_same, with_names_written_out
 from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
+MOST_DYNAMIC = 512  # a dynamic size is retiled only up to this value
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
+_NEEDS_SIZES = "it takes constant sizes, except for one count of rows or columns"
 
 Place = Any  # a loop's variable, or a (tile, dimension)
 
@@ -50,6 +52,12 @@ class Product:
     blocks: tuple[ir.Var, ir.Var]  # the block indices that count tiles down and across
     axes: dict[Place, int]
     extents: tuple[int, int] = (0, 0)  # the rows and columns that the outputs have
+    dynamic: tuple[int, ir.Var] | None = None  # an axis whose size is dynamic, and that size; `extents` has a limit
+
+    def up_to(self, limit: int) -> Product:
+        """The product of the calls whose dynamic size is `limit` or less."""
+        assert self.dynamic
+        return replace(self, extents=(self.extents[0], limit) if self.dynamic[0] else (limit, self.extents[1]))
 
     @cached_property
     def length(self) -> int:
@@ -197,7 +205,10 @@ def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int
     extents = [0, 0]
     for (tensor, indices), axis in ((each, axis) for each in places.values() for axis in (0, 1)):
         sizes = (size for size, at in zip(tensor.shape, indices, strict=True) if _equal(at, coordinates.whole[axis]))
-        size = ir.value_of(next(sizes, 0))
+        size = next(sizes, 0)
+        if product.dynamic and product.dynamic[0] == axis:  # the tensor's end stops the blocks that were added
+            size = MOST_DYNAMIC if _equal(product.dynamic[1], size) else 0
+        size = ir.value_of(size)
         if not size or size > coordinates.covered[axis] or tensor.strides or tensor.base:
             return Decline(f"the tiles do not cover all of {tensor.name}")
         extents[axis] = max(extents[axis], size)
@@ -223,11 +234,33 @@ def _is_for_tma(side: Side, context: Context) -> bool:
     return is_dense and is_aligned and has_type and context.can_align(source.buffer)
 
 
+def _with_constant_grid(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Var, ir.Expr]]:
+    """The kernel with the grid of a call whose dynamic sizes are `MOST_DYNAMIC`, and the extents that this replaced."""
+    extents = zip(kernel.block_vars, kernel.grid, strict=True)
+    dynamic = {var: extent for var, extent in extents if ir.free_vars(extent)}
+    sizes = {size: MOST_DYNAMIC for extent in dynamic.values() for size in ir.free_vars(extent)}
+    x, y, z = (ir.Facts().simplify(ir.substitute(extent, sizes)) for extent in kernel.grid)
+    return replace(kernel, grid=(x, y, z)), dynamic
+
+
+def _dynamic_axis(product: Product, extents: dict[ir.Var, ir.Expr]) -> tuple[int, ir.Var] | None:
+    """The axis and the size, if the one dynamic extent of the grid counts the tiles that cover that size."""
+    (block, extent), *others = extents.items()
+    size, *more = ir.free_vars(extent)
+    if others or more or block not in set(product.blocks):
+        return None
+    axis = int(ir.same(block, product.blocks[1]))
+    side = product.gemm.mnk[axis]
+    covers = all(ir.evaluate(extent, {size: n}) == -(-n // side) for n in range(1, MOST_DYNAMIC + 1))
+    return (axis, size) if covers else None
+
+
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
     """None for a kernel that is not one pipelined loop of a product and the loads of its operands."""
     loops = [stmt for stmt in kernel.body if isinstance(stmt, ir.For) and stmt.stages]
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
+    kernel, dynamic = _with_constant_grid(kernel)
     single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1}
     body = with_names_written_out(ir.substitute_in(kernel.body, single), _MOST_NODES)
     body = ir.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Assume) else None)  # may hold only for its own tiles
@@ -244,7 +277,7 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     sides = Side(loads[gemm.a.buffer], not gemm.transpose_a), Side(loads[gemm.b.buffer], gemm.transpose_b)
     acc, rest = gemm.c.buffer, (*body[:at], *body[at + 1 :])
     if not all(ir.value_of(extent) and ir.value_of(extent) > 0 for extent in (*kernel.grid, loop.extent)):
-        return Decline("it takes constant sizes")
+        return Decline(_NEEDS_SIZES)
     is_whole = all(side.is_whole and len(side.buffer.shape) == 2 for side in (gemm.a, gemm.b, gemm.c))
     has_sums = acc.scope == "fragment" and acc.dtype.bits == 32 and not (acc.base or gemm.scales)
     adds = ir.value_of(gemm.clear) == 0 or ir.same(gemm.clear, ir.make("eq", loop.var, 0))
@@ -269,5 +302,7 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     if not is_plain or has_early_output or blocks[0] is blocks[1] or (axes := _find_axes(elementwise, acc)) is None:
         return Decline("the code around the loop does not work element by element")
     product = Product(replace(kernel, body=body), before, loop, sides, gemm, after, (blocks[0], blocks[1]), axes)
+    if dynamic and not (product := replace(product, dynamic=_dynamic_axis(product, dynamic))).dynamic:
+        return Decline(_NEEDS_SIZES)
     extents = _output_extents(product, elementwise)
     return extents if isinstance(extents, Decline) else replace(product, extents=extents)

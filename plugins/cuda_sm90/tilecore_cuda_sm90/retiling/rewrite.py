@@ -99,7 +99,8 @@ def _main_loop(
     return replace(product.loop, extent=ir.const(steps), stages=tiling.stages, body=(*loads, gemm))
 
 
-def with_tiling(product: Product, tiling: Tiling, context: Context) -> ir.Kernel:
+def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buffer | None = None) -> ir.Kernel:
+    """The parts of split-K go to a workspace of their own, or to the start of `room`."""
     kernel, parts, location = product.kernel, tiling.parts, product.loop.location
     x, y, z = ir.var("col"), ir.var("row"), ir.var("batch")
     (down, across), batch = tiling.counts(product), product.batch
@@ -119,8 +120,8 @@ def with_tiling(product: Product, tiling: Tiling, context: Context) -> ir.Kernel
         return ir.Parallel(at, tuple(shape), (stmt(at),), label=label, location=location)
 
     if parts > 1:
-        kept = ir.Buffer(f"{acc.name}_parts", (math.prod(grid), *tiling.shape), acc.dtype, "global")
-        context.workspaces.append(kept)
+        kept = ir.Buffer(f"{acc.name}_parts", (math.prod(grid), *tiling.shape), acc.dtype, "global", base=room)
+        context.workspaces.append(kept.root)
         first = (z * down + y) * grid[0] + col * parts
 
         def total(at: tuple[ir.Var, ...]) -> ir.Stmt:
