@@ -15,7 +15,8 @@ def interleaved_ms(*calls, rounds=7, launches=10, head_start=0):
     samples = [[] for _ in calls]
     for _ in range(rounds):
         for call, kept in zip(calls, samples, strict=True):
-            torch.cuda._sleep(head_start)
+            if head_start:
+                torch.cuda._sleep(head_start)
             call()
             for _ in range(launches):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -52,4 +52,5 @@ def box_of(buffer: ir.Buffer, indices: Sequence[ir.Expr], extents: dict[ir.Var, 
 
 def is_own_element(buffer: ir.Buffer, indices: Sequence[ir.Expr], loop: ir.Parallel) -> bool:
     """Whether iterations and elements match one to one: `acc[i, j]` in a loop over exactly the shape of `acc`."""
-    return buffer.shape == tuple(map(ir.value_of, loop.extents)) and all(map(ir.same, indices, loop.vars))
+    is_own = len(indices) == len(loop.vars) and all(map(ir.same, indices, loop.vars))
+    return is_own and buffer.shape == tuple(map(ir.value_of, loop.extents))
