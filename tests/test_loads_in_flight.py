@@ -44,6 +44,20 @@ def test_an_assumption_about_a_local_array_frees_stores_of_their_guard():
     assert " 0 bytes of stack" in tilecore.compile(scatter, target="sm_90").explain()
 
 
+def test_an_assumption_about_a_difference_frees_its_store_of_the_guard():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def place(ends: T.Tensor((2, 32), "int32"), out: T.Tensor(n, "int32")):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            end, count = ends[0, lane], ends[1, lane]
+            T.assume(0 <= end - count < n)
+            out[end - count] = lane
+
+    assert "if (" not in source_of(place) and "long long" not in source_of(place)
+
+
 def test_a_short_dot_product_is_unrolled():
     @T.prim_func
     def dot(x: T.Tensor((32, 128), "float32"), out: T.Tensor(128, "float32")):

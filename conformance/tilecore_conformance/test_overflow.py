@@ -85,6 +85,24 @@ def test_a_start_at_the_limit_reads_nothing(build, device):
     assert_exact(out, expected)
 
 
+def test_an_assumed_range_of_a_sum_holds_only_in_its_branch(build, device):
+    @T.prim_func
+    def main(x: T.Tensor((2, 32), "int32"), out: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            a, b = x[0, lane], x[1, lane]
+            out[0, lane] = -1
+            if lane < 16:
+                T.assume(0 <= a + b < 100)
+                out[0, lane] = (a + b) // 7
+            out[1, lane] = T.if_then_else(a + b < a, (a + b) // 7, 1)
+
+    a, b = np.where(np.arange(32) < 16, -3, MOST).astype(np.int32), np.arange(3, 35, dtype=np.int32)
+    out = poisoned((2, 32), "int32", device)
+    build(main)(torch.tensor(np.stack([a, b]), device=device), out)
+    assert_exact(out, np.stack([np.where(a < 0, (a + b) // 7, -1), np.where(a < 0, 1, (a + b) // 7)]))
+
+
 def test_a_narrowing_cast_wraps(build, device):
     @T.prim_func
     def main(out: T.Tensor((32,), "int32")):

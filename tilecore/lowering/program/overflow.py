@@ -65,7 +65,9 @@ class _Wrapper:
         scalars = [each for each in parameters if not isinstance(each, ir.Buffer) and ir.dtype_of(each) == _INT32]
         self._arguments = list(dict.fromkeys([*sorted(self._sizes, key=ir.name_of), *scalars]))
         self._limits: dict[tuple[int, ...], int] = {}  # upper limits on products of the arguments' absolute values
-        self._ranges = ChainMap({kernel.thread_var: Range(0, kernel.threads - 1)})
+        # By variable, or by the `ir.key_of` a sum or product that a T.assume bounds.
+        self._ranges = ChainMap[Any, Range]({kernel.thread_var: Range(0, kernel.threads - 1)})
+        self._has_assumed_sums = False
         for number, argument in enumerate(self._arguments):
             whole = Range.of_type(ir.dtype_of(argument))
             whole = whole.within(0, _MOST_ELEMENTS) if argument in self._sizes else whole
@@ -162,6 +164,8 @@ class _Wrapper:
             return self._cast(expr, parts[0])
         found = range_of(name, [part.range for part in parts])
         if op in _MODULAR and is_signed:
+            if self._has_assumed_sums:
+                found = self._ranges.get(ir.key_of(expr), found)
             if found and found.fits(dtype) and not any(part.parts for part in parts):
                 return _Value(expr, found)
             is_usable = found and max(-found.low, found.high) < 1 << 192
@@ -250,18 +254,20 @@ class _Wrapper:
         yield
         self._ranges = self._ranges.parents
 
-    def _learn(self, condition: ir.Expr, holds: bool) -> None:
+    def _learn(self, condition: ir.Expr, holds: bool, is_assumed: bool = False) -> None:
         op, sides = ir.op_of(condition), ir.operands(condition)
         if op in ("not", "and" if holds else "or"):
             for side in sides:
-                self._learn(side, holds != (op == "not"))
+                self._learn(side, holds != (op == "not"), is_assumed)
         elif (op := op if holds else _NEGATED.get(op, "")) in _MIRRORED and ir.dtype_of(sides[0]).is_integer:
-            for relation, (variable, other) in (op, sides), (_MIRRORED[op], sides[::-1]):
-                if ir.op_of(variable) == "var" and not ir.loads_in(other):
-                    known, limit = self._tree(variable).range, self._value(other).range
+            for relation, (subject, other) in (op, sides), (_MIRRORED[op], sides[::-1]):
+                is_sum = is_assumed and ir.op_of(subject) in _MODULAR and not ir.loads_in(subject)
+                if (is_sum or ir.op_of(subject) == "var") and not ir.loads_in(other):
+                    self._has_assumed_sums |= is_sum
+                    known, limit = self._tree(subject).range, (self._tree if is_sum else self._value)(other).range
                     low = known.low if relation in ("lt", "le") else limit.low + (relation == "gt")
                     high = known.high if relation in ("gt", "ge") else limit.high - (relation == "lt")
-                    self._ranges[variable] = known.within(low, high)
+                    self._ranges[ir.key_of(subject) if is_sum else subject] = known.within(low, high)
 
     # Statements
 
@@ -276,7 +282,7 @@ class _Wrapper:
                 self._ranges[stmt.var] = value.range
             return replace(stmt, value=value.expr)
         if isinstance(stmt, ir.Assume):  # T.assume speaks of exact values, so it is not wrapped
-            self._learn(stmt.condition, True)
+            self._learn(stmt.condition, True, is_assumed=True)
             return stmt
         if isinstance(stmt, ir.Store | ir.Atomic):
             stored = None if stmt.value is None else self._value(stmt.value, is_analysed=False).expr
