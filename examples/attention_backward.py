@@ -66,6 +66,7 @@ def attention_backward(
             weights, d_scores = (T.alloc_fragment((tile_k, tile_q), dtype) for _ in range(2))
             d_scores_tile = T.alloc_shared((tile_k, tile_q), dtype)
             d_k_acc, d_v_acc = (T.alloc_fragment((tile_k, dim), "float32") for _ in range(2))
+            offsets = T.alloc_fragment((tile_q,), "float32")
             d_q_part = T.alloc_fragment((tile_q, dim), "float32")
 
             first_key = tile * tile_k
@@ -82,11 +83,13 @@ def attention_backward(
                 T.copy(d_out[b, h, first, 0], d_out_tile)
                 T.copy(delta[b, h, first], delta_tile)
 
+                for i in T.Parallel(tile_q):  # read before the products, so that the exponentials need not wait
+                    offsets[i] = lse_tile[i] * log2_e
                 T.gemm(k_tile, q_tile, p, transpose_B=True, clear_accum=True, policy=by_rows)
                 T.gemm(v_tile, d_out_tile, d_p, transpose_B=True, clear_accum=True, policy=by_rows)
                 for j, i in T.Parallel(tile_k, tile_q):
                     visible = first_key + j <= first + i if causal else first_key + j < length
-                    p[j, i] = T.if_then_else(visible, T.exp2(p[j, i] * (scale * log2_e) - lse_tile[i] * log2_e), 0)
+                    p[j, i] = T.if_then_else(visible, T.exp2(p[j, i] * (scale * log2_e) - offsets[i]), 0)
                 T.copy(p, weights)
                 T.gemm(weights, d_out_tile, d_v_acc, policy=by_rows)
 

@@ -25,6 +25,7 @@ from tilecore.plugin import (
     local,
     ref,
     repeat,
+    store,
     when,
 )
 
@@ -38,12 +39,6 @@ ROWS = 16  # of a piece of the accumulator, which is one TMA box
 
 def _wait_for_reads(pending: int) -> ir.Stmt:
     return call("tma_store_wait", constants=[pending, True])
-
-
-def _sent(waits: Iterable[ir.Stmt], staging: ir.Body, starts: Iterable[ir.Stmt]) -> ir.Body:
-    """One lane waits until the staging buffers are free, the warp fills them, and that lane starts the stores."""
-    filling = call("sync_warp"), *staging, ASYNC_PROXY_FENCE, call("sync_warp")
-    return *by_one_lane([*waits]), *filling, *by_one_lane([*starts, call("tma_store_commit")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,9 +122,25 @@ class TmaWarpStore:
             to = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
             return [ir.Move(to, ref(packed, [start + pair * 2], "r"), 2)]
 
+        # With 32 bits, four lanes fill two 16-byte chunks of a row, and the swizzle puts those of rows 0 and 1 in the
+        # same banks. So odd rows store their columns in the order 16-31, 0-15.
+        def staggered_pairs(pair: Any) -> list[ir.Stmt]:
+            odd, both = lane // 4 % 2, local("both", packed.dtype, 2)
+            to = [top + pair % 2 * 8 + lane // 4, (pair // 2 + odd * 2) % 4 * 8 + lane % 4 * 2]
+            code: list[ir.Stmt] = [ir.Declare(both)]
+            for n in range(2):  # a choice between two loads, unnamed, would put the array on the stack
+                own, other = ir.var("own", packed.dtype), ir.var("other", packed.dtype)
+                code += [ir.Let(own, ir.load(packed, [start + pair * 2 + n]))]
+                code += [ir.Let(other, ir.load(packed, [start + (pair + 4) % 8 * 2 + n]))]
+                code += [store(both, [n], ir.make("select", odd > 0, other, own))]
+            return [*code, ir.Move(ref(self.staging, to, ""), ref(both, [0], "r"), 2)]
+
         if self.staging.dtype.bits == 16 and self.columns % 16 == 0:
             return repeat("group", self.columns // 16, matrices)
-        return repeat("n", self.per_thread, singly) if self.is_transposed else repeat("pair", self.columns // 4, pairs)
+        if self.is_transposed:
+            return repeat("n", self.per_thread, singly)
+        has_conflicts = self.staging.dtype.bits == 32 and self.columns == 32
+        return repeat("pair", self.columns // 4, staggered_pairs if has_conflicts else pairs)
 
     def _start(self, number: Any, place: ir.Region, warp: ir.Var) -> ir.Stmt:
         first = self.layout.coordinates(warp * 32, [0] * len(self.layout.slot))
@@ -142,7 +153,9 @@ class TmaWarpStore:
     def send(self, number: Any, staging: ir.Body, place: ir.Region, warp: ir.Var) -> ir.Body:
         # Unless the buffers divide the pieces, a tile's first piece may take the buffer of the last one before.
         drain = when([ir.make("eq", ir.as_expr(number), 0)], [_wait_for_reads(0)]) * bool(self.pieces % self.depth)
-        return _sent([*drain, _wait_for_reads(self.depth - 1)], staging, [self._start(number, place, warp)])
+        free = by_one_lane([*drain, _wait_for_reads(self.depth - 1)])
+        start = by_one_lane([self._start(number, place, warp), call("tma_store_commit")])
+        return *free, call("sync_warp"), *staging, ASYNC_PROXY_FENCE, call("sync_warp"), *start
 
     def block(self, label: str, body: Callable[[ir.Var], Iterable[ir.Stmt]], context: Context) -> ir.Block:
         warp = ir.var("warp")
@@ -159,9 +172,6 @@ class TmaWarpStore:
             return ir.Declare(packed), *code
 
         def every_piece(warp: ir.Var) -> ir.Body:
-            if self.adds and pieces == self.depth:  # each piece has a buffer, so one fence serves all
-                starts = repeat("piece", pieces, lambda n: [self._start(n, self.copy.dst, warp)])
-                return _sent([_wait_for_reads(0)], repeat("piece", pieces, lambda n: staged(n, warp)), starts)
             return repeat("piece", pieces, lambda n: self.send(n, staged(n, warp), self.copy.dst, warp))
 
         label = f"add {self.copy.src.buffer.name} to {self.copy.dst.buffer.name}" if self.adds else self.copy.label
