@@ -36,6 +36,11 @@ def test_the_tiles_of_products_have_no_conflicts(target):
         assert "banks:" not in tilecore.compile(program, target=target).explain()
 
 
+def test_a_warp_stores_float32_with_no_conflicts():
+    report = tilecore.compile(matmul(8192, 8192, 256, staged=False, out_dtype="float32"), target="sm_90").explain()
+    assert "each warp stores its own rows" in report and "banks:" not in report and " 0 bytes of stack" in report
+
+
 def test_a_picture_of_an_accumulator(tmp_path):
     kernel = tilecore.compile(matmul(64, 32, 64, tile=(64, 32, 32), threads=128), target="sm_90")
     kernel.draw_layout("acc").save(tmp_path / "acc.svg")
@@ -114,6 +119,11 @@ def test_a_target_that_does_not_say_what_an_sm_holds():
 def test_the_assembler_saves_registers_only_for_many_blocks_with_large_fragments(rows, columns, bounds):
     source = tilecore.compile(softmax(rows, columns), target="sm_90").get_kernel_source()
     assert f"__launch_bounds__({bounds})" in source
+
+
+def test_a_grid_of_one_wave_keeps_registers_for_all_its_blocks():
+    source = tilecore.compile(softmax(500, 2048), target="sm_90").get_kernel_source()
+    assert "__launch_bounds__(128, 4)" in source  # 132 SMs
 
 
 def test_ptx_names_the_users_lines(tmp_path):

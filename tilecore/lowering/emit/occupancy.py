@@ -1,7 +1,9 @@
-"""Sets `min_blocks` to 1, so that the assembler may use more registers, and a thread has more loads in flight.
+"""Sets `min_blocks`, so that the assembler may use more registers, and a thread has more loads in flight.
 
 Otherwise the assembler saves registers for a full SM. That is no use where the grid or the shared memory, which it does
 not see, leaves an SM few blocks. It pays only with large fragments, for which it would take up to three times as many.
+
+It is set to 1, except that a grid which fits the GPU at once keeps room for all its blocks, to avoid a second wave.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from ... import ir
 from ..context import Context
 
 _NEARLY_FULL = 0.8
+_LEAST_REGISTERS = 64  # a thread's; a lower limit is likely to spill
 _LARGE_SLOTS = 16  # elements of one fragment that a thread holds
 
 
@@ -22,9 +25,14 @@ def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if kernel.min_blocks or not target.sm_threads or any(isinstance(s, ir.Gemm) for s in ir.walk(context.source.body)):
         return kernel
     blocks, _ = target.occupancy(kernel.threads, kernel.shared_bytes)
-    if None not in (grid := [ir.value_of(extent) for extent in kernel.grid]):
-        blocks = min(blocks, -(-math.prod(grid) // target.sm_count))
+    grid = [ir.value_of(extent) for extent in kernel.grid]
+    if is_one_wave := None not in grid and math.prod(grid) <= blocks * target.sm_count:
+        blocks = -(-math.prod(grid) // target.sm_count)
     is_sparse = blocks < _NEARLY_FULL * target.occupancy(kernel.threads, 0)[0]
     is_light = all(layout.slots < _LARGE_SLOTS for layout in context.layouts.values())
     pays = blocks == 1 or ((is_sparse or is_light) and not kernel.cooperative)
-    return replace(kernel, min_blocks=1) if pays and context.options.allows("spare_registers") else kernel
+    if not (pays and context.options.allows("spare_registers")):
+        return kernel
+    has_room = 0 < blocks * kernel.threads * _LEAST_REGISTERS <= target.block_registers
+    stays_one_wave = is_one_wave and blocks > 1 and has_room and not context.falls_back("one_cta")
+    return replace(kernel, min_blocks=blocks if stays_one_wave else 1)
