@@ -19,6 +19,7 @@ from timing import back_to_back_ms, check, interleaved_ms
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilecore
+import tilecore.language as T
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -63,13 +64,24 @@ def gemm(M, N, K, dtype="bfloat16"):
     return Row("cuBLAS", peer, ours, triton_kernels.gemm(x, w))
 
 
+def dynamic_gemm(M, N=4096, K=4096):
+    """One program for any count of rows, written with a tile for many."""
+    x, w = random(M, K), random(N, K)
+    build = partial(programs.gemm, T.dynamic("rows"), N, K, "bfloat16", "bfloat16")
+    return Row("cuBLAS", partial(F.linear, x, w), compiled(build, [(128, 256, 64, 3, 256)], x, w))
+
+
 def sparse_gemm(M, N, K):
     x, w = random(M, K), random(N, K)
     x *= torch.rand(M, K // 4, 4, device="cuda").argsort(-1).view(M, K) < 2
     tiles = [(256, 192, 128, 2, 256), (128, 192, 128, 3, 256), (128, 256, 128, 2, 256)]
     ours = compiled(partial(programs.sparse_gemm, M, N, K, "bfloat16"), tiles, *tilecore.sparse.compress(x), w)
     peer = partial(torch.mm, torch.sparse.to_sparse_semi_structured(x), w.T)
-    return Row("torch semi-structured", peer, ours, expected=F.linear(x, w))
+    peer()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # so that the peer's long host time is not counted
+        peer()
+    graph.operands = peer  # the graph holds only their addresses
+    return Row("torch semi-structured", graph.replay, ours, expected=F.linear(x, w))
 
 
 def older_gemm(target, dtype, *tiles):
@@ -159,6 +171,7 @@ ROWS = {
     "gemm bf16 3072^3": partial(gemm, 3072, 3072, 3072),
     "gemm bf16 5120x5120x4096": partial(gemm, 5120, 5120, 4096),
     "gemm bf16 1536^3": partial(gemm, 1536, 1536, 1536),
+    **{f"gemm bf16 {M}x4096x4096, dynamic rows": partial(dynamic_gemm, M) for M in (8, 100, 400)},
     "gemm fp8 8192^3": partial(gemm, 8192, 8192, 8192, "float8_e4m3fn"),
     "gemm 2:4 sparse bf16 8192^3": partial(sparse_gemm, 8192, 8192, 8192),
     "attention d128": partial(attention, 4, 16, 4096, 128, False),

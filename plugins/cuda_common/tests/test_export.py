@@ -173,6 +173,13 @@ def test_split_k_takes_its_cluster_workspace_and_edge_maps_along(compare_all):
     assert compare_all({"split": compiled})("split")[-1] == "launch"
 
 
+def test_one_variant_is_launched_for_each_size(compare_all):
+    compiled = tilecore.compile(matmul(T.dynamic("M"), 14336, 2048, tile=(128, 256, 64)), target="sm_90")
+    assert "where M is 1 to " in compiled.explain()
+    check = compare_all({"ranges": compiled})
+    assert [check("ranges", M=rows).count("launch") for rows in (0, 1, 16, 17, 128, 129, 2049)] == [0] + [1] * 6
+
+
 def test_every_kind_of_launch(gpu, library):
     m, n, blocks = ir.var("m"), ir.var("n", "int64"), ir.var("blocks")
     x, flags, more = tensor("x", (m, n, 8)), tensor("flags", (m + 1, 3), "int32"), tensor("more", (n,), "int4")

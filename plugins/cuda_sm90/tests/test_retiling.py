@@ -18,6 +18,7 @@ KINDS = {
     "swapped": lambda tiling: tiling.parts == 1 and tiling.is_swapped,
     "split": lambda tiling: tiling.parts > 1 and not tiling.is_swapped,
     "swapped and split": lambda tiling: tiling.parts > 1 and tiling.is_swapped,
+    "swapped, by eights": lambda tiling: tiling.parts == 1 and tiling.is_swapped and tiling.rows % 16 == 8,
     "few rows": lambda tiling: tiling.parts == 1 and tiling.rows < 64 and not tiling.is_swapped,
 }
 

@@ -20,7 +20,7 @@ from .product import MOST_DYNAMIC, MOST_SIDE, Product
 # The program's own tiles stay unless others are better by more than the estimates' error.
 _LEAST_GAIN, _LEAST_GAIN_US = 0.05, 1.5
 _VARIANT_GAIN = 0.15  # for a dynamic size each tiling is one more kernel to compile
-_LIMITS = [MOST_DYNAMIC >> halvings for halvings in range(6)]
+_LIMITS = [MOST_DYNAMIC >> halvings for halvings in range(8)]
 _MISSING_ROW = 3  # a row that TMA makes up past a tensor's end takes as long as this many loaded ones
 _PANEL_BYTES = 128  # of K: the width of a TMA box
 _LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
@@ -109,10 +109,12 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
 
 def _shapes(product: Product) -> Iterator[Tiling]:
     panel = _PANEL_BYTES // product.gemm.a.buffer.dtype.bytes
-    for height, width in itertools.product(range(ROWS, MOST_SIDE + 1, ROWS), range(16, MOST_SIDE + 1, 16)):
+    step = 16 if product.gemm.a.buffer.dtype.is_integer else 8  # between the widths that WGMMA has
+    for height, width in itertools.product(range(ROWS, MOST_SIDE + 1, ROWS), range(16, MOST_SIDE + 1, step)):
         threads = WARPGROUP * {4: 2}.get(height // ROWS, height // ROWS)
         depth = panel * (2 if height + width <= 176 else 1)
-        yield Tiling(height, width, depth, threads)
+        if width % 16 == 0:  # other rows of the output would be stored 16 bytes at a time, and took up to 10% longer
+            yield Tiling(height, width, depth, threads)
         yield Tiling(width, height, depth, threads, is_swapped=True)
     if product.gemm.a.buffer.dtype.bits == 16 and product.extents[0] <= 32:  # `mma` takes as few as 16 rows
         for width in 16, 32, 64:

@@ -13,13 +13,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from tilecore import ir
 from tilecore.plugin import Context, Decline, is_same, with_names_written_out
 
 from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
-MOST_DYNAMIC = 512  # a dynamic size is retiled only up to this value
+MOST_DYNAMIC = 2048  # a dynamic size is retiled only up to this value
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
@@ -251,8 +253,8 @@ def _dynamic_axis(product: Product, extents: dict[ir.Var, ir.Expr]) -> tuple[int
         return None
     axis = int(ir.same(block, product.blocks[1]))
     side = product.gemm.mnk[axis]
-    covers = all(ir.evaluate(extent, {size: n}) == -(-n // side) for n in range(1, MOST_DYNAMIC + 1))
-    return (axis, size) if covers else None
+    sizes = np.arange(1, MOST_DYNAMIC + 1)
+    return (axis, size) if np.all(ir.evaluate(extent, {size: sizes}) == -(-sizes // side)) else None
 
 
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
