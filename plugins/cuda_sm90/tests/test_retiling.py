@@ -197,7 +197,7 @@ def test_a_dynamic_grid_that_leaves_rows_out_keeps_its_tiles():
     rows = T.dynamic("rows")
     case = {"batch": 1, "N": 128, "K": 4096}
     assert "where rows is 1 to " in tilecore.compile(layer(M=rows, **case), target="sm_90").explain()
-    for covered in rows // 2, 64, T.min(rows, 128):
+    for covered in rows // 2, 64, T.min(rows, 128), 640 // (rows % 2), rows * rows * rows:
         explained = tilecore.compile(layer(M=rows, covered=covered, **case), target="sm_90").explain()
         assert "retile declined" in explained and "where rows is" not in explained
 

@@ -113,7 +113,7 @@ def _shapes(product: Product) -> Iterator[Tiling]:
     for height, width in itertools.product(range(ROWS, MOST_SIDE + 1, ROWS), range(16, MOST_SIDE + 1, step)):
         threads = WARPGROUP * {4: 2}.get(height // ROWS, height // ROWS)
         depth = panel * (2 if height + width <= 176 else 1)
-        if width % 16 == 0:  # other rows of the output would be stored 16 bytes at a time, and took up to 10% longer
+        if width % 16 == 0:  # the widths between gain only where they are the output's rows
             yield Tiling(height, width, depth, threads)
         yield Tiling(width, height, depth, threads, is_swapped=True)
     if product.gemm.a.buffer.dtype.bits == 16 and product.extents[0] <= 32:  # `mma` takes as few as 16 rows

@@ -22,6 +22,7 @@ from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
 MOST_DYNAMIC = 2048  # a dynamic size is retiled only up to this value
+_SIZES = np.arange(1, MOST_DYNAMIC + 1)
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
@@ -236,12 +237,17 @@ def _is_for_tma(side: Side, context: Context) -> bool:
     return is_dense and is_aligned and has_type and context.can_align(source.buffer)
 
 
+def _by_size(extent: ir.Expr) -> Any:
+    """An extent of the grid where its dynamic sizes are 1, 2 and so on to `MOST_DYNAMIC`."""
+    with np.errstate(divide="ignore"):  # the program may never be called with such sizes
+        return ir.evaluate(extent, dict.fromkeys(ir.free_vars(extent), _SIZES))
+
+
 def _with_constant_grid(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Var, ir.Expr]]:
     """The kernel with the grid of a call whose dynamic sizes are `MOST_DYNAMIC`, and the extents that this replaced."""
-    extents = zip(kernel.block_vars, kernel.grid, strict=True)
-    dynamic = {var: extent for var, extent in extents if ir.free_vars(extent)}
-    sizes = {size: MOST_DYNAMIC for extent in dynamic.values() for size in ir.free_vars(extent)}
-    x, y, z = (ir.Facts().simplify(ir.substitute(extent, sizes)) for extent in kernel.grid)
+    extents = dict(zip(kernel.block_vars, kernel.grid, strict=True))
+    dynamic = {var: extent for var, extent in extents.items() if ir.free_vars(extent)}
+    x, y, z = (extents | {var: ir.as_expr(int(_by_size(extent)[-1])) for var, extent in dynamic.items()}).values()
     return replace(kernel, grid=(x, y, z)), dynamic
 
 
@@ -252,9 +258,7 @@ def _dynamic_axis(product: Product, extents: dict[ir.Var, ir.Expr]) -> tuple[int
     if others or more or block not in set(product.blocks):
         return None
     axis = int(ir.same(block, product.blocks[1]))
-    side = product.gemm.mnk[axis]
-    sizes = np.arange(1, MOST_DYNAMIC + 1)
-    return (axis, size) if np.all(ir.evaluate(extent, {size: sizes}) == -(-sizes // side)) else None
+    return (axis, size) if np.all(_by_size(extent) == -(-_SIZES // product.gemm.mnk[axis])) else None
 
 
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
