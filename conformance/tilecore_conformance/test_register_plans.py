@@ -83,6 +83,16 @@ def test_few_causal_tiles_of_a_dynamic_grid(build, device, workers):
     assert "pairing long tiles with short ones" in kernel.explain()
 
 
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(("heads", "tiles", "workers"), [(2, 3, 3), (3, 3, 5), (7, 3, 4), (5, 4, 4), (9, 1, 2)])
+def test_causal_tiles_are_dealt_in_pairs_and_singly(build, device, heads, tiles, workers):
+    length = 64 * tiles - 8
+    program = attention(heads, length, 64, True, tq=64, threads=128)
+    kernel = build(program, pass_configs={"tilecore.persistent_blocks": workers})
+    check_attention(kernel, device, heads, length, 64, True)
+    assert "the tile scheduler is persistent" in kernel.explain()
+
+
 @pytest.mark.parametrize("period", [1, 2])
 def test_a_loop_clears_sums_that_it_never_reads(build, device, period):
     """The assembler must not lend out their registers while the product that is thrown away still runs."""

@@ -408,9 +408,11 @@ class TileScheduler:
     uneven_axis: int | None = None  # work per tile varies along this axis, so a CTA takes a tile from each end
     iterations: int = 1  # of a tile's main loop, under "stream_k"
     # Stream-K splits tiles only if a call has at least `workers` units, and its last wave would leave `least_idle`
-    # workers or more idle. A worker is a cluster, and a unit is the one or two tiles that it takes at a time.
+    # workers or more idle. A worker is a cluster, and a unit is the one or two tiles that it takes at a time. Uneven
+    # tiles are balanced for that many workers too.
     workers: int = 0
     least_idle: int = 0
+    starts_longest: bool = False  # along `uneven_axis`, the first tile has the most work, and not the last
 
 
 @dataclass(frozen=True, eq=False)

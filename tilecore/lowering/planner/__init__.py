@@ -8,7 +8,7 @@
 | ordering, pacing | The policies that reorder a loop, once its tile operations are lowered |
 | deadlock | Checks that what a policy proposes cannot deadlock |
 | expand, ring, lookahead | The expander, which writes the plan out as IR |
-| tile_scheduler | Lowers the loop over tiles that the expander writes |
+| tile_scheduler, uneven_tiles | Lower the loop over tiles that the expander writes |
 """
 
 from __future__ import annotations

@@ -10,6 +10,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from ... import ir
 from ...engines import BulkEngine
 from ...strategy import Decline
@@ -23,18 +25,19 @@ from .tile_scheduler import cluster_of, count_units
 
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
+_TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
 
-def likely_workers(scheduler: ir.TileScheduler, context: Context) -> int:
-    """How many clusters run at once, assuming one CTA per SM. Only speed depends on this guess."""
-    return max((context.options.persistent_blocks or context.target.sm_count) // cluster_of(scheduler), 1)
+def likely_workers(scheduler: ir.TileScheduler, context: Context, ctas_an_sm: int = 1) -> int:
+    """How many clusters run at once. Only speed depends on this guess."""
+    ctas = context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
+    return max(ctas // cluster_of(scheduler), 1)
 
 
 def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Context) -> int | None:
     units = ir.value_of(count_units(scheduler, kernel.grid))
-    tiles_a_unit = 1 if scheduler.uneven_axis is None else 2
-    return -(-int(units) // likely_workers(scheduler, context)) * tiles_a_unit if units else None
+    return -(-int(units) // likely_workers(scheduler, context)) if units else None
 
 
 def is_one_wave(kernel: ir.Kernel, context: Context) -> bool:
@@ -57,20 +60,30 @@ def _looped(channels: Sequence[Channel]) -> list[Stream]:
     return [stream for channel in channels for stream in channel.loads if stream.loop]
 
 
-def _uneven_axis(kernel: ir.Kernel, channels: Sequence[Channel]) -> int | Decline | None:
-    """The axis along which a tile's work grows, as in causal attention; None if all tiles take as long.
+def _control(channels: Sequence[Channel]) -> list[ir.Stmt]:
+    """The loops and branches around the loads."""
+    return [stmt for channel in channels for stmt in channel.first.around]
 
-    Tiles are assigned to CTAs statically, so uneven ones are paired for balance: the first with the last, and so on.
-    """
-    control = [stmt for channel in channels for stmt in channel.first.around]
+
+def _uneven_axis(kernel: ir.Kernel, channels: Sequence[Channel]) -> int | Decline | None:
+    """The axis along which a tile's work grows or shrinks, as in causal attention; None if all tiles take as long."""
+    control = _control(channels)
     if not (axes := _axes_behind(control, kernel)):
         return None
     named = {stmt.var for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Let)}
     is_linear = all(isinstance(stmt, ir.For) and ir.is_index_arithmetic(stmt.extent) for stmt in control)
     is_linear &= not any(ir.free_vars(expr) & named for stmt in control for expr in ir.exprs_of(stmt))
-    if is_linear and len(axes) == 1 and (ir.value_of(kernel.grid[min(axes)]) or 1) % 2 == 0:
+    if is_linear and len(axes) == 1:
         return min(axes)
     return Decline("the work differs from tile to tile")
+
+
+def _starts_longest(kernel: ir.Kernel, channels: Sequence[Channel], axis: int) -> bool:
+    """Whether the first tile along `axis` has more iterations than the last. Only speed depends on this guess."""
+    work = sum(stmt.extent for stmt in _control(channels) if isinstance(stmt, ir.For))
+    first, last = (ir.substitute(work, {kernel.block_vars[axis]: at}) for at in (0, kernel.grid[axis] - 1))
+    with np.errstate(divide="ignore"):
+        return bool(ir.evaluate(first > last, dict.fromkeys(ir.free_vars(first > last), np.int64(_TYPICAL_SIZE))))
 
 
 def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
@@ -214,8 +227,11 @@ def choose_scheduler(
             context.note("schedule", f"multicast declined: {choice.reason}", kernel.location)
         else:
             paired, channels = choice
+    if uneven is not None:
+        shrinks = _starts_longest(kernel, channels, uneven)
+        return ir.TileScheduler("persistent", None, paired, uneven, starts_longest=shrinks), channels
     if guarded - {2}:  # take a row's tiles consecutively, so that CTAs stay balanced however many rows are skipped
         panel = (1, "column") if 0 in guarded else None
-    elif uneven is None and context.options.allows("rasterization"):
+    elif context.options.allows("rasterization"):
         panel = _best_panel(kernel, channels, context.target.sm_count) or panel
-    return ir.TileScheduler("persistent", panel, paired, uneven), channels
+    return ir.TileScheduler("persistent", panel, paired), channels

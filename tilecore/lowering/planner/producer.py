@@ -11,7 +11,7 @@ from ...engines import BulkEngine, QueueEngine
 from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
-from .persistence import choose_scheduler, is_one_wave, likely_waves
+from .persistence import choose_scheduler, is_one_wave, likely_waves, likely_workers
 from .plan import Channel, Epilogue, Plan, Producer, Stores
 from .stream_k import with_stream_k
 
@@ -131,6 +131,8 @@ def plan_with_producer(
             )
             context.note("schedule", f"deepen declined: {why}", kernel.location)
         channels = deeper
+    if scheduler and scheduler.uneven_axis is not None:
+        scheduler = replace(scheduler, workers=likely_workers(scheduler, context, 1 if resources.is_alone else 2))
     backgrounds = (stmt.offer.background for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
     producer = Producer(engine, resources, max((each.group for each in backgrounds if each), default=0))
     plan = Plan((*channels, *others), producer, scheduler, context.options.persistent_blocks, main, Epilogue(stores))

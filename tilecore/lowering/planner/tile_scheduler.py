@@ -1,8 +1,8 @@
 """Lowers the tile loop: works out which tiles a CTA takes, and in which order.
 
-A *worker* is a cluster of one or two CTAs. A *unit* is what a worker takes at a time: one tile, two neighbouring tiles,
-or a long tile and a short one. Under stream-K, three workers share the tiles a to d, of six iterations each, like this,
-with time running to the right:
+A *worker* is a cluster of one or two CTAs. A *unit* is what a worker takes at a time: one tile, or two neighbouring
+tiles. `uneven_tiles.py` deals out units of different lengths. Under stream-K, three workers share the tiles a to d, of six
+iterations each, like this, with time running to the right:
 
     worker 0    b0 b1 a0 a1 a2 a3 a4 a5
     worker 1    c0 c1 c2 c3 b2 b3 b4 b5
@@ -22,6 +22,7 @@ from typing import Any
 
 from ... import ir
 from ..context import Context
+from .uneven_tiles import UnevenTiles, select
 
 
 def panel_coordinates(number: ir.Expr, grid: Sequence[ir.Expr], panel: tuple[int, str] | None) -> list[ir.Expr]:
@@ -68,17 +69,11 @@ def has_padding(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> bool:
 
 
 def _grid_of_units(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> list[ir.Expr]:
-    halved = scheduler.paired_axis, scheduler.uneven_axis
-    return [(extent + 1) // 2 if axis in halved else extent for axis, extent in enumerate(grid)]
+    return [(extent + 1) // 2 if axis == scheduler.paired_axis else extent for axis, extent in enumerate(grid)]
 
 
 def count_units(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> ir.Expr:
     return ir.as_expr(math.prod(_grid_of_units(scheduler, grid)))
-
-
-def _may_part_pairs(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> bool:
-    """Whether a call might have so few tiles that each can get a CTA, so that long and short ones need not pair up."""
-    return scheduler.uneven_axis is not None and ir.value_of(count_units(scheduler, grid)) is None
 
 
 def is_shared_out(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> ir.Expr:
@@ -93,52 +88,48 @@ def is_shared_out(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> ir.Ex
 def count_launched(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr], most_ctas: ir.Expr) -> ir.Expr:
     """The CTAs to launch. Without stream-K, the fewest that need no further wave: 100 for 200 tiles on 132 SMs."""
     workers, units = ir.make("max", most_ctas // cluster_of(scheduler), 1), count_units(scheduler, grid)
-    some = ir.make("max", units, 1)
+    jobs, takes_all = units, is_shared_out(scheduler, grid)
+    if scheduler.uneven_axis is not None:
+        jobs, takes_all = (units + 1) // 2, UnevenTiles(scheduler, _grid_of_units(scheduler, grid)).has_singles
+    some = ir.make("max", jobs, 1)
     waves = (some + workers - 1) // workers
-    fewest = ir.make("min", (some + waves - 1) // waves, units)
-    fewest = _select(2 * units <= workers, 2 * units, fewest) if _may_part_pairs(scheduler, grid) else fewest
-    return _select(is_shared_out(scheduler, grid), workers, fewest) * cluster_of(scheduler)
+    fewest = ir.make("min", (some + waves - 1) // waves, jobs)
+    return select(takes_all, ir.make("min", workers, units), fewest) * cluster_of(scheduler)
 
 
-def _select(condition: Any, chosen: Any, otherwise: Any) -> ir.Expr:
-    if (known := ir.value_of(condition)) is not None:
-        return ir.as_expr(chosen if known else otherwise)
-    return ir.make("select", condition, chosen, otherwise)
-
-
-def _bind_tile(loop: ir.TileLoop, unit: ir.Expr, turn: ir.Expr, is_real: ir.Var) -> ir.Body:
-    """Binds the block indices to this CTA's tile of `unit`. The parity of `turn` picks the long or the short tile."""
-    scheduler, grid, number = loop.scheduler, loop.grid, ir.var("unit")
-    units, panel, real = _grid_of_units(scheduler, grid), scheduler.panel, ir.const(True, "bool")
-    if panel and int(panel[1] == "row") == scheduler.paired_axis:
-        panel = (max(panel[0] // 2, 1), panel[1])
-    plane = units[0] * units[1]
-    coordinates = [*panel_coordinates(number % plane, units, panel), number // plane]
+def _bind_tile(loop: ir.TileLoop, place: Sequence[ir.Expr], is_real: ir.Var) -> ir.Body:
+    """Binds the block indices to this CTA's tile of the unit at `place`."""
+    scheduler, grid, coordinates, real = loop.scheduler, loop.grid, list(place), ir.const(True, "bool")
     if (axis := scheduler.paired_axis) is not None:
         coordinates[axis] = coordinates[axis] * 2 + loop.cta % 2
         if has_padding(scheduler, grid):
             real = coordinates[axis] < grid[axis]
             coordinates[axis] = ir.make("min", coordinates[axis], grid[axis] - 1)
-    if (axis := scheduler.uneven_axis) is not None:
-        coordinates[axis] = _select(ir.make("eq", turn % 2, 0), grid[axis] - 1 - coordinates[axis], coordinates[axis])
-    return (
-        *name_coordinates([number], [unit], [count_units(scheduler, grid)]),
-        *[ir.Let(is_real, real)] * (is_real in ir.vars_used(loop.body)),
-        *name_coordinates(loop.vars, coordinates, grid),
-    )
+    named = name_coordinates(loop.vars, coordinates, grid)
+    return *[ir.Let(is_real, real)] * (is_real in ir.vars_used(loop.body)), *named
+
+
+def _bind_unit(loop: ir.TileLoop, unit: ir.Expr, is_real: ir.Var) -> ir.Body:
+    """The same for the unit of that number, in the order of the scheduler's panels."""
+    scheduler, number = loop.scheduler, ir.var("unit")
+    units, panel = _grid_of_units(scheduler, loop.grid), scheduler.panel
+    if panel and int(panel[1] == "row") == scheduler.paired_axis:
+        panel = (max(panel[0] // 2, 1), panel[1])
+    plane = units[0] * units[1]
+    place = [*panel_coordinates(number % plane, units, panel), number // plane]
+    return *name_coordinates([number], [unit], [count_units(scheduler, loop.grid)]), *_bind_tile(loop, place, is_real)
 
 
 def _whole_tiles(loop: ir.TileLoop, worker: ir.Expr, workers: ir.Expr) -> ir.Body:
-    turn, tiles_a_unit = ir.var("turn"), 1 if loop.scheduler.uneven_axis is None else 2
-    turns = (count_units(loop.scheduler, loop.grid) - worker + workers - 1) // workers * tiles_a_unit
-    unit = turn // tiles_a_unit * workers + worker
-    side = turn
-    if _may_part_pairs(loop.scheduler, loop.grid):
-        is_parted = workers > count_units(loop.scheduler, loop.grid)
-        turns, unit = _select(is_parted, 1, turns), _select(is_parted, worker // 2, unit)
-        side = _select(is_parted, worker, turn)
-    is_real = loop.part[3] if loop.part else ir.var("is_real", "bool")
-    return (ir.For(turn, turns, (*_bind_tile(loop, unit, side, is_real), *_whole(loop), *loop.body), "rolled"),)
+    turn, is_real = ir.var("turn"), loop.part[3] if loop.part else ir.var("is_real", "bool")
+    if loop.scheduler.uneven_axis is None:
+        turns = (count_units(loop.scheduler, loop.grid) - worker + workers - 1) // workers
+        bindings = _bind_unit(loop, turn * workers + worker, is_real)
+    else:
+        tiles = UnevenTiles(loop.scheduler, _grid_of_units(loop.scheduler, loop.grid))
+        turns, (names, place) = tiles.turns(worker, workers), tiles.place(turn, worker, workers)
+        bindings = *names, *_bind_tile(loop, place, is_real)
+    return (ir.For(turn, turns, (*bindings, *_whole(loop), *loop.body), "rolled"),)
 
 
 def _whole(loop: ir.TileLoop) -> ir.Body:
@@ -166,22 +157,22 @@ def _split_tiles(loop: ir.TileLoop, worker: ir.Expr, workers: ir.Expr) -> ir.Bod
     waves, spare = let("full_waves", units // workers), units % workers * iterations
     is_even = is_shared_out(loop.scheduler, loop.grid)  # else the first workers each take one of those units whole
     behind, through = (
-        let(name, _select(is_even, count * spare // workers, ir.make("min", count * iterations, spare)))
+        let(name, select(is_even, count * spare // workers, ir.make("min", count * iterations, spare)))
         for name, count in (("behind", worker), ("through", worker + 1))
     )
     gives = let("gives", through % iterations > 0)
     turns = let("turns", waves + ir.cast(gives, "int32") + through // iterations - behind // iterations)
 
     is_last, own = ir.var("is_last", "bool"), (waves - 1) * workers + worker
-    whole = _select(turn < waves - 1, turn * workers + worker, waves * workers + behind // iterations)
+    whole = select(turn < waves - 1, turn * workers + worker, waves * workers + behind // iterations)
     bindings = (
         ir.Let(is_last, ir.make("eq", turn, turns - 1)),
         ir.Let(only_begins, ir.make("and", gives, ir.make("eq", turn, waves - 1))),
-        ir.Let(first, _select(is_last, behind % iterations, 0)),
-        *_bind_tile(loop, _select(is_last, own, _select(only_begins, own + 1, whole)), turn, is_real),
+        ir.Let(first, select(is_last, behind % iterations, 0)),
+        *_bind_unit(loop, select(is_last, own, select(only_begins, own + 1, whole)), is_real),
     )
     # Unless the assembler can see that the loop runs at least once, it serialises the products.
-    length = ir.make("max", _select(only_begins, through % iterations, iterations) - first, 1)
+    length = ir.make("max", select(only_begins, through % iterations, iterations) - first, 1)
     return *once, ir.For(turn, turns, (*bindings, *ir.substitute_in(loop.body, {count: length})), "rolled")
 
 
