@@ -51,6 +51,13 @@ int cuCtxPushCurrent_v2(void *context) { contexts[++depth] = context; return 0; 
 int cuCtxPopCurrent_v2(void **context) { *context = contexts[depth--]; return 0; }
 int cuCtxSynchronize(void) { NEEDS_CONTEXT; synchronized = 1; return 0; }
 int cuStreamIsCapturing(void *stream, int *status) { *status = capturing; return 0; }
+int cuStreamGetId(void *stream, uint64_t *id) { *id = (uintptr_t)stream; return 0; }
+int has_globals = 1;
+char module_global[8];
+int cuModuleGetGlobal_v2(void **address, size_t *bytes, void *module, const char *name) {
+  NEEDS_CONTEXT;
+  return has_globals ? *address = module_global, 0 : NOT_FOUND;
+}
 int cuModuleLoadData(void **module, const void *image) { NEEDS_CONTEXT; *module = (void *)image; modules_loaded++; return 0; }
 int cuModuleUnload(void *module) { NEEDS_CONTEXT; modules_loaded--; unsynchronized_unloads += !synchronized; return 0; }
 

@@ -81,6 +81,7 @@ class MockGpu(Backend):
         self["launch_count"] = self["capturing"] = self["map_bits"] = 0
         self["capability"], self["most_shared_bytes"], self.path = 90, 200_000, path
         self["driver_version"], self["unsynchronized_unloads"] = 13010, 0
+        self["has_globals"] = 1
         self._real_lower, self._real_aliases = lowering.lower, ir.with_aliases
         self.trace()
         monkeypatch.setitem(registry().backends, self.name, self)

@@ -467,6 +467,7 @@ class Kernel:
     barriers: Mapping[Buffer, tuple[int, ...]] = field(default_factory=dict)
     starts_early: bool = False  # it may start before the stream's previous kernel ends, and does its own wait for it
     zeroed_if: Expr | None = None  # set by lowering: a call for which this is false does not use `zeroed`
+    left_zeroed: Buffer | None = None  # set by lowering: one of `zeroed` that is all zeros again when the kernel ends
 
     def stored_bits(self, root: Buffer) -> int:
         """The size of a shared root buffer, with its padding."""

@@ -152,7 +152,7 @@ def test_the_example(compare_all, gpu, tmp_path, monkeypatch):
     assert re.search(r"^launch .* config( \d+){5} 77 ", done.stderr, re.M)  # on its stream
 
 
-def test_stream_k_and_a_call_that_the_kernel_has_met(compare_all, gpu, monkeypatch):
+def test_stream_k_and_a_call_that_the_kernel_has_met(compare_all, gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(stream_k, "_LEAST_IDLE_CYCLES", 320)
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)  # its key does not know of that change
     config = {"tilecore.persistent_blocks": 4}
@@ -163,6 +163,10 @@ def test_stream_k_and_a_call_that_the_kernel_has_met(compare_all, gpu, monkeypat
     scaled(shifted(torch.empty(256)), torch.empty(256))
     gpu.trace()
     check = compare_all({"split": split, "scaled": scaled})
+    split.export_cubin(tmp_path / "split.cubin")
+    assert re.search(rb"\0\w+_kernel_zeros\0", (tmp_path / "split.cubin").read_bytes())
+    assert not any("fill" in check("split", M=rows) for rows in range(1, 640, 63))
+    gpu.stream += 1
     assert {"fill" in check("split", M=rows) for rows in range(1, 640, 63)} == {False, True}
     assert check("scaled") == check("scaled", [0]) == check("scaled", [0, 1]) == ["launch"]
 
@@ -208,6 +212,26 @@ def test_every_kind_of_launch(gpu, library):
     start = ctypes.c_void_p.in_dll(gpu.library, "allocation").value
     assert (gpu.take()[0].words[:, 0] - start).tolist() == [1024, 0]  # the flags have 852 bytes
     assert gpu["allocation_bytes"] == 1024 + 256
+
+
+@pytest.mark.parametrize("has_globals", [0, 1])
+def test_only_the_first_stream_outside_a_graph_is_spared_the_fill(gpu, library, has_globals):
+    n = ir.var("n")
+    x, flags = tensor("x", (n,)), tensor("flags", (6,), "int32")
+    gpu["has_globals"], gpu.native = has_globals, False
+    launch = kernel((x, flags), zeroed=(flags,), zeroed_if=n > 5, left_zeroed=flags)
+    compiled = gpu.compile((x,), launch, added=(flags,))
+    function = library({"f": compiled})["f"]
+    zeros = ctypes.addressof(ctypes.c_char.in_dll(gpu.library, "module_global"))
+    calls = (7, 1, 8), (5, 0, 2), (9, 0, 8), (7, 0, 8), (0, 0, 8), (9, 1, 8), (9, 0, 2), (9, 0, 8)
+    for gpu.stream, gpu["capturing"], size in calls:
+        is_spared = has_globals and (gpu.stream, gpu["capturing"], size) == (9, 0, 8)
+        compiled(argument := torch.empty(size))
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda:0"), gpu.stream):
+            function(on_gpu(argument))
+        assert [each.words[1, 0] == zeros for each in gpu.take()] == [is_spared] * 2
+        kinds = [line.split()[0] for line in gpu.trace()]
+        assert kinds == (["fill"] * (size > 5 and not is_spared) + ["launch"]) * 2
 
 
 @pytest.mark.parametrize("driver", [13010, 13020])

@@ -32,6 +32,7 @@ from tilecore.target import Options, Target
 from . import nvrtc
 from .dialect import CudaDialect
 from .launch import Loaded, system_driver
+from .launch.description import define_zeros
 from .line_marks import with_marks, without_marks
 from .targets import Version, architecture, missing_features
 from .user_cuda import include_folders
@@ -203,11 +204,12 @@ class CudaBackend(Backend):
         from tilecore.simt.printer import print_program
 
         source = print_program(lowered.program, CudaDialect(target, options), intrinsics)
-        text = options.rewrite_source(source.text) if options.rewrite_source else source.text
+        printed = source.text + define_zeros(lowered.program.kernels, source.kernel_names)
+        text = options.rewrite_source(printed) if options.rewrite_source else printed
         if lost := [name for name in source.kernel_names if name not in text]:
             raise ProgramError(f"the source that the callback gave has no kernel {lost[0]}", lowered.program.location)
         emulated = partial(_emulation, lambda: lowered, source, target, options, intrinsics)
-        if text != source.text:
+        if text != printed:
             emulated = partial(_refuse_rewritten, lowered.program)
         else:
             text = text.replace(source.kernel_text, with_marks(source.lines))

@@ -9,7 +9,7 @@ import tilecore
 import tilecore.language as T
 from tilecore.errors import ArgumentError
 from tilecore_conformance.harness import assert_exact, guarded, poisoned, whole
-from tilecore_conformance.kernels import matmul
+from tilecore_conformance.kernels import check_matmul, matmul
 from tilecore_cuda_sm90.retiling import cost
 
 DEVICE = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
@@ -212,3 +212,14 @@ def test_each_rank_gives_another_tiling():
     assert len(sources) == 3
     with pytest.raises(ArgumentError, match="whole number from 0"):
         tilecore.compile(layer(**case), target="sm_90", pass_configs={"tilecore.tiling": -1})
+
+
+@pytest.mark.parametrize(("rows", "out"), [(24, "float32"), (104, "float16"), (112, "float16"), (168, "float16")])
+def test_exchanged_tiles_trail_their_stores_in_pieces_of_any_height(monkeypatch, rows, out):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setattr(cost, "choose", lambda *_: cost.Tiling(rows, 128, 64, 256, 5 + (rows < 64), is_swapped=True))
+    sizes = 2 * rows - 3, 248, 192
+    program = matmul(*sizes, out_dtype=out)
+    kernel = tilecore.compile(program, target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
+    assert "trail under the next tile's products" in kernel.explain()
+    check_matmul(kernel, DEVICE, *sizes, out_dtype=out)

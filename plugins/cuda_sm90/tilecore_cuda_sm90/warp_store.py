@@ -107,12 +107,12 @@ class TmaWarpStore:
     def stage(self, number: Any, packed: ir.Buffer, start: Any, warp: ir.Var, context: Context) -> ir.Body:
         top, lane = self._top(number, warp), context.thread % 32
 
-        def matrices(group: Any) -> list[ir.Stmt]:
+        def matrices(group: Any, count: int = 4) -> list[ir.Stmt]:
             at = [top + lane % 16, group * 16 + lane // 16 * 8]
             if self.is_transposed:
-                at = [top + group * 16 + lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8]
+                at = [top + group * 16 + lane // 16 * 8 * (count // 4) + lane % 8, lane // 8 % 2 * 8]
             held = ref(packed, [start + group * 8], "r")
-            return [call("stmatrix", ref(self.staging, at, ""), held, constants=[4, self.is_transposed])]
+            return [call("stmatrix", ref(self.staging, at, ""), held, constants=[count, self.is_transposed])]
 
         def singly(n: Any) -> list[ir.Stmt]:
             to = ref(self.staging, [top + n // 4 * 8 + lane % 4 * 2 + n % 2, n // 2 % 2 * 8 + lane // 4], "")
@@ -135,8 +135,9 @@ class TmaWarpStore:
                 code += [store(both, [n], ir.make("select", odd > 0, other, own))]
             return [*code, ir.Move(ref(self.staging, to, ""), ref(both, [0], "r"), 2)]
 
-        if self.staging.dtype.bits == 16 and self.columns % 16 == 0:
-            return repeat("group", self.columns // 16, matrices)
+        if self.staging.dtype.bits == 16:
+            groups, rest = divmod(self.columns, 16)  # only a transposed piece has a rest, of 8
+            return *(repeat("group", groups, matrices) if groups else ()), *(matrices(groups, 2) if rest else ())
         if self.is_transposed:
             return repeat("n", self.per_thread, singly)
         has_conflicts = self.staging.dtype.bits == 32 and self.columns == 32
@@ -194,12 +195,20 @@ def _transposed(layout: Layout) -> Layout:
     return Layout(layout.shape[::-1], thread, slot)
 
 
+def piece_columns(columns: int, bits: int, is_transposed: bool) -> int:
+    """How many of a warp's columns one piece takes. A row of its box is swizzled, and so has 2^n bytes, up to 128."""
+    most = 1024 // bits
+    if not is_transposed:
+        return math.gcd(columns, most)
+    return max((count for count in range(8, most + 1, 8) if columns % count == 0), default=1)
+
+
 def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Context) -> TmaWarpStore | Decline:
     fragment, tensor = copy.src.buffer, copy.dst.buffer
     layout, bits = context.layouts[fragment], tensor.dtype.bits
     if is_transposed := len(layout.shape) == 2 and not _columns_in_a_warp(layout):
         layout = _transposed(layout)
-    columns = math.gcd(_columns_in_a_warp(layout) or 1, 1024 // bits)
+    columns = piece_columns(_columns_in_a_warp(layout) or 1, bits, is_transposed)
     shape = (columns, ROWS) if is_transposed else (ROWS, columns)
     if bits < 8 or columns < 8 or shape[1] * bits < 256 or layout.slots > 256 or copy.src.shape != fragment.shape:
         return Decline("each warp must hold whole pieces of 16 rows by 32 bytes or more, as tensor cores leave them")

@@ -139,7 +139,10 @@ def plan_warp_stores(kernel: ir.Kernel, depth: int, engine: BulkEngine, context:
 
 def _trailing_pieces(main: MainLoop, store: WarpStore, context: Context) -> int | Decline:
     """How many pieces of the result fit the registers that the main loop leaves free."""
-    used = {buffer.root for buffer in ir.buffers_in([*main.before, main.loop])}
+    needed: set[ir.Buffer] = set()  # what the code after the loop reads before it writes it
+    for stmt in reversed(main.after):
+        needed = (needed - ir.roots_written([stmt])) | ir.roots_read([stmt])
+    used = {buffer.root for buffer in ir.buffers_in([main.loop])} | (ir.roots_written(main.before) & needed)
     arrays = [context.registers(each) if each.scope == "fragment" else each for each in used]
     taken = sum(-(-each.size * each.dtype.bits // 32) for each in arrays if each.scope == "local")
     each_piece = store.per_thread * max(store.staging.dtype.bits, 16) // 32  # a register holds two elements at most

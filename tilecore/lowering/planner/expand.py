@@ -109,9 +109,8 @@ class _PersistentGrid:
         if self._handover:
             ticket = self._handover.number(self._launched, self._cluster, self._is_shared_out, self._cta)
             zeroed_if = None if ir.value_of(self._is_shared_out) else self._is_shared_out
-            kernel = replace(
-                kernel, body=(*ticket, *kernel.body), zeroed=(self._handover.arrived,), zeroed_if=zeroed_if
-            )
+            flags, body = self._handover.arrived, (*ticket, *kernel.body)
+            kernel = replace(kernel, body=body, zeroed=(flags,), zeroed_if=zeroed_if, left_zeroed=flags)
         return replace(
             kernel,
             grid=(count_launched(self._scheduler, self._kernel.grid, most), ir.const(1), ir.const(1)),

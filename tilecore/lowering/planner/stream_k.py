@@ -69,7 +69,8 @@ class Handover:
     """Passes an accumulator from one CTA to the next through two workspaces in global memory.
 
     `_handed` is indexed [receiving CTA, 16-byte vector, thread, element]. `arrived` has a flag for each [receiving CTA,
-    warp], then a row for the ticket counter, then a row for each cluster's ticket (see `number`).
+    warp], then a row for the ticket counter, then a row for each CTA's ticket (see `number`). Whoever is last to use an
+    element sets it back to 0, so that the next launch needs no fill.
     """
 
     def __init__(self, main: MainLoop, ctas: int, engine: BulkEngine, context: Context) -> None:
@@ -86,16 +87,19 @@ class Handover:
 
     def number(self, launched: ir.Var, cluster: int, is_used: ir.Expr, result: ir.Var) -> ir.Body:
         """Numbers the CTAs in starting order, by an atomic ticket. CUDA does not promise that order for `launched`."""
-        ctas, drawn, zero = self._handed.static_shape[0], ir.var("ticket"), ir.const(0)
-        kept, rank = [ctas + 1 + launched // cluster, zero], launched % cluster
+        ctas, drawn, count, zero = self._handed.static_shape[0], ir.var("ticket"), ir.var("ctas"), ir.const(0)
+        counter, kept, rank = (ir.const(ctas), zero), [ctas + 1 + launched, zero], launched % cluster
         draw = (
-            ir.Atomic("add", self.arrived, (ir.const(ctas), zero), ir.const(1), drawn),
-            store(self.arrived, kept, drawn),
+            ir.Atomic("add", self.arrived, counter, ir.const(1), drawn),
+            *(store(self.arrived, [kept[0] + peer, zero], drawn) for peer in range(cluster)),
+            self._engine.count_ctas(count),
+            *when([ir.make("eq", drawn, count // cluster - 1)], [ir.Atomic("store", self.arrived, counter, zero)]),
         )
         first = [ir.make("eq", self._context.thread, 0), ir.make("eq", rank, 0)]
         number = local("number", "int32")
         meet = (call("cluster_arrive", constants=[False]), call("cluster_wait")) if cluster > 1 else (ir.Barrier(),)
         steps = *when(first, draw), *meet, store(number, [], ir.load(self.arrived, kept) * cluster + rank)
+        steps += ir.Barrier(), *when(first[:1], [store(self.arrived, kept, 0)])
         body = ir.Assume(launched < ctas), store(number, [], launched), *when([is_used], steps)
         named = ir.Let(result, ir.load(number, [])), ir.Assume(ir.make("and", result >= 0, result < ctas))
         return self._block("take a ticket", body), *named
@@ -115,9 +119,11 @@ class Handover:
 
     def take(self, receiver: ir.Expr) -> ir.Block:
         seen, flag = local("seen", "int32"), ir.var("flag")
-        poll = ir.Atomic("load", self.arrived, (receiver, self._context.thread // self._lanes), None, flag, "acquire")
+        own, lane = (receiver, self._context.thread // self._lanes), self._context.thread % self._lanes
+        poll = ir.Atomic("load", self.arrived, own, None, flag, "acquire")
+        clear = when([ir.make("eq", lane, 0)], [ir.Atomic("store", self.arrived, own, ir.const(0))])
         waiting = store(seen, [], 0), ir.While(ir.make("eq", ir.load(seen, []), 0), (poll, store(seen, [], flag)))
-        body = *waiting, self._engine.sync_warp(), *self._moves(receiver, True)
+        body = *waiting, self._engine.sync_warp(), *self._moves(receiver, True), *clear
         return self._block("take over the accumulator of the CTA before", body)
 
     def _block(self, label: str, body: ir.Body) -> ir.Block:

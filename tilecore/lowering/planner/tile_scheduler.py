@@ -1,8 +1,8 @@
 """Lowers the tile loop: works out which tiles a CTA takes, and in which order.
 
 A *worker* is a cluster of one or two CTAs. A *unit* is what a worker takes at a time: one tile, or two neighbouring
-tiles. `uneven_tiles.py` deals out units of different lengths. Under stream-K, three workers share the tiles a to d, of six
-iterations each, like this, with time running to the right:
+tiles. `uneven_tiles.py` deals out units of different lengths. Under stream-K, three workers share the tiles a to d, of
+six iterations each, like this, with time running to the right:
 
     worker 0    b0 b1 a0 a1 a2 a3 a4 a5
     worker 1    c0 c1 c2 c3 b2 b3 b4 b5

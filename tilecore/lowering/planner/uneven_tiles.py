@@ -1,10 +1,10 @@
 """Deals tiles of different lengths to a persistent grid's workers, so that all end at about the same time.
 
-The tiles along the uneven axis form a *line*, such as one head of causal attention. Most lines are taken in *pairs* of a
-long tile and a short one, which all take equally long, and keep the workers on few lines at a time. Where the last wave
-of pairs would leave workers idle, the last lines go out as *singles* instead: the longest tiles first, to the workers in
-one order and then in the reverse. Here four workers take five lines, a to e, of tiles with the lengths 4 to 1, and end at
-13 where pairs alone would end at 15:
+The tiles along the uneven axis form a *line*, such as one head of causal attention. Most lines are taken in *pairs* of
+a long tile and a short one, which all take equally long, and keep the workers on few lines at a time. Where the last
+wave of pairs would leave workers idle, the last lines go out as *singles* instead: the longest tiles first, to the
+workers in one order and then in the reverse. Here four workers take five lines, a to e, of tiles with the lengths 4 to
+1, and end at 13 where pairs alone would end at 15:
 
                 pairs   singles
     worker 0    a4 a1   c3 d3 e1

@@ -64,6 +64,8 @@ class Emulation:
                 for workspace in kernel.zeroed if is_used else ():
                     bindings[workspace].zero_()
                 self._launch(kernel, printed, grid, values)
+                if is_used and kernel.left_zeroed and bindings[kernel.left_zeroed].any():
+                    raise InternalError(f"{kernel.name} did not set {kernel.left_zeroed.name} back to zeros")
 
     def _check_limits(self, kernel: ir.Kernel, grid: tuple[int, ...]) -> None:
         target = self._target

@@ -6,6 +6,7 @@ Every size in it is index arithmetic on scalar parameters and dynamic sizes, whi
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +46,23 @@ class Launch:
     parameters: list[ir.Buffer | ir.Var | Encoding]
     zeroings: list[tuple[ir.Buffer, int | ir.Expr]]  # workspaces to clear before the launch, and their bytes (maybe 0)
     repairs: list[tuple[int, ir.Expr]]  # (position, condition) of tensor maps that may need LARGE_TENSOR_BIT cleared
+
+
+def zeros_symbol(name: str) -> str:
+    """The global that stands in for the `left_zeroed` workspace of the kernel of that name, to spare a launch its fill.
+
+    Two launches must not use it at once. So the first stream to ask owns it, and a graph never has it.
+    """
+    return f"{name}_zeros"
+
+
+def define_zeros(kernels: Sequence[ir.Kernel], names: Sequence[str]) -> str:
+    """The CUDA that defines those globals. The driver zeroes them as it loads the module."""
+    return "".join(
+        f"__device__ __align__(128) char {zeros_symbol(name)}[{buffer.size * buffer.dtype.bytes}];\n"
+        for kernel, name in zip(kernels, names, strict=True)
+        if (buffer := kernel.left_zeroed)
+    )
 
 
 def describe(kernel: ir.Kernel, target: Target) -> Launch:

@@ -47,6 +47,12 @@ class Driver:
         self.call(function, ctypes.byref(result), *arguments)
         return result.value
 
+    def find_global(self, module: int, name: str) -> int:
+        """The address of a module's global, or 0 if there is none, as when a callback has replaced the source."""
+        address = ctypes.c_uint64()
+        status = self._library.cuModuleGetGlobal_v2(ctypes.byref(address), None, ctypes.c_uint64(module), name.encode())
+        return 0 if status else address.value
+
     def error(self, action: str, status: int) -> TargetError:
         name, meaning = ctypes.c_char_p(), ctypes.c_char_p()
         self._library.cuGetErrorName(status, ctypes.byref(name))

@@ -31,6 +31,8 @@ typedef struct {
   F(cuCtxGetCurrent, void **) F(cuCtxGetId, void *, unsigned long long *) F(cuCtxGetDevice, int *) \
   F(cuCtxPushCurrent_v2, void *) F(cuCtxPopCurrent_v2, void **) \
   F(cuModuleLoadData, void **, const void *) F(cuModuleUnload, void *) \
+  F(cuModuleGetGlobal_v2, int64_t *, size_t *, void *, const char *) \
+  F(cuStreamIsCapturing, void *, int *) F(cuStreamGetId, void *, unsigned long long *) \
   F(cuModuleGetFunction, void **, void *, const char *) F(cuFuncSetAttribute, void *, int, int) \
   F(cuOccupancyMaxActiveBlocksPerMultiprocessor, int *, void *, int, size_t) \
   F(cuOccupancyMaxActiveClusters, int *, void *, const tc_cuda_config *) \
@@ -59,6 +61,8 @@ typedef struct {
   bool needs_resident_blocks;
   int setting_count;
   const int *settings; /* attributes of the function, each followed by its value */
+  const char *zeros;   /* the global that can stand in for a workspace which the kernel leaves zeroed, or NULL */
+  int zeros_parameter, zeros_zeroing; /* that workspace's positions */
 } tc_cuda_kernel;
 typedef struct {
   int version_count;
@@ -77,13 +81,16 @@ typedef struct tc_cuda_context {
   int device, major, minor, processors, most_shared_bytes;
   char name[48];
 } tc_cuda_context;
+typedef struct {
+  void *handle;
+  int resident_blocks;
+  int64_t zeros;
+} tc_cuda_function;
 typedef struct tc_cuda_loaded {
   struct tc_cuda_loaded *next;
   const tc_cuda_context *context;
-  struct {
-    void *handle;
-    int resident_blocks;
-  } functions[];
+  unsigned long long owner; /* 1 + the id of the stream that owns the module's zeros, or 0 */
+  tc_cuda_function functions[];
 } tc_cuda_loaded;
 static tc_cuda_context *tc_cuda_contexts;
 
@@ -189,28 +196,28 @@ static inline bool tc_cuda_fits(tc_call *call, const tc_cuda_module *module) {
   return true;
 }
 
-static inline int tc_cuda_prepare(tc_call *call, const tc_cuda_kernel *kernel, void *module, void **function,
-                                  int *resident) {
+static inline int tc_cuda_prepare(tc_call *call, const tc_cuda_kernel *kernel, void *module, tc_cuda_function *made) {
   const tc_cuda_context *context = call->place;
   const tc_cuda_config *config = &kernel->config;
   if (config->shared_bytes > (unsigned)context->most_shared_bytes)
     return TC_FAIL(TC_CANNOT_RUN,
                    "%s needs %u bytes of shared memory, and %s, gives a block %d; export it for that target",
                    kernel->name, config->shared_bytes, context->name, context->most_shared_bytes);
-  TC_TRY(TC_CUDA(cuModuleGetFunction, function, module, kernel->name));
+  TC_TRY(TC_CUDA(cuModuleGetFunction, &made->handle, module, kernel->name));
+  if (kernel->zeros && tc_cuda.cuModuleGetGlobal_v2(&made->zeros, NULL, module, kernel->zeros)) made->zeros = 0;
   for (int at = 0; at < kernel->setting_count; at++)
-    TC_TRY(TC_CUDA(cuFuncSetAttribute, *function, kernel->settings[2 * at], kernel->settings[2 * at + 1]));
+    TC_TRY(TC_CUDA(cuFuncSetAttribute, made->handle, kernel->settings[2 * at], kernel->settings[2 * at + 1]));
   if (!kernel->needs_resident_blocks) return 0;
   int cluster = config->grid[0] * config->grid[1] * config->grid[2], count;
-  TC_TRY(cluster > 1 ? TC_CUDA(cuOccupancyMaxActiveClusters, &count, *function, config)
-                     : TC_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &count, *function, config->block[0],
+  TC_TRY(cluster > 1 ? TC_CUDA(cuOccupancyMaxActiveClusters, &count, made->handle, config)
+                     : TC_CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor, &count, made->handle, config->block[0],
                                config->shared_bytes));
-  *resident = tc_max(count * (cluster > 1 ? cluster : context->processors), cluster);
+  made->resident_blocks = tc_max(count * (cluster > 1 ? cluster : context->processors), cluster);
   return 0;
 }
 
-static inline const tc_cuda_loaded *tc_cuda_loaded_in(tc_cuda_loaded **list, const void *context) {
-  const tc_cuda_loaded *each = __atomic_load_n(list, __ATOMIC_ACQUIRE);
+static inline tc_cuda_loaded *tc_cuda_loaded_in(tc_cuda_loaded **list, const void *context) {
+  tc_cuda_loaded *each = __atomic_load_n(list, __ATOMIC_ACQUIRE);
   while (each && each->context != context) each = each->next;
   return each;
 }
@@ -224,8 +231,7 @@ static inline int tc_cuda_add_module(tc_call *call, const tc_cuda_module *module
   int status = made ? TC_CUDA(cuModuleLoadData, &handle, tc_cuda_cubin(module, context))
                     : TC_FAIL(TC_CANNOT_RUN, "out of memory");
   for (int at = 0; at < module->kernel_count && !status; at++)
-    status = tc_cuda_prepare(call, &module->kernels[at], handle, &made->functions[at].handle,
-                             &made->functions[at].resident_blocks);
+    status = tc_cuda_prepare(call, &module->kernels[at], handle, &made->functions[at]);
   if (status && handle) tc_cuda.cuModuleUnload(handle);
   tc_cuda.cuCtxPopCurrent_v2(&popped);
   if (status) return free(made), status;
@@ -235,14 +241,24 @@ static inline int tc_cuda_add_module(tc_call *call, const tc_cuda_module *module
 }
 
 static inline int tc_cuda_load(tc_call *call, const tc_cuda_module *module, tc_cuda_loaded **list,
-                               const tc_cuda_loaded **loaded) {
+                               tc_cuda_loaded **loaded) {
   while (!(*loaded = tc_cuda_loaded_in(list, call->place)))
     TC_TRY(TC_CUDA_ALONE(tc_cuda_add_module(call, module, list)));
   return 0;
 }
 
-static inline int tc_cuda_launch_one(tc_call *call, const tc_cuda_kernel *kernel, void *function,
-                                     const tc_cuda_work *launch) {
+/* Two launches must not use the module's zeros at once. So the first stream to ask owns them, and no graph has them. */
+static inline bool tc_cuda_owns_zeros(tc_call *call, tc_cuda_loaded *loaded) {
+  int capturing = 0;
+  unsigned long long id, owner = 0;
+  if (call->stream && (tc_cuda.cuStreamIsCapturing(call->stream, &capturing) || capturing)) return false;
+  if (tc_cuda.cuStreamGetId(call->stream, &id)) return false;
+  return __atomic_compare_exchange_n(&loaded->owner, &owner, id + 1, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED) ||
+         owner == id + 1;
+}
+
+static inline int tc_cuda_launch_one(tc_call *call, const tc_cuda_kernel *kernel, tc_cuda_loaded *loaded,
+                                     tc_cuda_function *function, const tc_cuda_work *launch) {
   for (int at = 0; at < launch->encoding_count; at++) {
     const tc_cuda_encoding *e = &launch->encodings[at];
     TC_TRY(TC_CUDA(cuTensorMapEncodeTiled, e->map, e->type, e->rank, (void *)(intptr_t)e->address, e->extents,
@@ -251,12 +267,15 @@ static inline int tc_cuda_launch_one(tc_call *call, const tc_cuda_kernel *kernel
   }
   for (int at = 0; at < launch->zeroing_count; at++) {
     int64_t address = launch->zeroings[2 * at], bytes = launch->zeroings[2 * at + 1];
-    if (bytes) TC_TRY(TC_CUDA(cuMemsetD8Async, address, 0, bytes, call->stream));
+    if (bytes && function->zeros && at == kernel->zeros_zeroing && tc_cuda_owns_zeros(call, loaded))
+      launch->parameters[kernel->zeros_parameter] = &function->zeros;
+    else if (bytes)
+      TC_TRY(TC_CUDA(cuMemsetD8Async, address, 0, bytes, call->stream));
   }
   tc_cuda_config config = kernel->config;
   for (int axis = 0; axis < 3; axis++) config.grid[axis] = launch->grid[axis];
   config.stream = call->stream;
-  return TC_CUDA(cuLaunchKernelEx, &config, function, launch->parameters, NULL);
+  return TC_CUDA(cuLaunchKernelEx, &config, function->handle, launch->parameters, NULL);
 }
 
 /* A green context of our device is a share of its SMs, with the primary's modules. The default stream is that of the
@@ -268,7 +287,7 @@ static inline bool tc_cuda_is_green(tc_call *call, const tc_cuda_context *contex
   return green && device == context->device;
 }
 
-static inline int tc_cuda_run(tc_call *call, const tc_cuda_module *module, const tc_cuda_loaded *loaded,
+static inline int tc_cuda_run(tc_call *call, const tc_cuda_module *module, tc_cuda_loaded *loaded,
                               const tc_cuda_work *launches, const int64_t *most_blocks) {
   for (int at = 0; at < module->kernel_count; at++) TC_TRY(tc_check_grid(call, launches[at].grid, most_blocks));
   void *current = NULL;
@@ -278,7 +297,7 @@ static inline int tc_cuda_run(tc_call *call, const tc_cuda_module *module, const
   int status = 0;
   for (int at = 0; at < module->kernel_count && !status; at++)
     if (tc_has_blocks(launches[at].grid))
-      status = tc_cuda_launch_one(call, &module->kernels[at], loaded->functions[at].handle, &launches[at]);
+      status = tc_cuda_launch_one(call, &module->kernels[at], loaded, &loaded->functions[at], &launches[at]);
   if (is_elsewhere) tc_cuda.cuCtxPopCurrent_v2(&current);
   return status;
 }

@@ -13,7 +13,7 @@ from tilecore.target import Target
 
 from ..targets import Version, architecture
 from ..tensor_map import LARGE_TENSOR_BIT, LAST_FAULTY_DRIVER
-from .description import Encoding, Launch, describe
+from .description import Encoding, Launch, describe, zeros_symbol
 
 
 def host_code(
@@ -30,7 +30,7 @@ def host_code(
     definitions = [f"static const uint64_t {n}[] = {_words(x)};" for n, x in zip(images, cubins.values(), strict=True)]
     definitions.append(f"static const tc_cuda_module {c.symbol}_module = {module};")
 
-    body = ["static tc_cuda_loaded *list;", "const tc_cuda_loaded *loaded;"]
+    body = ["static tc_cuda_loaded *list;", "tc_cuda_loaded *loaded;"]
     body.append(f"TC_TRY(tc_cuda_load(call, &{c.symbol}_module, &list, &loaded));")
     for at, launch in enumerate(launches):
         if (resident := launch.kernel.resident_blocks) is not None:
@@ -53,7 +53,11 @@ def _kernel(c: HostWriter, launch: Launch, name: str) -> str:
     attributes = c.array("const tc_cuda_attribute", [(kind, 0, [value]) for kind, value in launch.attributes])
     config = kernel.cluster, (kernel.threads, 1, 1), kernel.shared_bytes, "NULL", attributes, len(launch.attributes)
     is_counted = int(kernel.resident_blocks is not None)
-    return c.braces(c.text(name), config, is_counted, len(launch.settings), c.array("const int", settings))
+    zeros = "NULL", 0, 0
+    if buffer := kernel.left_zeroed:
+        position = next(at for at, each in enumerate(kernel.parameters) if each is buffer)
+        zeros = c.text(zeros_symbol(name)), position, kernel.zeroed.index(buffer)
+    return c.braces(c.text(name), config, is_counted, len(launch.settings), c.array("const int", settings), *zeros)
 
 
 def _launch(c: HostWriter, launch: Launch, name: str) -> list[str]:

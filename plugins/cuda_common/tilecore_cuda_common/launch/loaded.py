@@ -20,7 +20,7 @@ from tilecore.target import Target
 
 from ..tensor_map import LARGE_TENSOR_BIT, LAST_FAULTY_DRIVER
 from .checks import Checks, can_check
-from .description import Encoding, Launch, describe
+from .description import Encoding, Launch, describe, zeros_symbol
 from .driver import Driver
 from .script import Register, Script, Value
 
@@ -68,13 +68,16 @@ class Loaded:
         self._driver, self._outline, self._target = driver, outline, target
         self._context, self._device = driver.context(ordinal), driver.get("cuDeviceGet", ordinal)
         self._captured = ctypes.c_uint64()  # whether a launch was ever recorded in a graph
+        self._owner = ctypes.c_uint64()  # 1 + the id of the stream that owns the module's zeros, or 0
         with driver.within(self._context):
             module = driver.get("cuModuleLoadData", cubin)
             weakref.finalize(self, _retire, driver, self._context, module, self._captured)
+            kernels = list(zip(outline.program.kernels, names, strict=True))
             self._functions = [
                 self._prepare(kernel, driver.get("cuModuleGetFunction", module, name.encode()), ordinal)
-                for kernel, name in zip(outline.program.kernels, names, strict=True)
+                for kernel, name in kernels
             ]
+            self._zeros = [driver.find_global(module, zeros_symbol(n)) if k.left_zeroed else 0 for k, n in kernels]
 
     def _prepare(self, kernel: ir.Kernel, handle: int, ordinal: int) -> _Function:
         driver, launch, cluster = self._driver, describe(kernel, self._target), math.prod(kernel.cluster)
@@ -131,7 +134,6 @@ class Loaded:
         """Completes the script with the launches. Every check that can decline the call precedes the first launch."""
         launches = [_Launch(script, self._driver, function, values, self._target) for function in self._functions]
         driver = self._driver
-        thread_state = script.python("PyEval_SaveThread")  # a launch blocks while the device's queue is full
         current, status, capturing = (script.block([0]) for _ in range(3))
         script.call(driver.address("cuCtxGetCurrent"), script.address(current))
         elsewhere = script.op("ne", current, self._context)
@@ -144,6 +146,12 @@ class Loaded:
             script.call(driver.address("cuStreamIsCapturing"), stream, script.address(capturing))
             with script.when(capturing):
                 script.op("store", ctypes.addressof(self._captured), 1)
+        for launch, zeros in zip(launches, self._zeros, strict=True):
+            if zeros:
+                with script.when(launch.fills), script.when(script.op("eq", capturing, 0)):
+                    with script.when(self._owns_zeros(script, stream)):
+                        launch.use_zeros(zeros)
+        thread_state = script.python("PyEval_SaveThread")  # a launch blocks while the device's queue is full
         for launch in launches:
             launch.record(stream, status)
         with script.when(elsewhere):
@@ -156,6 +164,17 @@ class Loaded:
             script.python("Py_DecRef", number)
             script.op("return", 0)
         return script.finish()
+
+    def _owns_zeros(self, script: Script, stream: Register) -> Register:
+        """Whether the stream owns the module's zeros, which it claims if they are free. The GIL guards the claim."""
+        number, owns, owner = script.block([0]), script.block([0]), ctypes.addressof(self._owner)
+        status = script.call_int(self._driver.address("cuStreamGetId"), stream, script.address(number))
+        with script.when(script.op("eq", status, 0)):
+            claim = script.op("add", number, 1)
+            with script.when(script.op("eq", script.op("load", owner), 0)):
+                script.op("store", owner, claim)
+            script.op("eq", script.op("load", owner), claim, into=owns)
+        return owns
 
     def _is_green(self, script: Script, stream: Register) -> Register:
         """Whether the stream is in a green context of our device: a subset of its SMs, with the primary's modules.
@@ -198,7 +217,22 @@ class _Launch:
         self._parameters = self._array(places)
         repairs = launch.repairs if launch.repairs and driver.get("cuDriverGetVersion") <= LAST_FAULTY_DRIVER else []
         self._repairs = [(places[at], script.evaluate(is_small, values)) for at, is_small in repairs]
-        self._zeroings = [[values[buffer], 0, script.evaluate(size, values)] for buffer, size in launch.zeroings]
+        self._places = dict(zip(kernel.parameters, places, strict=True))
+        self._zeroings: dict[Any, tuple[Value, Register]] = {
+            buffer: (values[buffer], script.block([script.evaluate(size, values)])) for buffer, size in launch.zeroings
+        }
+
+    @property
+    def fills(self) -> Register:
+        """Whether this call would fill the kernel's `left_zeroed` workspace."""
+        _, size = self._zeroings[self._function.launch.kernel.left_zeroed]
+        return self._script.op("mul", self._has_blocks, size)
+
+    def use_zeros(self, address: int) -> None:
+        """Passes that address in place of the `left_zeroed` workspace, which then needs no fill."""
+        buffer = self._function.launch.kernel.left_zeroed
+        self._script.op("store", self._places[buffer], address)
+        self._script.op("or", 0, into=self._zeroings[buffer][1])
 
     def _array(self, words: Sequence[Value]) -> Register:
         return self._script.address(self._script.block(words))
@@ -229,9 +263,9 @@ class _Launch:
                 with script.when(is_small):
                     word = script.op("and", script.op("load", place, 8), ~LARGE_TENSOR_BIT)
                     script.op("store", script.op("add", place, 8), word)
-            for address, byte, size in self._zeroings:
+            for address, size in self._zeroings.values():
                 with script.when(script.op("ne", size, 0)):
-                    call("cuMemsetD8Async", address, byte, size, stream)
+                    call("cuMemsetD8Async", address, 0, size, stream)
             call("cuLaunchKernelEx", script.address(config), self._function.handle, self._parameters, 0)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from tilecore import ir
 from tilecore.plugin import Context
 
+from ..warp_store import piece_columns
 from ..wgmma import ROWS, WARPGROUP
 from .product import MOST_DYNAMIC, MOST_SIDE, Product
 
@@ -100,7 +101,7 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     moved = batch * sum(product.extents) * product.length * element_bytes + product.output_bytes
     loop = _blend(waves * tile + idle, figures.memory_byte * moved)
     ends = area * figures.hidden_result * (math.ceil(waves) - 1)
-    ends += figures.piece * width / math.gcd(width, 64)
+    ends += figures.piece * width / piece_columns(width, 16, tiling.is_swapped)
     if tiling.parts > 1:
         reread = batch * (tiling.counts(product)[0] - 1) * product.extents[1] * product.length * element_bytes
         ends += figures.split + figures.part * area + figures.reread_byte * reread
@@ -150,9 +151,10 @@ def tilings(product: Product, context: Context) -> Iterator[Tiling]:
         if not ends_with_k and product.length % (tiling.depth * parts):
             continue
         if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:
-            # Exchanging and splitting pay only in one wave. So do low tiles, which take far longer than estimated.
-            is_tall = tiling.rows >= (2 if product.extents[0] > ROWS else 1) * ROWS
-            yield from [tiling] * (parts == 1 and is_tall and not tiling.is_swapped)
+            # Splitting pays only in one wave. So do low tiles, which take far longer than estimated.
+            height = tiling.shape[tiling.is_swapped]
+            is_tall = height >= (2 if product.extents[tiling.is_swapped] > ROWS else 1) * ROWS
+            yield from [tiling] * (parts == 1 and is_tall)
         elif parts == 1 or context.options.allows("split_k"):
             yield replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
 
