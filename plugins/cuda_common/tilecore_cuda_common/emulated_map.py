@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from dataclasses import replace
 
 from tilecore import ir
 from tilecore.backend import Bindings
@@ -25,11 +26,10 @@ def tensor_map(described: TensorMap, tensor: Array, bindings: Bindings) -> _Tens
     """Builds the emulator's tensor map, and refuses whatever cuTensorMapEncodeTiled would refuse."""
     extents = [int(ir.evaluate(extent, bindings)) for extent in described.extents]
     strides = [int(ir.evaluate(stride, bindings)) for stride in described.byte_strides]
-    box, size, swizzle = described.box, described.element.bytes, described.swizzle_bytes
-    if problem := described.problem(extents, strides):
+    box = tuple(int(ir.evaluate(extent, bindings)) for extent in described.box)
+    size, swizzle = described.element.bytes, described.swizzle_bytes
+    if problem := replace(described, box=box).problem(extents, strides):
         raise EmulationError(problem)
     if (tensor.data or 0) % (unit := 32 if described.is_padded else 16):
         raise EmulationError(f"the tensor map of {described.tensor.name} needs an address that is a multiple of {unit}")
-    return _TensorMap(
-        tensor, tuple(extents), (size, *strides), tuple(box), len(box), size, swizzle, described.is_padded
-    )
+    return _TensorMap(tensor, tuple(extents), (size, *strides), box, len(box), size, swizzle, described.is_padded)

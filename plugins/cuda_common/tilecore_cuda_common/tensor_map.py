@@ -31,7 +31,7 @@ class TensorMap(ir.HiddenParameter):
     element: ir.DType  # of 1, 2, 4 or 8 bytes; not always the tensor's own
     extents: tuple[int | ir.Expr, ...]
     byte_strides: tuple[int | ir.Expr, ...]  # of every dimension but the innermost
-    box: tuple[int, ...]
+    box: tuple[int | ir.Expr, ...]  # only the innermost must be constant
     swizzle_bytes: int  # 0, 32, 64 or 128
     type_code: int | None = None  # the driver's code, where `element` does not determine it
     element_strides: tuple[int, ...] = ()  # by default every element is taken
@@ -54,8 +54,11 @@ class TensorMap(ir.HiddenParameter):
 
     def problem(self, extents: Sequence[int | None], strides: Sequence[int | None]) -> str | None:
         """Why cuTensorMapEncodeTiled would refuse this map, or None. An extent or stride of None is unknown."""
-        box, swizzle, rows = self.box, self.swizzle_bytes, [row * self.element.bytes for row in self.box[:1]]
-        known_extents, known_strides = ([size for size in sizes if size is not None] for sizes in (extents, strides))
+        box, swizzle = [*map(ir.value_of, self.box)], self.swizzle_bytes
+        rows = [row * self.element.bytes for row in box[:1]]
+        known_extents, known_strides, known_box = (
+            [size for size in sizes if size is not None] for sizes in (extents, strides, box)
+        )
         unit = 32 if self.interleave == 2 or self.is_padded else 16
         rules = {
             "1 to 5 dimensions, each with a box extent": 1 <= len(extents) <= 5 and len(box) == len(extents),
@@ -65,7 +68,7 @@ class TensorMap(ir.HiddenParameter):
             f"strides that are multiples of {unit} below 2^40": all(
                 0 <= stride < 1 << 40 and stride % unit == 0 for stride in known_strides
             ),
-            "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
+            "box extents from 1 to 256": all(1 <= extent <= 256 for extent in known_box),
             "element strides from 1 to 8": all(1 <= step <= 8 for step in self.element_strides),
             "box rows that are multiples of 16 bytes": self.interleave or all(row % 16 == 0 for row in rows),
             "a swizzle of 0, 32, 64 or 128 bytes": swizzle in SWIZZLES,

@@ -223,3 +223,11 @@ def test_exchanged_tiles_trail_their_stores_in_pieces_of_any_height(monkeypatch,
     kernel = tilecore.compile(program, target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
     assert "trail under the next tile's products" in kernel.explain()
     check_matmul(kernel, DEVICE, *sizes, out_dtype=out)
+
+
+def test_a_dynamic_last_tile_is_multicast_in_boxes_of_its_own_height():
+    program = matmul(T.dynamic("M"), 128, 192, tile=(64, 32, 64), threads=128)
+    kernel = tilecore.compile(program, target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
+    assert "multicast xs" in kernel.explain() and "x_map_rest" in kernel.get_kernel_source()
+    for rows in 1, 8, 9, 17, 63, 64, 65, 104, 128:
+        check_matmul(kernel, DEVICE, rows, 128, 192)

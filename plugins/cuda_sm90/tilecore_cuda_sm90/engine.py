@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, WarpStore, call
@@ -63,14 +64,22 @@ class TmaLoad:
         return edge if ir.value_of(self.is_ragged) else (ir.If(self.is_ragged, edge, whole),)
 
 
-def _edge(transfer: Transfer, count: int, parts: int) -> tuple[Transfer, ...]:
-    """The transfers of a tile's first `count` rows. A second must start with the swizzle's pattern, of 8 rows."""
+def _least(*numbers: Any) -> Any:
+    return min(numbers) if all(isinstance(each, int) for each in numbers) else ir.make("min", *numbers)
+
+
+def _edge(transfer: Transfer, used: Any, parts: int) -> tuple[Transfer, ...]:
+    """The transfers of the last tile's rows, which end at row `used`. If that is dynamic, so are their boxes."""
+    tensor = transfer.tensor
+    count = (used - 1) % tensor.shape[0] + 1
+    # A grid may have whole tiles past a dynamic end. Those load the last tile's rows too.
+    back = 0 if isinstance(used, int) else used - count - tensor.origin[tensor.axes[0]]
     if parts == 1:
-        return (transfer.rows("edge", count),)
-    cut = -(-count // 16) * 8
+        return (transfer.rows("edge", count, back),)
+    cut = (count + 15) // 16 * 8  # the second must start with the swizzle's pattern, of 8 rows
     # The second CTA loads a row even if none is left. Otherwise the first would not wait for it, and could run ahead.
-    second = transfer.rows("rest", count - cut, cut, cut) if count > cut else transfer.rows("rest", 1, 0, cut)
-    return transfer.rows("edge", min(cut, count)), second
+    rest = _least(cut, count - 1)
+    return transfer.rows("edge", _least(cut, count), back), transfer.rows("rest", count - rest, back + rest, cut)
 
 
 class TmaEngine(BulkEngine):
@@ -101,10 +110,12 @@ class TmaEngine(BulkEngine):
         if isinstance(transfer, Decline):
             return transfer
         eviction, used, span = copy.hints.get("eviction_policy"), copy.hints.get(USED_ROWS, 0), copy.src.shape[0]
-        if not 0 < used % span <= MOST_BOX_EXTENT:
+        is_constant = isinstance(used, int)
+        if not 0 < (used % span if is_constant else span) <= MOST_BOX_EXTENT:
             return TmaLoad(transfer, eviction)
-        is_last = ir.const(True, "bool") if used < span else copy.src.origin[copy.src.axes[0]] > used - span
-        return TmaLoad(transfer, eviction, is_last, _edge(transfer, used % span, parts))
+        is_only = is_constant and used < span
+        is_last = ir.const(True, "bool") if is_only else copy.src.origin[copy.src.axes[0]] > used - span
+        return TmaLoad(transfer, eviction, is_last, _edge(transfer, used, parts))
 
     def arrive_after_copies(self, barrier: ir.Ref) -> ir.Stmt:
         return ir.Arrive(barrier, instruction="copy_async_arrive")

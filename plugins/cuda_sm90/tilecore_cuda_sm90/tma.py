@@ -57,7 +57,7 @@ class Transfer:
         pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
         return bool(pitch and pitch % min(self.panel * self.tile.dtype.bits // 8, 64))
 
-    def rows(self, name: str, count: int, source: int = 0, target: int = 0) -> Transfer:
+    def rows(self, name: str, count: Any, source: Any = 0, target: Any = 0) -> Transfer:
         """One band of `count` rows of a 2-D box, from its row `source` to the tile's row `target`."""
         box, part = list(self.map.box), replace(self.part, origin=self.part.at([target, 0]))
         box[~self.tensor.axes[0]] = count

@@ -30,7 +30,7 @@ class Encoding(NamedTuple):
     tensor: ir.Buffer  # stands for its address
     extents: tuple[int | ir.Expr, ...]
     byte_strides: tuple[int | ir.Expr, ...]
-    box: tuple[int, ...]
+    box: tuple[int | ir.Expr, ...]
     element_strides: tuple[int, ...]
     interleave: int
     swizzle: int

@@ -36,9 +36,9 @@ class _Function:
     resident_blocks: int
 
 
-def _pairs(numbers: Sequence[int]) -> list[int]:
+def _pairs(numbers: Sequence[Any]) -> list[Any]:
     """An array of 32-bit numbers, as 64-bit words."""
-    return [low | high << 32 for low, high in zip(numbers[::2], (*numbers[1::2], 0), strict=False)]
+    return [low + high * (1 << 32) for low, high in zip(numbers[::2], (*numbers[1::2], 0), strict=False)]
 
 
 def _attributes(launch: Launch) -> list[int]:
@@ -240,8 +240,9 @@ class _Launch:
     def _tensor_map(self, encoding: Encoding, values: dict[Any, Value]) -> Register:
         script, (type_code, rank, tensor, extents, strides, box, steps, *codes) = self._script, encoding
         place = script.address(script.block([0] * 16, alignment=128))
-        sizes: list[Sequence[Value]] = [[script.evaluate(size, values) for size in each] for each in (extents, strides)]
-        pointers = map(self._array, (*sizes, _pairs(box), _pairs(steps)))
+        wide = [extent if isinstance(extent, int) else ir.cast(extent, "int64") for extent in box]
+        arrays = extents, strides, _pairs(wide), _pairs(steps)
+        pointers = (self._array([script.evaluate(word, values) for word in array]) for array in arrays)
         self._encodings.append([place, type_code, rank, values[tensor], *pointers, *codes])
         return place
 

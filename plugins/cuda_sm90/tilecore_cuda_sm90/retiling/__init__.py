@@ -36,18 +36,17 @@ class Retile:
         if context.variant:
             limit, tiling, room = context.variant.choice
             return with_tiling(product.up_to(limit), tiling, context, room)
-        if product.dynamic:
-            context.variants += [] if product.gemm.metadata else _variants(product, *product.dynamic, context)
-            return None
-        if product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
-            return with_clipped_loads(product)
+        if product.dynamic and not product.gemm.metadata:
+            context.variants += _variants(product, product.dynamic[1], context)
+        if product.dynamic or product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
+            return with_clipped_loads(kernel, product)
         _explain(product, tiling, "", context)
         return with_tiling(product, tiling, context)
 
 
-def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> Iterator[Variant]:
+def _variants(product: Product, size: ir.Var, context: Context) -> Iterator[Variant]:
     name, below, acc = ir.name_of(size), 0, product.gemm.c.buffer
-    chosen = cost.choose_by_size(product, axis, context)
+    chosen = cost.choose_by_size(product, context)
     # Every workspace costs each call host time, so those that split K share one.
     sums = [t.tiles(product.up_to(limit)) * t.parts * t.rows * t.columns for limit, t in chosen.items() if t.parts > 1]
     room = ir.Buffer(f"{acc.name}_room", (max(sums, default=0),), acc.dtype, "global")

@@ -22,7 +22,6 @@ from .product import MOST_DYNAMIC, MOST_SIDE, Product
 _LEAST_GAIN, _LEAST_GAIN_US = 0.05, 1.5
 _VARIANT_GAIN = 0.15  # for a dynamic size each tiling is one more kernel to compile
 _LIMITS = [MOST_DYNAMIC >> halvings for halvings in range(8)]
-_MISSING_ROW = 3  # a row that TMA makes up past a tensor's end takes as long as this many loaded ones
 _PANEL_BYTES = 128  # of K: the width of a TMA box
 _LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
 _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
@@ -81,8 +80,7 @@ def _blend(*limits: float) -> float:
     return float(sum(limit**4 for limit in limits) ** 0.25)
 
 
-def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures(), missing: int = 0) -> float:
-    """`missing` rows of a tile lie past the end of a tensor of dynamic size."""
+def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
     element_bytes, batch = product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
     height, width = tiling.shape[:: -1 if tiling.is_swapped else 1]
     steps, area, ctas = tiling.steps(product), height * width, tiling.tiles(product) * tiling.parts
@@ -93,7 +91,7 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     else:
         work = [figures.product * area, figures.shared_row * height / ROWS * (ROWS + width)]
     waiting = figures.latency * steps / (panels * tiling.stages)
-    tile = panels * _blend(*work, figures.loaded_row * (sum(spans) + (_MISSING_ROW - 1) * missing), waiting)
+    tile = panels * _blend(*work, figures.loaded_row * sum(spans), waiting)
     waves = ctas / int(sms * _USABLE_SMS[tiling.parts])
     idle = (math.ceil(waves) - waves) * tile * (1 - figures.busy_share)
     if waves > 1:
@@ -180,24 +178,18 @@ def choose(product: Product, context: Context) -> Tiling | None:
     return best if own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None
 
 
-def choose_by_size(product: Product, axis: int, context: Context) -> dict[int, Tiling]:
-    """Tilings for the dynamic size along `axis`, by the greatest size that each serves. Above all, the program's own.
+def choose_by_size(product: Product, context: Context) -> dict[int, Tiling]:
+    """Tilings for the dynamic size, by the greatest size that each serves. Above all, the program's own.
 
     Each launches the tiles of its limit, whatever the size. So it must fit one wave, where spare tiles cost little.
     """
     sms, chosen = context.target.sm_count, dict[int, Tiling]()
-
-    def time(tiling: Tiling, covered: int, size: int) -> float:
-        missing = min(covered - size, tiling.shape[axis])  # in the last tile
-        return estimate(product.up_to(covered), tiling, sms, missing=missing)
-
     for limit in _LIMITS:
-        small, typical = product.up_to(limit), limit * 3 // 4
+        small = product.up_to(limit)
         one_wave = (each for each in tilings(small, context) if each.tiles(small) * each.parts <= sms)
-        times = {tiling: time(tiling, limit, typical) for tiling in one_wave}
-        own = _own(product)
-        covered, serving = min(chosen.items(), default=(typical + -typical % own.shape[axis], own))
-        before = time(serving, covered, typical)
+        times = {tiling: estimate(small, tiling, sms) for tiling in one_wave}
+        covered, serving = min(chosen.items(), default=(limit * 3 // 4, _own(product)))  # a typical size of the range
+        before = estimate(product.up_to(covered), serving, sms)
         if (best := _ranked(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, _LEAST_GAIN_US):
             chosen[limit] = best
     return dict(sorted(chosen.items()))

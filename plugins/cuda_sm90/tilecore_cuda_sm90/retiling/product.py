@@ -165,13 +165,16 @@ class _Coordinates:
     def __init__(self, product: Product) -> None:
         self._product, self._sides = product, product.gemm.mnk[:2]
         self.whole, self._facts, grid = (ir.var("m"), ir.var("n")), ir.Facts(), _grid(product.kernel)
+        self._always = ir.Facts()  # what holds past MOST_DYNAMIC too, where the loads are still clipped
         self.covered = [grid.get(block, 1) * side for block, side in zip(product.blocks, self._sides, strict=True)]
         for var, extent in *product.batch.items(), *zip(self.whole, (n + MOST_SIDE for n in self.covered), strict=True):
             self._facts.bind_range(var, extent)
+            if not (product.dynamic and var is self.whole[product.dynamic[0]]):
+                self._always.bind_range(var, extent)
 
     def of(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> ir.Expr:
         values = {var: self.whole[axis] for var, axis in axes.items()}
-        return self._facts.simplify(ir.substitute(expr, {**dict.fromkeys(self._product.blocks, 0), **values}))
+        return self._always.simplify(ir.substitute(expr, {**dict.fromkeys(self._product.blocks, 0), **values}))
 
     def suffice_for(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> bool:
         """Whether `expr` depends on the tile and on the place in it only through those coordinates."""

@@ -70,16 +70,25 @@ def _clipped(load: ir.Copy, product: Product, axis: int) -> ir.Copy:
     """The load of A or B, with a hint that lets it leave out the rows past the end of the outputs."""
     side, used = product.sides[axis], product.extents[axis]
     start = ir.substitute(side.copy.src.origin[side.dimensions[0]], dict.fromkeys(product.blocks, 0))
-    is_ragged = side.is_k_major and used % load.src.shape[0] and ir.value_of(ir.Facts().simplify(start)) == 0
+    is_ragged = used % load.src.shape[0] != 0
+    if product.dynamic and product.dynamic[0] == axis:
+        used = product.dynamic[1]
+        is_ragged = ir.dtype_of(used) == "int32"
+    is_ragged &= side.is_k_major and ir.value_of(ir.Facts().simplify(start)) == 0
     needs_zeros = axis == 0 and product.gemm.metadata  # past the end the metadata reads as 0, which is no valid pattern
     return replace(load, hints={USED_ROWS: used}) if is_ragged and not needs_zeros else load
 
 
-def with_clipped_loads(product: Product) -> ir.Kernel | None:
-    """The kernel with its own tiles, or None if no load can be clipped."""
-    loads = {side.copy: _clipped(side.copy, product, axis) for axis, side in enumerate(product.sides)}
-    body = ir.rewrite(product.kernel.body, lambda stmt: [loads[stmt]] if stmt in loads else None)
-    return replace(product.kernel, body=body) if any(load.hints for load in loads.values()) else None
+def with_clipped_loads(kernel: ir.Kernel, product: Product) -> ir.Kernel | None:
+    """The product's kernel with its own tiles, or None if no load can be clipped."""
+    hints = {side.copy.dst.buffer: _clipped(side.copy, product, axis).hints for axis, side in enumerate(product.sides)}
+
+    def clip(stmt: ir.Stmt) -> ir.Body | None:
+        if isinstance(stmt, ir.Copy) and stmt.dst.buffer in hints:
+            return (replace(stmt, hints=hints[stmt.dst.buffer]),)
+        return None
+
+    return replace(kernel, body=ir.rewrite(kernel.body, clip)) if any(hints.values()) else None
 
 
 def _main_loop(
