@@ -5,28 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from ..language._values.arrays import Array, Tile, as_slice
-from ..language.layouts import (
-    Fragment,
-    make_full_bank_swizzled_layout,
-    make_half_bank_swizzled_layout,
-    make_quarter_bank_swizzled_layout,
-    make_swizzled_layout,
-)
-
-_BY_PANEL_BYTES = {
-    128: make_full_bank_swizzled_layout,
-    64: make_half_bank_swizzled_layout,
-    32: make_quarter_bank_swizzled_layout,
-}
+from ..language.layouts import Fragment, bank_swizzled, make_swizzled_layout
 
 
 def make_wgmma_swizzled_layout(buffer: Tile, continuity: int | None = None, k_major: bool = True) -> Any:
     """The widest of the 128-, 64- and 32-byte swizzles whose width divides both a row and `continuity` elements."""
     array = as_slice(buffer, "the operand of a swizzled layout").array
     if len(array.shape) >= 2 and array.shape[-2] % 8 == 0:
-        for panel, make in _BY_PANEL_BYTES.items():
+        for panel in 128, 64, 32:
             if all(run * array.dtype.bits % (8 * panel) == 0 for run in (continuity or 0, array.shape[-1])):
-                return make(array)
+                return bank_swizzled(array, panel)
     return make_swizzled_layout(array)
 
 

@@ -151,7 +151,7 @@ def make_linear_layout(buffer_or_load_or_region: Tile) -> Layout:
     return Layout(array.shape, lambda *indices: indices)
 
 
-def _bank_swizzled(buffer: Tile, panel_bytes: int) -> Any:
+def bank_swizzled(buffer: Tile, panel_bytes: int) -> Any:
     """A layout of consecutive column panels, each `panel_bytes` wide. An XOR permutes the 16-byte chunks of a row."""
     array = as_slice(buffer, "the operand of a swizzled layout").array
     piece, panel = (8 * size // array.dtype.bits for size in (16, panel_bytes))
@@ -168,17 +168,17 @@ def _bank_swizzled(buffer: Tile, panel_bytes: int) -> Any:
 
 def make_full_bank_swizzled_layout(buffer: Tile) -> Any:
     """The 128-byte swizzle of TMA and WGMMA."""
-    return _bank_swizzled(buffer, 128)
+    return bank_swizzled(buffer, 128)
 
 
 def make_half_bank_swizzled_layout(buffer: Tile) -> Any:
     """The 64-byte swizzle of TMA and WGMMA."""
-    return _bank_swizzled(buffer, 64)
+    return bank_swizzled(buffer, 64)
 
 
 def make_quarter_bank_swizzled_layout(buffer: Tile) -> Any:
     """The 32-byte swizzle of TMA and WGMMA."""
-    return _bank_swizzled(buffer, 32)
+    return bank_swizzled(buffer, 32)
 
 
 def expose(array: Array) -> None:

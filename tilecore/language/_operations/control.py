@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
@@ -59,18 +59,14 @@ def _arm(name: str, position: int, place: str) -> Iterator[None]:
     trace.close(frame)
 
 
-@contextmanager
-def Then() -> Iterator[None]:
+def Then() -> AbstractContextManager[None]:
     """`with T.Then():` holds the statements that run when the condition of the enclosing `T.If` is true."""
-    with _arm("T.Then", 0, "before any T.Else"):
-        yield
+    return _arm("T.Then", 0, "before any T.Else")
 
 
-@contextmanager
-def Else() -> Iterator[None]:
+def Else() -> AbstractContextManager[None]:
     """`with T.Else():` holds the statements that run when the condition of the enclosing `T.If` is false."""
-    with _arm("T.Else", 1, "after its T.Then"):
-        yield
+    return _arm("T.Else", 1, "after its T.Then")
 
 
 def Select(condition: Scalar, true_value: Scalar, false_value: Scalar, span: None = None) -> Value:

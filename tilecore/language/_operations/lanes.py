@@ -31,9 +31,7 @@ def get_warp_idx(warp_size: Integer | None = None) -> Value:
     return _thread("T.get_warp_idx") // _size(warp_size, WARP, "warp_size")
 
 
-def get_warp_idx_sync(warp_size: Integer | None = None) -> Value:
-    """The same as `T.get_warp_idx`."""
-    return get_warp_idx(warp_size)
+get_warp_idx_sync = get_warp_idx
 
 
 def get_warp_group_idx(warp_size: Integer | None = None, warps_per_group: Integer | None = None) -> Value:

@@ -220,5 +220,4 @@ def no_set_max_nreg() -> None:
     """Accepted, with no effect: the compiler divides the registers among the warps."""
 
 
-def disable_warp_group_reg_alloc() -> None:
-    """Accepted, with no effect: the compiler divides the registers among the warps."""
+disable_warp_group_reg_alloc = no_set_max_nreg

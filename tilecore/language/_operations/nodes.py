@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ... import ir
 from .. import dtypes
 from .._values.arrays import Array
+from .._values.keywords import described
 from .._values.scalars import Scalar, Value, as_value, convert, promoted, wrap
 from .._values.scalars import condition as _condition
 from .._values.trace import in_kernel, mistake
@@ -22,9 +23,7 @@ def _node(name: str, function: Callable[[Any, Any], Any], meaning: str) -> Calla
     def node(a: Scalar, b: Scalar, span: None = None) -> Any:
         return function(a, b if isinstance(a, Value) else as_value(b))
 
-    node.__name__ = node.__qualname__ = name
-    node.__doc__ = meaning
-    return node
+    return described(node, name, meaning)
 
 
 def _as_in_c(of_floats: Callable[[Any, Any], Any], of_integers: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

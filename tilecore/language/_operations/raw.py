@@ -9,6 +9,7 @@ from typing import Any
 from .. import dtypes
 from .._values.arrays import Array, Element, Tile, as_element
 from .._values.build import when
+from .._values.keywords import described
 from .._values.scalars import INT32, INT64, UINT32, Scalar, Value, as_value, condition, convert
 from .._values.trace import in_kernel, mistake, without_effect
 from .._values.vectors import Run, Vector, bits_as, repacked
@@ -44,12 +45,6 @@ def _write(name: str, scope: str, bits: int, dst: Tile, value: Any, pred: Scalar
         run.write(values)
 
 
-def _described(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
-
-
 def _global(bits: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def load(src: Tile, pred: Scalar | None = None) -> Any:
         return _read(f"ldg{bits}", "global", bits, src, pred)
@@ -58,8 +53,8 @@ def _global(bits: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         _write(f"stg{bits}", "global", bits, dst, value, pred)
 
     return (
-        _described(load, f"ldg{bits}", f"The {bits} bits of a tensor from an element on, as uint32; 0 unless `pred`."),
-        _described(store, f"stg{bits}", f"Store {bits} bits in a tensor from an element on, if `pred` holds."),
+        described(load, f"ldg{bits}", f"The {bits} bits of a tensor from an element on, as uint32; 0 unless `pred`."),
+        described(store, f"stg{bits}", f"Store {bits} bits in a tensor from an element on, if `pred` holds."),
     )
 
 
@@ -71,8 +66,8 @@ def _shared(bits: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
         _write(f"sts{bits}", "shared", bits, dst, value)
 
     return (
-        _described(load, f"lds{bits}", f"The {bits} bits of a shared tile from an element on, as uint32."),
-        _described(store, f"sts{bits}", f"Store {bits} bits in a shared tile from an element on."),
+        described(load, f"lds{bits}", f"The {bits} bits of a shared tile from an element on, as uint32."),
+        described(store, f"sts{bits}", f"Store {bits} bits in a shared tile from an element on."),
     )
 
 

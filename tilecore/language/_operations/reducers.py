@@ -22,14 +22,7 @@ from .copies import copy, fill
 from .memory import Shape, tile_shape
 from .reductions import combine, identity
 
-_OPS: dict[str, Any] = {
-    "sum": "add",
-    "max": "max",
-    "min": "min",
-    "bitand": "bitand",
-    "bitor": "bitor",
-    "bitxor": "bitxor",
-}
+_OPS: dict[str, Any] = {"sum": "add"} | {op: op for op in ("max", "min", "bitand", "bitor", "bitxor")}
 _REDUCTIONS: dict[str, Any] = {atomic: op for op, atomic in _OPS.items()}
 
 

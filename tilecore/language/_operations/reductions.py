@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast, get_args
 
 from ... import ir
@@ -11,7 +11,7 @@ from ...errors import ShapeError
 from .._values.arrays import Slice, Tile, as_slice, shape_text, unchanged
 from .._values.build import allocate, counting, each, variable, when
 from .._values.integers import static_int
-from .._values.keywords import formerly
+from .._values.keywords import described, formerly
 from .._values.scalars import BOOL, Value, apply, as_value, binary, condition, constant, convert
 from .._values.trace import ChoiceError, here, in_kernel, launch, mistake
 from .copies import apart_from, copy
@@ -151,25 +151,19 @@ def reduce_absmax(
     _reduce("absmax", buffer, out, dim, clear, nan_propagate)
 
 
-def reduce_bitand(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
-    """Put the bitwise AND of integers along `dim` in `out`. The arguments are those of `T.reduce_sum`."""
-    _reduce("bitand", buffer, out, dim, clear)
+def _bitwise(op: ir.ReduceOp, what: str) -> Callable[..., None]:
+    def function(
+        buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
+    ) -> None:
+        _reduce(op, buffer, out, dim, clear)
+
+    doc = f"Put the bitwise {what} of integers along `dim` in `out`. The arguments are those of `T.reduce_sum`."
+    return described(function, f"reduce_{op}", doc)
 
 
-def reduce_bitor(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
-    """Put the bitwise OR of integers along `dim` in `out`. The arguments are those of `T.reduce_sum`."""
-    _reduce("bitor", buffer, out, dim, clear)
-
-
-def reduce_bitxor(
-    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, batch: int = 1, annotations: Hints = None
-) -> None:
-    """Put the bitwise XOR of integers along `dim` in `out`. The arguments are those of `T.reduce_sum`."""
-    _reduce("bitxor", buffer, out, dim, clear)
+reduce_bitand = _bitwise("bitand", "AND")
+reduce_bitor = _bitwise("bitor", "OR")
+reduce_bitxor = _bitwise("bitxor", "XOR")
 
 
 def reduce(

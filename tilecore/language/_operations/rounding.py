@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from .._values.keywords import described
 from .._values.scalars import FLOAT32, Scalar, Value, apply, convert
 from .._values.trace import ChoiceError, mistake
 from .scalar import floats, fma, unary
@@ -24,9 +25,8 @@ def _binary(name: str, op: str, symbol: str) -> Callable[..., Value]:
     def function(x: Scalar, y: Scalar, rounding_mode: str = "rn") -> Value:
         return _rounded(op, rounding_mode, x, y)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f'x {symbol} y in x\'s dtype, never fused or approximated. The modes are "rn", "rz", "ru", "rd".'
-    return function
+    doc = f'x {symbol} y in x\'s dtype, never fused or approximated. The modes are "rn", "rz", "ru", "rd".'
+    return described(function, name, doc)
 
 
 ieee_add, ieee_sub = _binary("ieee_add", "add", "+"), _binary("ieee_sub", "sub", "-")
@@ -67,9 +67,7 @@ def fast_rcp(x: Scalar) -> Value:
 
 
 def _approximate(name: str) -> Callable[..., Any]:
-    function = unary(f"approximate_{name}", f"`T.{name}`, quicker and less accurate, as CUDA's `__{name}f`.")
-    function.__name__ = function.__qualname__ = f"__{name}"
-    return function
+    return unary(f"__{name}", f"`T.{name}`, quicker and less accurate, as CUDA's `__{name}f`.", f"approximate_{name}")
 
 
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = map(

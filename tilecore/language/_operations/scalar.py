@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +14,8 @@ from .. import dtypes
 from .._values import methods
 from .._values.build import counting, variable, when
 from .._values.integers import as_index, bounds
-from .._values.keywords import formerly
-from .._values.scalars import (  # fmt: skip
+from .._values.keywords import described, formerly
+from .._values.scalars import (
     BOOL,
     FLOAT32,
     INT32,
@@ -61,12 +62,9 @@ def ceildiv(lhs: Integer, rhs: Integer, span: None = None) -> Any:
         raise mistake(f"T.ceildiv takes integers, not {kind}; for floats, use T.ceil(a / b)")
     if top.constant is not None and bottom.constant:
         quotient = -(-top.constant // bottom.constant)
-        is_typed = isinstance(lhs, Value) or isinstance(rhs, Value)
-        return (
-            (as_value(quotient) if kind.bits < 32 or kind == INT32 else constant(quotient, kind))
-            if is_typed
-            else quotient
-        )
+        if not (isinstance(lhs, Value) or isinstance(rhs, Value)):
+            return quotient
+        return as_value(quotient) if kind.bits < 32 or kind == INT32 else constant(quotient, kind)
     kind = kind if kind.bits >= 32 else INT32
     top, bottom = convert(top, kind), convert(bottom, kind)
     trace, (least, most) = active.get(), bounds(bottom)
@@ -103,29 +101,18 @@ def truncmod(a: Integer, b: Integer, span: None = None) -> Value:
     return select(as_value(a) < 0, -remainder, remainder)
 
 
-def shift_left(x: Integer, y: Integer, span: None = None) -> Any:
-    """`x << y`."""
-    return x << y
+def _of_bits(name: str, operation: Callable[[Any, Any], Any], doc: str) -> Callable[..., Any]:
+    def function(x: Integer, y: Integer, span: None = None) -> Any:
+        return operation(x, y)
+
+    return described(function, name, doc)
 
 
-def shift_right(x: Integer, y: Integer, span: None = None) -> Any:
-    """`x >> y`."""
-    return x >> y
-
-
-def bitwise_and(x: Integer, y: Integer, span: None = None) -> Any:
-    """`x & y`."""
-    return x & y
-
-
-def bitwise_or(x: Integer, y: Integer, span: None = None) -> Any:
-    """`x | y`."""
-    return x | y
-
-
-def bitwise_xor(x: Integer, y: Integer, span: None = None) -> Any:
-    """`x ^ y`."""
-    return x ^ y
+shift_left = _of_bits("shift_left", operator.lshift, "`x << y`.")
+shift_right = _of_bits("shift_right", operator.rshift, "`x >> y`.")
+bitwise_and = _of_bits("bitwise_and", operator.and_, "`x & y`.")
+bitwise_or = _of_bits("bitwise_or", operator.or_, "`x | y`.")
+bitwise_xor = _of_bits("bitwise_xor", operator.xor, "`x ^ y`.")
 
 
 def bitwise_not(x: Integer, span: None = None) -> Any:
@@ -184,20 +171,17 @@ def floats(*things: Any) -> list[Value]:
     return [convert(operand, kind if kind.is_float else FLOAT32) for operand in operands]
 
 
-def unary(name: str, doc: str, keeps_integers: bool = False) -> Callable[..., Any]:
+def unary(name: str, doc: str, ir_name: str = "", keeps_integers: bool = False) -> Callable[..., Any]:
     def of_one(x: Scalar) -> Any:
         if isinstance(x, NotScalar):
             return x.lanewise(of_one, x)
         value = as_value(x)
-        return value if keeps_integers and not value.kind.is_float else apply(name, *floats(value))
+        return value if keeps_integers and not value.kind.is_float else apply(ir_name or name, *floats(value))
 
     def with_span(x: Scalar, span: None = None) -> Any:  # in TileLang, only the roundings take one
         return of_one(x)
 
-    function: Callable[..., Any] = with_span if keeps_integers else of_one
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+    return described(with_span if keeps_integers else of_one, name, doc)
 
 
 exp = unary("exp", "e to the power x.")
@@ -226,8 +210,7 @@ erf = unary("erf", "The error function.")
 floor = unary("floor", "The greatest whole number not above x.", keeps_integers=True)
 ceil = unary("ceil", "The least whole number not below x.", keeps_integers=True)
 trunc = unary("trunc", "x without its fraction.", keeps_integers=True)
-nearbyint = unary("round", "The nearest whole number, ties to even.", keeps_integers=True)
-nearbyint.__name__ = nearbyint.__qualname__ = "nearbyint"
+nearbyint = unary("nearbyint", "The nearest whole number, ties to even.", "round", keeps_integers=True)
 _ROUNDINGS = {"ties-to-even": nearbyint, "ties-away-from-zero": unary("round_away", "", keeps_integers=True)}
 
 
@@ -324,24 +307,17 @@ def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
     return select(logical("and", exponent < 0, abs(base) != 1), constant(0, kind), power.load())
 
 
-def _class_test(name: str, x: Scalar, for_integers: bool) -> Value:
-    value = as_value(x)
-    return apply(name, value, result=BOOL) if value.kind.is_float else constant(for_integers, BOOL)
+def _class_test(name: str, doc: str, for_integers: bool = False) -> Callable[..., Value]:
+    def function(x: Scalar, span: None = None) -> Value:
+        value = as_value(x)
+        return apply(name, value, result=BOOL) if value.kind.is_float else constant(for_integers, BOOL)
+
+    return described(function, name, doc)
 
 
-def isnan(x: Scalar, span: None = None) -> Value:
-    """Whether x is NaN."""
-    return _class_test("isnan", x, False)
-
-
-def isinf(x: Scalar, span: None = None) -> Value:
-    """Whether x is infinite."""
-    return _class_test("isinf", x, False)
-
-
-def isfinite(x: Scalar, span: None = None) -> Value:
-    """Whether x is neither infinite nor NaN."""
-    return _class_test("isfinite", x, True)
+isnan = _class_test("isnan", "Whether x is NaN.")
+isinf = _class_test("isinf", "Whether x is infinite.")
+isfinite = _class_test("isfinite", "Whether x is neither infinite nor NaN.", for_integers=True)
 
 
 def _bit_count(name: str, x: Integer) -> Value:

@@ -13,7 +13,7 @@ from ... import ir
 from .._values.arrays import Tile, as_element
 from .._values.build import allocate, counting, instruction, variable, when
 from .._values.integers import static_int
-from .._values.keywords import formerly
+from .._values.keywords import described, formerly
 from .._values.scalars import INT32, Integer, Scalar, Value, as_value, binary, condition, convert, exact, select, wrap
 from .._values.trace import emit, here, launch, mistake, whole_block
 from .launch import get_thread_bindings
@@ -68,34 +68,19 @@ def _warp_reduce(op: str, v: Scalar) -> Value:
     return shuffle(members(), value, 0)
 
 
-@formerly(v="value")
-def warp_reduce_sum(value: Scalar) -> Value:
-    """Sum `value` over the warp. Every lane gets the result."""
-    return _warp_reduce("sum", value)
+def _warp_reduction(op: str, what: str) -> Callable[..., Value]:
+    def function(value: Scalar) -> Value:
+        return _warp_reduce(op, value)
+
+    doc = f"The {what} of `value` over the warp. Every lane gets the result."
+    return formerly(v="value")(described(function, f"warp_reduce_{op}", doc))
 
 
-@formerly(v="value")
-def warp_reduce_max(value: Scalar) -> Value:
-    """The maximum of `value` over the warp. Every lane gets the result."""
-    return _warp_reduce("max", value)
-
-
-@formerly(v="value")
-def warp_reduce_min(value: Scalar) -> Value:
-    """The minimum of `value` over the warp. Every lane gets the result."""
-    return _warp_reduce("min", value)
-
-
-@formerly(v="value")
-def warp_reduce_bitand(value: Integer) -> Value:
-    """The bitwise AND of `value` over the warp. Every lane gets the result."""
-    return _warp_reduce("bitand", value)
-
-
-@formerly(v="value")
-def warp_reduce_bitor(value: Integer) -> Value:
-    """The bitwise OR of `value` over the warp. Every lane gets the result."""
-    return _warp_reduce("bitor", value)
+warp_reduce_sum = _warp_reduction("sum", "sum")
+warp_reduce_max = _warp_reduction("max", "maximum")
+warp_reduce_min = _warp_reduction("min", "minimum")
+warp_reduce_bitand = _warp_reduction("bitand", "bitwise AND")
+warp_reduce_bitor = _warp_reduction("bitor", "bitwise OR")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from types import CellType, FrameType, FunctionType, TracebackType
 from typing import Any, TypeVar, overload
 
 from ... import ir
-from ...errors import Location, ProgramError, ShapeError, TilecoreError
+from ...errors import Location, ProgramError, ShapeError
 from .._values.arrays import Array, Variable
 from .._values.scalars import Value, describe
 from .._values.sketch import Sketched
@@ -115,9 +115,11 @@ def _users_part(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
-def _places(error: BaseException, file: str) -> list[Location]:
-    entries = _users_part(error.__traceback__)
-    return [Location(file, entry.tb_lineno) for entry in entries if entry.tb_frame.f_code.co_filename == file]
+def _last_place(error: BaseException, function: Function) -> Location:
+    """The innermost line of the traceback that is in the function's file."""
+    file, entries = function.location.file, reversed(_users_part(error.__traceback__))
+    places = (Location(file, entry.tb_lineno) for entry in entries if entry.tb_frame.f_code.co_filename == file)
+    return next(places, function.location)
 
 
 def record(function: Function, trace: FunctionTrace, arguments: Callable[[], Mapping[str, Any]]) -> ir.Program:
@@ -128,13 +130,11 @@ def record(function: Function, trace: FunctionTrace, arguments: Callable[[], Map
     except Sketched:
         return ir.Program(trace.name, (*trace.parameters.values(), *trace.outputs), ())
     except RecursionError as error:
-        place = next(reversed(_places(error, function.location.file)), function.location)
-        raise too_deep(function.name, place) from None
+        raise too_deep(function.name, _last_place(error, function)) from None
     except (ProgramError, *_SLIPS) as error:
         entries = _users_part(error.__traceback__)
-        if not isinstance(error, TilecoreError) and type(error) in _SLIPS:
-            location = next(reversed(_places(error, function.location.file)), function.location)
-            error = _LOCATED[type(error)](str(error), location)
+        if type(error) in _SLIPS:
+            error = _LOCATED[type(error)](str(error), _last_place(error, function))
         short = None
         for entry in reversed(entries):
             short = TracebackType(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
@@ -171,9 +171,6 @@ def _finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Pro
 def _check_sizes(program: ir.Program, inputs: list[Any]) -> None:
     """Raise a ShapeError unless every dynamic size can be computed from the arguments of a call."""
 
-    def sizes(buffer: ir.Buffer) -> list[Any]:
-        return [size for size in buffer.declared_sizes if not isinstance(size, int)]
-
     known = {item for item in inputs if not isinstance(item, ir.Buffer)}
     tensors = [item for item in inputs if isinstance(item, ir.Buffer)]
     known |= {source.size for source in ir.size_sources(tensors, known)}
@@ -189,13 +186,13 @@ def _check_sizes(program: ir.Program, inputs: list[Any]) -> None:
 
     for buffer in (*program.parameters, *program.workspaces):
         if isinstance(buffer, ir.Buffer):
-            require(sizes(buffer), buffer.location)
+            require(buffer.declared_sizes, buffer.location)
     for kernel in program.kernels:
         require(kernel.grid, kernel.location)
         known |= {*kernel.block_vars, kernel.thread_var}
         for stmt in ir.walk(kernel.body):
             known.update(ir.defined_by(stmt))
-            require(sizes(stmt.buffer) if isinstance(stmt, ir.Declare) else (), stmt.location)
+            require(stmt.buffer.declared_sizes if isinstance(stmt, ir.Declare) else (), stmt.location)
             require(ir.exprs_of(stmt), stmt.location)
 
 

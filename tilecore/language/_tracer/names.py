@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import Location, ProgramError
-from .._values.arrays import UNNAMED, Array, Slice, Variable
+from .._values.arrays import UNNAMED, Array, Variable
 from .._values.build import variable
 from .._values.scalars import NotScalar, Value, is_run_time
 from .._values.trace import Frame, active, clock, here, mistake
@@ -66,8 +66,7 @@ def _has_ended(binding: Binding) -> bool:
 def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) -> Any:
     """The name's value. `is_outer` is for a global or a closure's variable, and `only_adds` for `name.append(...)`."""
     made_at = 0 if is_outer else None
-    if type(held) is Binding:
-        held = _visible(held)
+    held = _visible(held)
     if type(held) is Binding:
         if held.frame is not None and _has_ended(held):
             raise _carried(name, held.frame, held.location, "after it")
@@ -252,4 +251,4 @@ class _Container:
 
 def container(owner: Any, name: str, held: Any) -> Any:
     """What to assign into for `name[...] = value` or `name.field = value`."""
-    return owner if isinstance(owner, NotScalar | Slice | Value) else _Container(owner, name, held)
+    return owner if isinstance(owner, NotScalar | Value) else _Container(owner, name, held)

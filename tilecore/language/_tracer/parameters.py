@@ -123,12 +123,7 @@ class SharedBuffer(metaclass=_Subscriptable):
         pass
 
 
-class FragmentBuffer(SharedBuffer):
-    """An annotation for a macro's parameter. Nothing is checked."""
-
-
-class LocalBuffer(SharedBuffer):
-    """An annotation for a macro's parameter. Nothing is checked."""
+FragmentBuffer = LocalBuffer = SharedBuffer
 
 
 class Ref(SharedBuffer):
@@ -255,11 +250,8 @@ def function_trace(what: str) -> FunctionTrace:
 
 
 def is_parameter_annotation(annotation: Any) -> bool:
-    return isinstance(annotation, Tensor | dtypes.dtype) or (type(annotation) is Value and _is_named(annotation))
-
-
-def _is_named(value: Value) -> bool:
-    return ir.op_of(value.use()) == "var"
+    is_size = type(annotation) is Value and ir.op_of(annotation.use()) == "var"
+    return is_size or isinstance(annotation, Tensor | dtypes.dtype)
 
 
 def declare(annotation: Any, name: str) -> Any:

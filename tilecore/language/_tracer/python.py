@@ -5,7 +5,6 @@ On compile-time values each does what Python does. On run-time values it records
 
 from __future__ import annotations
 
-import builtins
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -79,7 +78,7 @@ def _truth(thing: Any) -> Any:
     return test if test.constant is None else test.constant
 
 
-def _short_circuit(op: str, left: Any, right: Callable[[], Any]) -> Any:
+def short_circuit(op: str, left: Any, right: Callable[[], Any]) -> Any:
     if not is_run_time(left):
         return right() if bool(left) == (op == "and") else left
     left = as_value(left)
@@ -91,14 +90,6 @@ def _short_circuit(op: str, left: Any, right: Callable[[], Any]) -> Any:
         test, if_true, if_false = ir.operands(expr)
         return Value(ir.make(op, test, if_true if op == "and" else if_false), BOOL, [result])
     return result
-
-
-def both(left: Any, right: Callable[[], Any]) -> Any:
-    return _short_circuit("and", left, right)
-
-
-def either(left: Any, right: Callable[[], Any]) -> Any:
-    return _short_circuit("or", left, right)
 
 
 def negate(operand: Any) -> Any:
@@ -147,14 +138,14 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def compare(ops: tuple[str, ...], left: Any, right: Any, *later: Callable[[], Any]) -> Any:
     result = _COMPARISONS[ops[0]](left, right)
-    return both(result, lambda: compare(ops[1:], right, later[0](), *later[1:])) if later else result
+    return short_circuit("and", result, lambda: compare(ops[1:], right, later[0](), *later[1:])) if later else result
 
 
 def _quantifier(op: str) -> Callable[[Any], Any]:
     def over(items: Any) -> Any:
         result: Any = op == "and"
         for one in items:
-            result = _short_circuit(op, result, functools.partial(_truth, one))
+            result = short_circuit(op, result, functools.partial(_truth, one))
             if result is (op == "or"):
                 break
         return result
@@ -168,7 +159,7 @@ _any = _quantifier("or")
 def _extreme(python: Callable[..., Any], ours: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def over(*arguments: Any, **keywords: Any) -> Any:
         items = list(arguments[0]) if len(arguments) == 1 else arguments
-        if keywords or not builtins.any(map(is_run_time, items)):
+        if keywords or not any(map(is_run_time, items)):
             return python(items, **keywords)
         return functools.reduce(ours, items)
 
@@ -312,9 +303,8 @@ class For(_Repetition):
             yield from self.iterable
             return
         for indices in self.iterable.passes(self.names):
-            self.frame = self.trace.frame if self.trace.frame.kind in ("loop", "parallel") else None
-            if self.frame is self.around:
-                self.frame = None
+            frame = self.trace.frame
+            self.frame = frame if frame.kind in ("loop", "parallel") and frame is not self.around else None
             yield indices
 
 

@@ -13,7 +13,7 @@ and what is left to the device. With `py` for that module:
                             t.end()
     for i in it: A          t = py.For(it, ["i"])
                             for u in t: i = py.bind_item(u, "i", i); A
-    a and b                 py.both(a, lambda: b)
+    a and b                 py.short_circuit("and", a, lambda: b)
 
 Every node keeps its line, so tracebacks and locations point into the user's file.
 """
@@ -267,7 +267,7 @@ class _Expressions(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         *earlier, result = map(self.visit, node.values)
         for left in reversed(earlier):
-            result = _helper("both" if isinstance(node.op, ast.And) else "either", left, _deferred(result))
+            result = _helper("short_circuit", "and" if isinstance(node.op, ast.And) else "or", left, _deferred(result))
         return result  # type: ignore[no-any-return]
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -354,11 +354,8 @@ class _Rewriter(_Expressions):
 
         unpacking = ast.Assign([pattern(target)], value)
         reads = [_set(slot, _helper("unpacked", _name(slot))) for slot in slots if how == "assign"]
-        return [
-            unpacking,
-            *reads,
-            *(stmt for slot, part in slots.items() for stmt in self.store(part, _name(slot), how)),
-        ]
+        stores = [stmt for slot, part in slots.items() for stmt in self.store(part, _name(slot), how)]
+        return [unpacking, *reads, *stores]
 
     def place(self, target: Any) -> Any:
         """A subscript or an attribute that is assigned to."""
@@ -459,10 +456,8 @@ class _Rewriter(_Expressions):
         inner: list[ast.stmt] = [ast.copy_location(ast.With(others, node.body), node)] if others else node.body
         context, entered = self.visit(first.context_expr), self.temporary()
         stores = self.store(first.optional_vars, _name(entered), "bind") if first.optional_vars else []
-        item = ast.withitem(
-            _helper("entering", context, _target_names(first.optional_vars)), _name(entered, store=True)
-        )
-        return ast.With([item], stores + self.block(inner))
+        manager = _helper("entering", context, _target_names(first.optional_vars))
+        return ast.With([ast.withitem(manager, _name(entered, store=True))], stores + self.block(inner))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text, message = ast.unparse(node.test), self.visit(node.msg) if node.msg else ast.Constant(None)
@@ -471,16 +466,14 @@ class _Rewriter(_Expressions):
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
         return ast.Pass()  # it has been moved to the top
 
-    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.stmt:
-        return ast.Pass()
+    visit_Nonlocal = visit_Global
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not node.decorator_list and any(isinstance(inner, ast.Nonlocal) for inner in _own_nodes(node)):
             raise self.refuse(node, f"{node.name} assigns to the kernel's variables, so it must be a @T.macro")
+        return self.nested_scope(node)
+
+    def nested_scope(self, node: ast.AST) -> Any:
         return _Expressions(self.code, self.inner).visit(node)
 
-    def visit_Lambda(self, node: ast.Lambda) -> Any:
-        return _Expressions(self.code, self.inner).visit(node)
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
-        return _Expressions(self.code, self.inner).visit(node)
+    visit_Lambda = visit_ClassDef = nested_scope

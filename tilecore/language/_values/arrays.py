@@ -46,7 +46,21 @@ class Packed(NotScalar):
         raise NotImplementedError
 
 
-class Array(NotScalar):
+class Indexed(NotScalar):
+    """A buffer or a slice. Indexing one reads an element or gives a slice, and either can be assigned to."""
+
+    def place(self: Any, key: Any) -> Element | Slice:
+        return pick(self, key)
+
+    def __getitem__(self, key: Any) -> Any:
+        place = self.place(key)
+        return place.load() if isinstance(place, Element) else place
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.place(key).assign(value)
+
+
+class Array(Indexed):
     """A tensor, tile or private array."""
 
     def __init__(self, buffer: ir.Buffer, dtype: Any = None, frame: Frame | None = None) -> None:
@@ -116,13 +130,6 @@ class Array(NotScalar):
 
     def whole(self) -> Slice:
         return Slice(self, tuple(as_value(0) for _ in self.shape), self.shape)
-
-    def __getitem__(self, key: Any) -> Any:
-        picked = pick(self, key)
-        return picked.load() if isinstance(picked, Element) else picked
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pick(self, key).assign(value)
 
     def write(self, element: Element, value: Any) -> None:
         """The user's assignment to an element."""
@@ -202,7 +209,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Slice(NotScalar):
+class Slice(Indexed):
     """A *box*: a rectangular region of a buffer. A dimension that was given a single index has the length None."""
 
     array: Array
@@ -266,13 +273,6 @@ class Slice(NotScalar):
         if not self.is_static:
             raise mistake(f"{operation} needs sizes known at compile time, but is given {self}", ShapeError)
         return ir.Region(self.array.use(), tuple(start.held().use() for start in self.origin), self.axes, self.shape)
-
-    def __getitem__(self, key: Any) -> Any:
-        picked = pick(self, key)
-        return picked.load() if isinstance(picked, Element) else picked
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        pick(self, key).assign(value)
 
     def assign(self, value: Any) -> None:
         if isinstance(value, Packed):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 from ... import ir
@@ -58,24 +58,17 @@ def each(shape: Sequence[Integer], label: str, *, per_thread: bool = False) -> I
     trace = in_kernel(label)
     names = [f"i{axis}" for axis in range(len(shape))]
     if per_thread or trace.parallel is not None:
-        with _nest(shape, names) as position:
-            yield position
+        kinds: list[LoopKind] = ["serial"] * len(shape)
+        if shape and isinstance(shape[-1], int):
+            kinds[-1] = "vectorized"
+        with ExitStack() as loops:
+            yield [loops.enter_context(counting(*loop)) for loop in zip(shape, names, kinds, strict=True)]
         return
     extents = tuple(extent if isinstance(extent, int) else extent.held().use() for extent in shape) or (1,)
     counters = tuple(trace.counter(name, extent) for name, extent in zip(names or ["i"], extents, strict=True))
     frame = trace.open("parallel")
     yield [wrap(counter) for counter in counters[: len(shape)]]
     trace.add(ir.Parallel(counters, extents, trace.close(frame), label=label, location=frame.location))
-
-
-@contextmanager
-def _nest(shape: Sequence[Integer], names: Sequence[str]) -> Iterator[list[Value]]:
-    if not shape:
-        yield []
-        return
-    kind: LoopKind = "vectorized" if len(shape) == 1 and isinstance(shape[0], int) else "serial"
-    with counting(shape[0], names[0], kind) as first, _nest(shape[1:], names[1:]) as rest:
-        yield [first, *rest]
 
 
 class Outcome(Value):

@@ -100,10 +100,8 @@ class Frame:
         return (*body, *self.lets.get(len(self.statements), {}).values())
 
     def __str__(self) -> str:
-        what = {"branch": "run-time `if`", "parallel": "T.Parallel loop", "kernel": "T.Kernel"}.get(
-            self.kind, self.kind
-        )
-        return f"the {what} at line {self.location.line}"
+        names = {"branch": "run-time `if`", "parallel": "T.Parallel loop", "kernel": "T.Kernel"}
+        return f"the {names.get(self.kind, self.kind)} at line {self.location.line}"
 
 
 @dataclass(eq=False)

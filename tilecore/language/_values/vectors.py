@@ -17,6 +17,7 @@ from . import methods
 from .arrays import Array, Element, Packed, Slice, is_same, pick
 from .build import allocate, counting, when
 from .integers import as_index, static_int
+from .keywords import described
 from .scalars import UINT32, Integer, Scalar, Value, apply, as_value, binary, convert, describe, reinterpreted
 from .trace import ChoiceError, MismatchError, mistake
 
@@ -188,22 +189,12 @@ class VectorArray(Array):
         *leading, last = indices or (0,)
         return Run.of(self.numbers.at(*leading, last * self.dtype.lanes), self.dtype.lanes)
 
-    def _picked(self, key: Any) -> Element | Slice:
+    def place(self, key: Any) -> Element | Slice:
         found, lanes = pick(self, key), self.dtype.lanes
         if isinstance(found, Element):
             return self.at(*found.indices)
-        origin, lengths = (
-            (*found.origin[:-1], found.origin[-1] * lanes),
-            (*found.lengths[:-1], found.extents[-1] * lanes),
-        )
-        return Slice(self.numbers, origin, lengths)
-
-    def __getitem__(self, key: Any) -> Any:
-        picked = self._picked(key)
-        return picked.load() if isinstance(picked, Element) else picked
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._picked(key).assign(value)
+        origin = (*found.origin[:-1], found.origin[-1] * lanes)
+        return Slice(self.numbers, origin, (*found.lengths[:-1], found.extents[-1] * lanes))
 
 
 def of_vectors(shape: Sequence[Any], dtype: Any, make: Callable[[list[Any], dtypes.dtype], Array]) -> Array:
@@ -271,9 +262,7 @@ def _paired(op: str, what: str) -> Callable[[Vector, Vector], Vector]:
     def function(x: Vector, y: Vector) -> Vector:
         return _of_pairs(op, x, y)
 
-    function.__name__ = function.__qualname__ = f"{op}2"
-    function.__doc__ = f"The {what}, lane by lane, of two float16x2, bfloat16x2 or float32x2."
-    return function
+    return described(function, f"{op}2", f"The {what}, lane by lane, of two float16x2, bfloat16x2 or float32x2.")
 
 
 add2, sub2, mul2 = _paired("add", "sum"), _paired("sub", "difference"), _paired("mul", "product")
