@@ -44,16 +44,16 @@ def on_the_stack(name: str, dtype: str, count: int, into: list[Any]) -> Any:
     return array
 
 
-def once(value: Value, use: Callable[[Value], Value]) -> Value:
-    """Returns `use(value)`, computing `value` once however often `use` mentions it.
+def once(value: Value) -> Value:
+    """Returns an expression for `value` that computes it only once, however often it is used.
 
     The value goes through a stack cell, which LLVM removes. TVM would re-expand a bound variable in every analysis.
     """
     if isinstance(value, tirx.Var):
-        return use(value)
+        return value
     cell = on_the_stack("x", ir.dtype_of(value), 1, preceding.get())
     preceding.get().append(tirx.BufferStore(cell, value, [0]))
-    return use(tirx.BufferLoad(cell, [0]))
+    return tirx.BufferLoad(cell, [0])
 
 
 def _as(dtype: str, value: Value) -> Value:
@@ -85,21 +85,18 @@ def wrapped(value: Value, dtype: ir.DType) -> Value:
 
 
 def _widened(bits: Value, dtype: ir.DType) -> Value:
+    bits = once(bits)
     if dtype == "bfloat16":
-        return once(bits, lambda bits: _as(FLOAT, bits << 16))
+        return _as(FLOAT, bits << 16)
     if dtype == ir.SCALE_TYPE:  # the smallest scale, 2 ** -127, is a float32 subnormal
-        return once(bits, lambda bits: _as(FLOAT, bits << 23 | _choose((bits + 1 & 255) < 2, 1 << 22, 0)))
+        return _as(FLOAT, bits << 23 | _choose((bits + 1 & 255) < 2, 1 << 22, 0))
     info, sign = ml_dtypes.finfo(dtype.as_numpy()), 1 << dtype.bits - 1
     largest = ir.value_of(constant(dtype.largest, dtype))
-
-    def widen(bits: Value) -> Value:
-        # With the fields moved to where float32 has them, only the exponent's bias is wrong, for subnormals too.
-        size = bits & sign - 1
-        moved = size << 23 - info.nmant
-        finite = _as("int32", ir.make("mul", _as(FLOAT, moved), ir.const(2.0 ** (126 + info.minexp), FLOAT)))
-        return _as(FLOAT, _choose(size > largest, moved | 0x7F800000, finite) | (bits & sign) << 32 - dtype.bits)
-
-    return once(bits, widen)
+    # With the fields moved to where float32 has them, only the exponent's bias is wrong, for subnormals too.
+    size = bits & sign - 1
+    moved = size << 23 - info.nmant
+    finite = _as("int32", ir.make("mul", _as(FLOAT, moved), ir.const(2.0 ** (126 + info.minexp), FLOAT)))
+    return _as(FLOAT, _choose(size > largest, moved | 0x7F800000, finite) | (bits & sign) << 32 - dtype.bits)
 
 
 def _scale_above(size: Value) -> Value:
@@ -111,34 +108,27 @@ def _scale_above(size: Value) -> Value:
 def _narrowed(value: Value, dtype: ir.DType) -> Value:
     """Rounds a float32 to a small float, to nearest even. 16-bit types overflow to infinity; smaller ones saturate."""
     if dtype == ir.SCALE_TYPE:
-        return once(_as("int32", value) & 0x7FFFFFFF, _scale_above)
+        return _scale_above(once(_as("int32", value) & 0x7FFFFFFF))
     info, sign = ml_dtypes.finfo(dtype.as_numpy()), 1 << dtype.bits - 1
     lost, most = 23 - info.nmant, ir.value_of(constant(np.inf if dtype.bits == 16 else dtype.largest, dtype))
     # This float's last bit equals the dtype's smallest subnormal, so adding it rounds a value to a multiple of that.
     ruler = ir.const(2.0 ** (info.minexp + lost), FLOAT)
-
-    def narrow(bits: Value) -> Value:
-        size = bits & 0x7FFFFFFF
-        normal = (ir.make("min", size, 0x7F800000) + (1 << lost - 1) - 1 + (size >> lost & 1) >> lost) - (
-            126 + info.minexp << info.nmant
-        )
-        subnormal = _as("int32", ir.make("add", _as(FLOAT, size), ruler)) - (127 + info.minexp + lost << 23)
-        code = ir.make("min", _choose(size < 127 + info.minexp << 23, subnormal, normal), most)
-        return _choose(size > 0x7F800000, sign - 1, code | bits >> 32 - dtype.bits & sign)
-
-    return once(_as("int32", value), narrow)
+    bits = once(_as("int32", value))
+    size = bits & 0x7FFFFFFF
+    rounded = ir.make("min", size, 0x7F800000) + (1 << lost - 1) - 1 + (size >> lost & 1) >> lost
+    normal = rounded - (126 + info.minexp << info.nmant)
+    subnormal = _as("int32", ir.make("add", _as(FLOAT, size), ruler)) - (127 + info.minexp + lost << 23)
+    code = ir.make("min", _choose(size < 127 + info.minexp << 23, subnormal, normal), most)
+    return _choose(size > 0x7F800000, sign - 1, code | bits >> 32 - dtype.bits & sign)
 
 
 def _rounded_to_odd(value: Value) -> Value:
     """Rounds a float64 to float32 and sets the last bit if inexact, so that rounding it again is still correct."""
-
-    def round_(x: Value) -> Value:
-        near = ir.cast(x, FLOAT)
-        sizes = [_llvm("fabs", "float64", each) for each in (ir.cast(near, "float64"), x)]
-        over, under = ir.make("gt", *sizes), ir.make("lt", *sizes)
-        return _as(FLOAT, _as("int32", near) - _choose(over, 1, 0) | _choose(ir.make("or", over, under), 1, 0))
-
-    return once(value, round_)
+    x = once(value)
+    near = ir.cast(x, FLOAT)
+    sizes = [_llvm("fabs", "float64", each) for each in (ir.cast(near, "float64"), x)]
+    over, under = ir.make("gt", *sizes), ir.make("lt", *sizes)
+    return _as(FLOAT, _as("int32", near) - _choose(over, 1, 0) | _choose(ir.make("or", over, under), 1, 0))
 
 
 def _with_sticky_bit(x: Value) -> Value:
@@ -150,14 +140,11 @@ def _with_sticky_bit(x: Value) -> Value:
 
 def _truncated(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
     """Converts a float to an integer, toward zero. Values out of range saturate, and NaN gives zero."""
-
-    def truncate(x: Value) -> Value:
-        low, high = (ir.const(float(edge), source) for edge in (dtype.smallest, dtype.largest + 1))
-        ends = [_as(dtype, ir.const(edge, f"int{dtype.bits}")) for edge in (dtype.smallest, dtype.largest)]
-        below = _choose(ir.make("lt", x, low), ends[0], ir.const(0, dtype))
-        return _choose(ir.make("ge", x, high), ends[1], _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
-
-    return once(value, truncate)
+    x = once(value)
+    low, high = (ir.const(float(edge), source) for edge in (dtype.smallest, dtype.largest + 1))
+    ends = [_as(dtype, ir.const(edge, f"int{dtype.bits}")) for edge in (dtype.smallest, dtype.largest)]
+    below = _choose(ir.make("lt", x, low), ends[0], ir.const(0, dtype))
+    return _choose(ir.make("ge", x, high), ends[1], _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
 
 
 def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
@@ -167,7 +154,7 @@ def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
         return cast(_widened(value, source), FLOAT, dtype)
     if is_small_float(dtype):
         is_exact = source == FLOAT or source.bits < 32
-        value = once(value, _with_sticky_bit) if source.is_integer and source.bits == 64 else value
+        value = _with_sticky_bit(once(value)) if source.is_integer and source.bits == 64 else value
         return _narrowed(ir.cast(value, FLOAT) if is_exact else _rounded_to_odd(ir.cast(value, "float64")), dtype)
     if dtype == "bool":
         return ir.make("not", ir.make("eq", value, ir.const(0, held_as(source))))
@@ -187,7 +174,7 @@ def operation(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
     """An operator or a function, whose operands all have that dtype."""
     if op in ir.PAIRED:
         op, half = ir.PAIRED[op][0], ir.dtype(ir.PAIRED[op][1])
-        words = [once(_as("int32", each), lambda word: word) for each in operands]
+        words = [once(_as("int32", each)) for each in operands]
         low, high = (operation(op, half, [word >> shift & 0xFFFF for word in words]) for shift in (0, 16))
         return _as("uint32", low | high << 16)
     if is_small_float(dtype):
@@ -215,21 +202,17 @@ def _of_floats(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
         return _llvm(_IN_LLVM[op], dtype, *operands)
     if op in ("add", "sub", "mul", "div", "lt", "le", "gt", "ge", "eq"):
         return ir.make(op, *operands)
-
-    def floormod(b: Value) -> Value:
-        def mend(rest: Value) -> Value:
-            differ = ir.make("ne", *(ir.cast(again("lt", each, zero), "int32") for each in (rest, b)))
-            return _choose(ir.make("and", again("ne", rest, zero), differ), again("add", rest, b), rest)
-
-        return once(again("fmod", a, b), mend)
-
+    if op == "floormod":
+        b = once(operands[1])
+        rest = once(again("fmod", a, b))
+        differ = ir.make("ne", *(ir.cast(again("lt", each, zero), "int32") for each in (rest, b)))
+        return _choose(ir.make("and", again("ne", rest, zero), differ), again("add", rest, b), rest)
     derived: dict[str, Callable[[], Value]] = {
         "ne": lambda: ir.make("not", again("eq", *operands)),
         "neg": lambda: again("sub", ir.const(-0.0, dtype), a),
         "rsqrt": lambda: again("div", ir.const(1, dtype), again("sqrt", a)),
         "rsqrt_rn": lambda: ir.cast(_of_floats("rsqrt", _DOUBLE, [ir.cast(a, _DOUBLE)]), dtype),
         "floordiv": lambda: again("floor", again("div", *operands)),
-        "floormod": lambda: once(operands[1], floormod),
         "mod": lambda: again("fmod", *operands),
         "isnan": lambda: ir.make("not", again("le", again("abs", a), infinity)),
         "isinf": lambda: again("eq", again("abs", a), infinity),
@@ -243,7 +226,7 @@ def _rounded(op: str, mode: str, dtype: ir.DType, operands: Sequence[Value]) -> 
 
     def of(op: str, *operands: Value) -> Value:
         kind = ir.dtype_of(operands[0])
-        return once(_llvm("arithmetic.fence", kind, _of_floats(op, kind, operands)), lambda result: result)
+        return once(_llvm("arithmetic.fence", kind, _of_floats(op, kind, operands)))
 
     if mode == "rn":
         return of(op, *(_llvm("arithmetic.fence", dtype, each) for each in operands))
@@ -251,7 +234,7 @@ def _rounded(op: str, mode: str, dtype: ir.DType, operands: Sequence[Value]) -> 
         raise NotImplementedError(f"rounding a {dtype} in the mode {mode}")
     # The result in float64 shows on which side of the nearest float32 the exact result lies. Only a sum also needs the
     # rounding error of the float64 addition itself (TwoSum).
-    wide, zero = [once(ir.cast(each, _DOUBLE), lambda x: x) for each in operands], ir.const(0, _DOUBLE)
+    wide, zero = [once(ir.cast(each, _DOUBLE)) for each in operands], ir.const(0, _DOUBLE)
     if op in ("mul", "div", "sqrt"):
         result, error = of(op, *wide), zero
     else:
@@ -262,7 +245,7 @@ def _rounded(op: str, mode: str, dtype: ir.DType, operands: Sequence[Value]) -> 
         result = of("neg", of("sub", of("neg", a), b)) if mode == "rd" else of("add", a, b)
         part = of("sub", result, a)
         error = of("add", of("sub", a, of("sub", result, part)), of("sub", b, part))
-    near = once(ir.cast(result, FLOAT), lambda x: x)
+    near = once(ir.cast(result, FLOAT))
     bits, excess = _as("int32", near), of("add", of("sub", result, ir.cast(near, _DOUBLE)), error)
     outward = of("mul", excess, _llvm("copysign", _DOUBLE, ir.const(1, _DOUBLE), result))
     grows = {"rz": ir.const(False, "bool"), "ru": ir.make("ge", bits, 0), "rd": ir.make("lt", bits, 0)}[mode]
@@ -278,8 +261,11 @@ def _negated(x: Value, dtype: ir.DType) -> Value:
 
 def _of_integers(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
     a, zero = operands[0], ir.const(0, dtype)
-    if op in ("neg", "abs"):
-        return _negated(a, dtype) if op == "neg" else once(a, lambda x: _choose(x < zero, _negated(x, dtype), x))
+    if op == "neg":
+        return _negated(a, dtype)
+    if op == "abs":
+        a = once(a)
+        return _choose(a < zero, _negated(a, dtype), a)
     if op in ("popcount", "clz"):
         arguments = [a] if op == "popcount" else [a, ir.const(False, "bool")]
         return ir.cast(_llvm({"popcount": "ctpop", "clz": "ctlz"}[op], dtype, *arguments), "int32")
@@ -298,14 +284,11 @@ def _divided(op: str, dtype: ir.DType, a: Value, b: Value) -> Value:
     floors, is_quotient = "floor" in op and dtype.is_signed, "div" in op
     if floors and known > 0 and known & known - 1 == 0:
         return ir.make("shr", a, known.bit_length() - 1) if is_quotient else ir.make("bitand", a, known - 1)
-
-    def divide(a: Value, b: Value) -> Value:
-        is_minus_one = ir.make("eq", b, -1) if dtype.is_signed else ir.const(False, "bool")
-        safe = _choose(ir.make("or", ir.make("eq", b, zero), is_minus_one), one, b)
-        quotient, rest = _choose(is_minus_one, _negated(a, dtype), ir.make("div", a, safe)), ir.make("mod", a, safe)
-        if not floors:
-            return quotient if is_quotient else rest
-        rounds = ir.make("and", ir.make("ne", rest, zero), (rest ^ b) < zero)
-        return _choose(rounds, quotient - one, quotient) if is_quotient else _choose(rounds, rest + b, rest)
-
-    return once(a, lambda a: once(b, lambda b: divide(a, b)))
+    a, b = once(a), once(b)
+    is_minus_one = ir.make("eq", b, -1) if dtype.is_signed else ir.const(False, "bool")
+    safe = _choose(ir.make("or", ir.make("eq", b, zero), is_minus_one), one, b)
+    quotient, rest = _choose(is_minus_one, _negated(a, dtype), ir.make("div", a, safe)), ir.make("mod", a, safe)
+    if not floors:
+        return quotient if is_quotient else rest
+    rounds = ir.make("and", ir.make("ne", rest, zero), (rest ^ b) < zero)
+    return _choose(rounds, quotient - one, quotient) if is_quotient else _choose(rounds, rest + b, rest)
