@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import ir
@@ -19,24 +19,16 @@ def _array(buffer: Tile) -> Array:
     return as_slice(buffer, "the operand").array
 
 
-def is_global(buffer: Tile) -> bool:
-    return _array(buffer).scope() == "global"
+def _is_in(scope: str) -> Callable[[Tile], bool]:
+    return lambda buffer: _array(buffer).scope() == scope
+
+
+is_global, is_fragment = _is_in("global"), _is_in("local.fragment")
+is_shared_dynamic, is_tensor_memory = _is_in("shared.dyn"), _is_in("shared.tmem")
 
 
 def is_shared(buffer: Tile, allow_dynamic: bool = True) -> bool:
     return allow_dynamic and is_shared_dynamic(buffer)
-
-
-def is_shared_dynamic(buffer: Tile) -> bool:
-    return _array(buffer).scope() == "shared.dyn"
-
-
-def is_tensor_memory(buffer: Tile) -> bool:
-    return _array(buffer).scope() == "shared.tmem"
-
-
-def is_fragment(buffer: Tile) -> bool:
-    return _array(buffer).scope() == "local.fragment"
 
 
 def is_local(buffer: Tile) -> bool:

@@ -48,8 +48,7 @@ class TransformKind(IntEnum):
     LDMatrixTransform = 3  # as 1, and each tile stores each lane's elements together
 
 
-def _unrolled(extent: int, name: str) -> Any:
-    return counting(extent, name, "unroll")
+_unrolled = partial(counting, kind="unroll")
 
 
 def _either(name: str, feature: str, then: Callable[[], None], otherwise: Callable[[], None]) -> None:

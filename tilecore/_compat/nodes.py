@@ -5,9 +5,10 @@ This module is imported during TVM's own import, so it imports the language lazi
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import Any
+
+import tilecore
 
 from .internals import internal
 
@@ -32,16 +33,12 @@ def _node(name: str, holds: Callable[[Any], bool], make: Callable[..., Any] | No
     return _Node(name, (), {"holds": holds, "make": make or internal(f"tvm.tir.{name}")})
 
 
-def _language() -> Any:
-    return importlib.import_module("tilecore.language")
-
-
 def _immediate(dtype: Any, value: float) -> Any:
-    return _language().dtype(dtype)(value)
+    return tilecore.language.dtype(dtype)(value)
 
 
 def _variable(name: str, dtype: Any = "int32") -> Any:
-    return _language().dynamic(name, dtype)
+    return tilecore.language.dynamic(name, dtype)
 
 
 PrimExpr = _node("PrimExpr", lambda _: True)

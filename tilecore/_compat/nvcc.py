@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..runtime.plugins import TargetLike, registry
 from .targets import has, target_is_hopper
@@ -31,20 +31,11 @@ def get_target_arch(compute_version: str | Sequence[int]) -> str:
     return f"{major}{minor}" + "a" * (major >= 9)
 
 
-def have_fp16(compute_version: str) -> bool:
-    return parse_compute_version(compute_version) >= (5, 3)
+def _since(major: int, minor: int) -> Callable[[str], bool]:
+    return lambda compute_version: parse_compute_version(compute_version) >= (major, minor)
 
 
-def have_int8(compute_version: str) -> bool:
-    return parse_compute_version(compute_version) >= (6, 1)
-
-
-def have_bf16(compute_version: str) -> bool:
-    return parse_compute_version(compute_version) >= (8, 0)
-
-
-def have_fp8(compute_version: str) -> bool:
-    return parse_compute_version(compute_version) >= (8, 9)
+have_fp16, have_int8, have_bf16, have_fp8 = _since(5, 3), _since(6, 1), _since(8, 0), _since(8, 9)
 
 
 def have_tensorcore(compute_version: str | None = None, target: TargetLike = None) -> bool:

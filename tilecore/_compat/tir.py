@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from .. import ir, language
 from ..language._operations.memory import global_extents, listed
 from ..language._values.arrays import Array, Slice
-from ..language._values.scalars import Value, as_value, condition, convert, every, logical, logical_not
+from ..language._values.scalars import Value, as_value, convert
 from ..language.dtypes import stored
 from .internals import internal
 from .nodes import BufferLoad, FloatImm, IntImm, PrimExpr, SizeVar, Var
@@ -22,7 +21,7 @@ __all__ = [
 Buffer, BufferRegion, PrimFunc = Array, Slice, ir.Program
 Min, Max, FloorDiv, FloorMod = language.min, language.max, language.floordiv, language.floormod
 indexdiv, indexmod = language.floordiv, language.floormod
-Select = language.if_then_else
+Select, all, any = language.if_then_else, language.And, language.Or
 __path__: list[str] = []  # modules lie below `tvm.tir`
 
 
@@ -32,14 +31,6 @@ def const(value: float, dtype: Any = None) -> Value:
 
 def decl_buffer(shape: Any, dtype: Any = "float32", name: str = "buffer") -> Array:
     return Array(ir.Buffer(name, global_extents(shape, "a size"), stored(dtype), "global"), dtype)
-
-
-def all(*args: Any) -> Value:
-    return every([condition(each) for each in args])
-
-
-def any(*args: Any) -> Value:
-    return functools.reduce(functools.partial(logical, "or"), map(condition, args), logical_not(all()))
 
 
 class IndexMap:
