@@ -50,9 +50,10 @@ def get_autotune_inputs() -> Sequence[Any] | None:
     return _inputs.get()
 
 
-def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a function's arguments that are settings."""
-    return {field.name: arguments[field.name] for field in dataclasses.fields(Settings) if field.name in arguments}
+def _changed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that are settings, and differ from their defaults."""
+    defaults = vars(Settings())
+    return {name: value for name, value in arguments.items() if name in defaults and value != defaults[name]}
 
 
 def _updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
@@ -107,7 +108,7 @@ class TunedFunction(TraceableFunction):
         self._lock = fork_safe(threading.RLock())
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        settings = {name: value for name, value in vars(self._settings).items() if value != getattr(Settings, name)}
+        settings = _changed(vars(self._settings))
         settings |= {"configs": self._configs, "do_not_specialize": sorted(self._ignored)}
         return pickles.name_of(self) or (pickles.load_tuned, (pickles.FORMAT, self._function, settings))
 
@@ -239,7 +240,7 @@ class TunedFunction(TraceableFunction):
 
 def _labelled(kernel: Any, result: AutotuneResult | None) -> Any:
     if result is not None and isinstance(kernel, JITKernel):
-        kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
+        kernel.update_tuner_result(result.latency, result.config, result.ref_latency)
     return kernel
 
 
@@ -281,7 +282,7 @@ def autotune(
     - `ref_prog`, `rtol=1e-2`, `atol=1e-2`, `max_mismatched_ratio=0.01`, `skip_check=False`, and
       `manual_check_prog(outputs, reference_outputs)`: the check.
     """
-    chosen = _updated(Settings(), _given(locals()) | others)
+    chosen = _updated(Settings(), _changed(locals()) | others)
     ignored = [do_not_specialize] if isinstance(do_not_specialize, str) else do_not_specialize or ()
     decorate = functools.partial(TunedFunction, configs=configs, settings=chosen, do_not_specialize=ignored)
     return decorate if func is None else decorate(func)
@@ -336,8 +337,7 @@ class AutoTuner:
 
         An argument left at its default keeps its earlier value. `run` overrides `warmup`, `rep` and `timeout`.
         """
-        changes = {name: value for name, value in _given(locals()).items() if value != getattr(Settings, name)}
-        self._settings = _updated(self._settings, changes | others)
+        self._settings = _updated(self._settings, _changed(locals()) | others)
         return self
 
     def run(
@@ -355,8 +355,8 @@ class AutoTuner:
         **others: Any,
     ) -> AutotuneResult:
         """Tune, and return the result. The five parameters after `timeout` are TileLang's, and have no effect."""
-        changes = {name: value for name, value in _given(locals()).items() if value != getattr(Settings, name)}
-        settings = _updated(self._settings, changes | {"warmup": warmup, "rep": rep, "timeout": timeout} | others)
+        changes = _changed(locals()) | {"warmup": warmup, "rep": rep, "timeout": timeout}
+        settings = _updated(self._settings, changes | others)
         function = self._kernel if isinstance(self._kernel, JITFunction) else jit(**self._compile_args)(self._kernel)
         result = TunedFunction(function, self._configs, settings, ())._choose((), {})[2]
         assert result is not None  # only an argument can turn tuning off, and there is none

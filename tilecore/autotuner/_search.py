@@ -69,31 +69,26 @@ class AutotuneResult:
         return self.kernel.prim_func
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        name: str,
-        configs: Sequence[Config],
-        build: Callable[[Config], JITKernel],
-        settings: Settings,
-        given_inputs: Sequence[Any] | None,
-    ) -> None:
-        self._name, self._configs, self._build, self._settings = name, configs, build, settings
-        self._given = given_inputs
-        self._inputs: dict[Hashable, Sequence[Any]] = {}
+    name: str
+    configs: Sequence[Config]
+    build: Callable[[Config], JITKernel]
+    settings: Settings
+    given: Sequence[Any] | None  # the inputs, unless they are to be generated
+    _inputs: dict[Hashable, Sequence[Any]] = field(default_factory=dict)
 
     def run(self, subject: str, device: torch.device) -> AutotuneResult:
         """Find the fastest config, or recall it from the cache. `subject` and the configs identify the search there."""
         machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
-        key = cache.key_of("tuning", subject, machine, repr(self._configs), self._settings.backend)
+        key = cache.key_of("tuning", subject, machine, repr(self.configs), self.settings.backend)
         result = self._recall(key) if cache.is_enabled() else None
         if result is None:
             position, result = self._try_all()
             if cache.is_enabled() and result.kernel._cache_key and not isinstance(result.latency, EmulatedTime):
                 found = [position, result.kernel._cache_key, result.latency, result.ref_latency]
                 cache.store(key, {"winner": json.dumps(found).encode()})
-        kernel = result.kernel
-        kernel.config, kernel.latency, kernel.ref_latency = result.config, result.latency, result.ref_latency
+        result.kernel.update_tuner_result(result.latency, result.config, result.ref_latency)
         return result
 
     def _recall(self, key: str) -> AutotuneResult | None:
@@ -102,31 +97,31 @@ class Search:
             return None
         position, kernel_key, latency, ref_latency = json.loads(entry["winner"])
         try:
-            kernel = self._build(self._configs[position])
+            kernel = self.build(self.configs[position])
             if kernel._cache_key != kernel_key:
                 return None
             self._check(kernel)
         except Exception:
             return None
-        return AutotuneResult(kernel, dict(self._configs[position]), latency, ref_latency)
+        return AutotuneResult(kernel, dict(self.configs[position]), latency, ref_latency)
 
     def _try_all(self) -> tuple[int, AutotuneResult]:
         failures: list[tuple[Config, Exception]] = []
 
         def skip(config: Config, failure: Exception) -> None:
             failures.append((config, failure))
-            log.info("tuning %s: skipped %s: %s", self._name, config, _reason(failure))
+            log.info("tuning %s: skipped %s: %s", self.name, config, _reason(failure))
 
         # Everything is compiled before anything is timed, so that compiling does not hold up a timed launch.
         kernels: dict[int, JITKernel] = {}
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
         try:
-            futures = [pool.submit(self._build, config) for config in self._configs]
+            futures = [pool.submit(self.build, config) for config in self.configs]
             for position, future in enumerate(self._progress(futures, "compiling")):
                 try:
-                    kernels[position] = future.result(self._settings.timeout)
+                    kernels[position] = future.result(self.settings.timeout)
                 except Exception as failure:
-                    skip(self._configs[position], failure)
+                    skip(self.configs[position], failure)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -135,30 +130,30 @@ class Search:
             try:
                 self._check(kernel)
                 latencies[position] = self._time(kernel, kernel, min(latencies.values(), default=math.inf))
-                log.info("tuning %s: %s took %s ms", self._name, self._configs[position], latencies[position])
+                log.info("tuning %s: %s took %s ms", self.name, self.configs[position], latencies[position])
             except Exception as failure:
-                skip(self._configs[position], failure)
+                skip(self.configs[position], failure)
 
         reasons = [(config, _reason(failure)) for config, failure in failures]
         listed = "".join(f"\n  {config}: {textwrap.shorten(reason, 300)}" for config, reason in reasons[:5])
         if not latencies:
-            problem = f"none of the {len(self._configs)} configurations of {self._name} works:{listed}"
+            problem = f"none of the {len(self.configs)} configurations of {self.name} works:{listed}"
             raise TuningError(problem) from failures[0][1]
         if failures:
-            log.warning("tuning %s skipped %d of %d configurations:%s", self._name, len(failures), len(futures), listed)
+            log.warning("tuning %s skipped %d of %d configurations:%s", self.name, len(failures), len(futures), listed)
         best = min(latencies, key=latencies.__getitem__)
-        reference = self._settings.ref_prog
+        reference = self.settings.ref_prog
         ref_latency = None if reference is None else self._time(reference, kernels[best], math.inf)
-        return best, AutotuneResult(kernels[best], dict(self._configs[best]), latencies[best], ref_latency, reasons)
+        return best, AutotuneResult(kernels[best], dict(self.configs[best]), latencies[best], ref_latency, reasons)
 
     def _progress(self, steps: Sequence[Any], doing: str) -> Any:
-        return tqdm(steps, f"{doing} {self._name}", leave=False, disable=None, delay=1)  # only on a terminal
+        return tqdm(steps, f"{doing} {self.name}", leave=False, disable=None, delay=1)  # only on a terminal
 
     def _inputs_for(self, kernel: JITKernel) -> Sequence[Any]:
         """The inputs of a trial. Trials run on copies, so kernels with the same parameters can share one set."""
-        settings = self._settings
-        if self._given is not None:
-            return self._given
+        settings = self.settings
+        if self.given is not None:
+            return self.given
         params = [param for at, param in enumerate(kernel.params) if at not in kernel.out_idx]
         key = repr([(param.dtype, param.shape, getattr(param.parameter, "strides", None)) for param in params])
         if key not in self._inputs:
@@ -167,7 +162,7 @@ class Search:
         return self._inputs[key]
 
     def _check(self, kernel: JITKernel) -> None:
-        settings = self._settings
+        settings = self.settings
         if settings.ref_prog is not None and not settings.skip_check:
             inputs = self._inputs_for(kernel)
             expected, found = results_of(settings.ref_prog, inputs), results_of(kernel, inputs)
@@ -177,7 +172,7 @@ class Search:
                 compare(found, expected, settings.rtol, settings.atol, settings.max_mismatched_ratio)
 
     def _time(self, function: Callable[..., Any], kernel: JITKernel, best: float) -> float:
-        settings, inputs = self._settings, copies_of(self._inputs_for(kernel))
+        settings, inputs = self.settings, copies_of(self._inputs_for(kernel))
         device = next((value.device for value in inputs if isinstance(value, torch.Tensor)), kernel.device)
         deadline = time.monotonic() + settings.timeout
 

@@ -116,19 +116,16 @@ def _graph(fn: Function, flush: Function, count: int) -> list[float]:
 
 
 def _cupti(fn: Function, flush: Function, count: int) -> list[float]:
-    def device_time(*steps: Function) -> float:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(count):
-                for step in steps:
-                    step()
-            torch.cuda.synchronize()
-        events = profile.key_averages()
-        # The L2 flush is recognised by its kernel's name. If `fn` launches that kernel too, only fn's share is counted.
-        flushes = {event.key for event in events if "FillFunctor<int>" in event.key and event.count >= count}
-        shares = ((event, 1 - count / event.count if event.key in flushes else 1) for event in events)
-        return float(sum(event.self_device_time_total * share for event, share in shares))
-
-    return [device_time(flush, fn) / count / 1e3]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(count):
+            flush()
+            fn()
+        torch.cuda.synchronize()
+    events = profile.key_averages()
+    # The L2 flush is recognised by its kernel's name. If `fn` launches that kernel too, only fn's share is counted.
+    flushes = {event.key for event in events if "FillFunctor<int>" in event.key and event.count >= count}
+    shares = ((event, 1 - count / event.count if event.key in flushes else 1) for event in events)
+    return [float(sum(event.self_device_time_total * share for event, share in shares)) / count / 1e3]
 
 
 _TIMERS = {"event": _events, "cupti": _cupti, "cudagraph": _graph, "wall": _wall}

@@ -129,6 +129,12 @@ class Signature:
 
         return complete
 
+    def fake_results(self, arguments: Sequence[Any], device: torch.device, example: Sequence[Any] = ()) -> Any:
+        """What a call returns, allocated and not computed, for torch's tracing. `example` is as for `completer`."""
+        if (everything := self.completer(device, example)(arguments)) is None:
+            raise self.error("the outputs' shapes do not follow from the shapes of these arguments")
+        return self.results(everything)
+
     def from_dlpack(self, arguments: Sequence[Any]) -> list[Any] | None:
         """The arguments with other libraries' arrays as torch tensors on the same memory. None if there are none."""
         converted = None
@@ -333,11 +339,9 @@ def unmet_assumption(lowered: Lowered, values: Values) -> str | None:
         if values[buffer] is not None and values[buffer].data_ptr() % alignment:
             return f"{buffer.name} must be aligned to {alignment} bytes"
     for condition in lowered.requires:
-        try:
+        with suppress(ZeroDivisionError):
             if ir.evaluate(condition, values):
                 continue
-        except ZeroDivisionError:
-            pass
         return f"{condition} must hold, and does not with {_numbers(values)}"
     return None
 

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .. import ir
@@ -45,9 +45,9 @@ class Build:
         backend, codec = registry.backends[target.backend], Codec(spells_lines=False)
         self._anew = partial(Build, program, target, options, registry, assume_ordinary, aliases, needs_lines=True)
         target = backend.fitted(target)
-        self._lowering = _Lowering(program, target, options, registry, assume_ordinary, aliases)
+        self.lowered = lowering = _Lowering(program, target, options, registry, assume_ordinary, aliases)
         intrinsics = partial(registry.intrinsic, target)
-        with self._lowering.blaming_tilecore():
+        with lowering.blaming_tilecore():
             if cache.is_enabled():
                 code = cache.code_digest([__name__, *(plugin.module.__name__ for plugin in registry.plugins.values())])
                 with suppress(Unserializable):
@@ -58,22 +58,21 @@ class Build:
                 has_moved = saved.pop("lines") != lines
                 if not (has_moved and (needs_lines or backend.shows_lines(program))):
                     self.outline, drawn = codec.decode(json.loads(saved.pop("outline")))
-                    self._lowering.fallbacks, self._has_moved, self.is_kept = self.outline.fallbacks, has_moved, True
+                    lowering.fallbacks, self._has_moved, self.is_kept = self.outline.fallbacks, has_moved, True
                     for message, location in drawn:
                         warn(message, location)
-                    self.module = backend.restore(saved, self.outline, target, options, intrinsics, self._lowering)
+                    self.module = backend.restore(saved, self.outline, target, options, intrinsics, lowering)
                     return
             assemble = partial(backend.build, target=target, options=options, intrinsics=intrinsics)
             token = recorded_warnings.set(drawn := [])
             try:
-                lowered = self._lowering()
+                lowered = lowering()
                 module = assemble(lowered)
             finally:
                 recorded_warnings.reset(token)
             if options.allows("reassemble"):
-                lowered, module = best_build(lowered, module, self._lowering.with_fallbacks, assemble)
-            self._lowering.settle_on(lowered)
-            self.outline, self.module = _outline_of(lowered), module
+                lowered, module = best_build(lowered, module, lowering.with_fallbacks, assemble)
+            lowering.result, self.outline, self.module = lowered, _outline_of(lowered), module
             if self.key and (parts := self.module.save()) is not None:
                 self.is_kept = True
                 with suppress(Unserializable):
@@ -86,9 +85,6 @@ class Build:
             self._current = self._anew()
         return self._current or self
 
-    def lowered(self) -> Lowered:
-        return self._lowering()
-
 
 def _outline_of(lowered: Lowered) -> Lowered:
     kernels = [
@@ -100,41 +96,33 @@ def _outline_of(lowered: Lowered) -> Lowered:
     )
 
 
+@dataclass(eq=False)
 class _Lowering:
     """Lowers the program on its first call, which after a cache hit may never come."""
 
-    def __init__(
-        self,
-        program: ir.Program,
-        target: Target,
-        options: Options,
-        registry: Registry,
-        assume_ordinary: bool,
-        aliases: Aliases,
-    ) -> None:
-        self._program, self._target, self._options = program, target, options
-        self._hooks, self._assume_ordinary = registry.hooks, assume_ordinary
-        self._aliases = aliases
-        self.fallbacks: Fallbacks = ()  # those of the build that was found in the cache
-        self._lowered: Lowered | None = None
-        self._lock = fork_safe(threading.Lock())
+    program: ir.Program
+    target: Target
+    options: Options
+    registry: Registry
+    assume_ordinary: bool
+    aliases: Aliases
+    fallbacks: Fallbacks = ()  # those of the build that was found in the cache
+    result: Lowered | None = None
+    _lock: threading.Lock = field(default_factory=lambda: fork_safe(threading.Lock()))
 
     def __call__(self) -> Lowered:
         with self._lock, self.blaming_tilecore():
-            if self._lowered is None:
-                self._lowered = self.with_fallbacks(self.fallbacks)
-            return self._lowered
+            if self.result is None:
+                self.result = self.with_fallbacks(self.fallbacks)
+            return self.result
 
     def with_fallbacks(self, fallbacks: Fallbacks) -> Lowered:
         from ..lowering import lower
 
-        program = ir.with_aliases(self._program, self._aliases) if self._aliases else self._program
-        arguments = program, self._target, self._options, self._hooks
-        lowered = lower(*arguments, assume_ordinary=self._assume_ordinary, fallbacks=fallbacks)
-        return replace(lowered, aliases=self._aliases)
-
-    def settle_on(self, lowered: Lowered) -> None:
-        self._lowered = lowered
+        program = ir.with_aliases(self.program, self.aliases) if self.aliases else self.program
+        arguments = program, self.target, self.options, self.registry.hooks
+        lowered = lower(*arguments, assume_ordinary=self.assume_ordinary, fallbacks=fallbacks)
+        return replace(lowered, aliases=self.aliases)
 
     @contextmanager
     def blaming_tilecore(self) -> Iterator[None]:
@@ -144,10 +132,10 @@ class _Lowering:
             raise
         except RecursionError:
             advice = "put fewer run-time branches within each other, and give parts of a long expression names"
-            raise ProgramError(f"{self._program.name} nests too deeply; {advice}", self._program.location) from None
+            raise ProgramError(f"{self.program.name} nests too deeply; {advice}", self.program.location) from None
         except Exception as failure:
             summary = f"{type(failure).__name__}: {failure}".partition("\n")[0][:300]
-            message = f"compiling {self._program.name} for {self._target.name} failed with {summary}"
+            message = f"compiling {self.program.name} for {self.target.name} failed with {summary}"
             with suppress(Exception):
                 message += f"\nWhat it takes to reproduce this is in {self._save_report()}"
             raise InternalError(message) from failure
@@ -155,7 +143,7 @@ class _Lowering:
     def _save_report(self) -> str:
         from .. import _RELEASE
 
-        setting = f"tilecore {_RELEASE}, {self._target.name}, assume_ordinary={self._assume_ordinary}, {self._options}"
+        setting = f"tilecore {_RELEASE}, {self.target.name}, assume_ordinary={self.assume_ordinary}, {self.options}"
         file = cache.private_folder("failures") / "last.txt"
-        file.write_text("\n\n".join((setting, ir.format_program(self._program), traceback.format_exc())))
+        file.write_text("\n\n".join((setting, ir.format_program(self.program), traceback.format_exc())))
         return str(file)

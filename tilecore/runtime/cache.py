@@ -7,6 +7,7 @@ parts. It is written under another name and then renamed, so a reader sees all o
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import sys
@@ -127,11 +128,8 @@ def _read(file: Path) -> dict[str, bytes] | None:
     data = file.read_bytes()
     if data[:32] != hashlib.sha256(file.stem.encode() + data[32:]).digest():
         return None
-    header, _, rest = data[32:].partition(b"\n")
-    parts, start = {}, 0
-    for name, size in json.loads(header).items():
-        parts[name], start = rest[start : start + size], start + size
-    return parts
+    body = io.BytesIO(data[32:])
+    return {name: body.read(size) for name, size in json.loads(body.readline()).items()}
 
 
 def store(key: str, parts: Mapping[str, bytes]) -> None:

@@ -43,9 +43,7 @@ def define(name: str, kernel: JITKernel, signature: Signature, written: frozense
 
     def describe(*arguments: Any) -> Any:
         device = next((value.device for value in arguments if isinstance(value, torch.Tensor)), kernel.device)
-        if (everything := signature.completer(device)(arguments)) is None:
-            raise signature.error("the outputs' shapes do not follow from the shapes of these arguments")
-        return returned(signature.results(everything))
+        return returned(signature.fake_results(arguments, device))
 
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
     operator.register_fake(describe)
@@ -65,9 +63,8 @@ def add_backward(operator: Any, signature: Signature, backward: Callable[..., An
         ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
 
     def differentiate(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        values = (
-            scalar if tensor is None else tensor for tensor, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)
-        )
+        saved = zip(ctx.saved_tensors, ctx.scalars, strict=True)
+        values = (scalar if tensor is None else tensor for tensor, scalar in saved)
         results = as_tuple(backward(*values, *(gradient.contiguous() for gradient in gradients)))
         if len(results) != len(differentiable):
             problem = f"its backward gave {len(results)} gradients for {len(differentiable)} floating-point tensors"

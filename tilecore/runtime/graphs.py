@@ -188,9 +188,7 @@ def _allocated(program: ir.Program, kernel: JITKernel, inputs: Sequence[Any], de
     if len(inputs) != len(signature.inputs):
         names = ", ".join(map(name_of, kernel._signature.inputs))
         raise signature.error(f"expected {len(kernel._signature.inputs)} arguments ({names}), got {len(inputs)}")
-    if (everything := signature.completer(device, whole)(inputs)) is None:
-        raise signature.error("the outputs' shapes do not follow from the shapes of these arguments")
-    return as_tuple(signature.results(everything))
+    return as_tuple(signature.fake_results(inputs, device, whole))
 
 
 def _for_any_size(

@@ -204,10 +204,9 @@ class JITFunction(TraceableFunction):
         sizes = {name: value for name, value in kwargs.items() if name not in parameters and not takes_any}
         given = {*self._names[: len(args)], *kwargs}
         omitted = {name: OMITTED for name in self._dynamic - given if parameters[name].default is not None}
+        keywords = {name: value for name, value in kwargs.items() if name not in sizes}
         try:
-            values = self._bind(
-                *args, **{name: value for name, value in kwargs.items() if name not in sizes}, **omitted
-            )
+            values = self._bind(*args, **keywords, **omitted)
         except TypeError as error:
             raise ArgumentError(str(error)) from None
         return dict(zip(self._names, values, strict=True)), sizes
@@ -271,9 +270,8 @@ class JITFunction(TraceableFunction):
             return self._call_in_graph(args, kwargs, gives_kernel=True)  # type: ignore[no-any-return]
         if not self._is_eager and not (self._run_time and self.is_eager(*args, **kwargs)):
             key = self._key(arguments := self._arguments(args, kwargs)[0])
-            for guard, kernel in self._kernels.get(key, ()):
-                if guard is None or guard():
-                    return kernel
+            if (kernel := self._cached(key)) is not None:
+                return kernel
             dependencies = self._dependencies(arguments)
             if (program := self._from_factory(args, kwargs)) is not None:
                 return self._build(key, dependencies.guard(), program)
@@ -296,13 +294,11 @@ class JITFunction(TraceableFunction):
         executor: str = "thread",
     ) -> list[JITKernel | None]:
         """`compile` for each dict or tuple of arguments, in threads. With `ignore_error`, a failure gives None."""
-        jobs = [
-            functools.partial(self.compile, **each)
-            if isinstance(each, Mapping)
-            else functools.partial(self.compile, *each)
-            for each in configs
-        ]
-        return compile_in_threads(jobs, num_workers, ignore_error)
+
+        def build(config: Mapping[str, Any] | Sequence[Any]) -> JITKernel:
+            return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+
+        return compile_in_threads(build, list(configs), num_workers, ignore_error)
 
     def is_eager(self, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would run the kernel, rather than return it."""

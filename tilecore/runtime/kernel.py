@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,12 +66,7 @@ class JITKernel(TileLangKernel, Traceable):
             self._options = replace(self._options, rewrite_source=rewrite)
         self.execution_backend, self.pass_configs, self.compile_flags = execution_backend, pass_configs, compile_flags
         self._signature = Signature(func, out_idx)
-        self._asked = {
-            "out_idx": out_idx,
-            "target": target,
-            "pass_configs": pass_configs,
-            "compile_flags": compile_flags,
-        }
+        self._asked = {"out_idx": out_idx, "target": target}
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
         self._cache_key = self._ordinary.key
         self._take_handle(func.name, f"{self._cache_key}{self.out_idx}" if self._ordinary.is_kept else None)
@@ -161,7 +155,8 @@ class JITKernel(TileLangKernel, Traceable):
                         self._shortcuts.append((signature.completer(device, example), launch))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.of_kernel(self, self._asked)
+        options = {"pass_configs": self.pass_configs, "compile_flags": self.compile_flags}
+        return pickles.of_kernel(self, self._asked | options)
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name} for {self.target.name}>"
@@ -307,15 +302,15 @@ def par_compile(
 ) -> list[JITKernel | None]:
     """`compile` for each program, always in threads. With `ignore_error`, one that fails is logged and gives None."""
     options = out_idx, execution_backend, target, target_host, verbose, pass_configs, compile_flags
-    return compile_in_threads([partial(compile, func, *options) for func in funcs], num_workers, ignore_error)
+    return compile_in_threads(lambda func: compile(func, *options), list(funcs), num_workers, ignore_error)
 
 
 def compile_in_threads(
-    jobs: Sequence[Callable[[], JITKernel]], num_workers: int | None, ignore_error: bool
+    build: Callable[[Any], JITKernel], jobs: Sequence[Any], num_workers: int | None, ignore_error: bool
 ) -> list[JITKernel | None]:
     def attempt(number: int) -> JITKernel | None:
         try:
-            return jobs[number]()
+            return build(jobs[number])
         except TilecoreError as failure:
             if not ignore_error:
                 raise

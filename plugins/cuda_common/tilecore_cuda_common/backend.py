@@ -202,11 +202,11 @@ class CudaBackend(Backend):
     def build(self, lowered: Lowered, target: Target, options: Options, intrinsics: IntrinsicLookup) -> Module:
         from tilecore.simt.printer import print_program
 
-        source = print_program(lowered.program, CudaDialect(target, options), intrinsics)
+        source = print_program(lowered.program, dialect := CudaDialect(target, options), intrinsics)
         text = options.rewrite_source(source.text) if options.rewrite_source else source.text
         if lost := [name for name in source.kernel_names if name not in text]:
             raise ProgramError(f"the source that the callback gave has no kernel {lost[0]}", lowered.program.location)
-        emulated = partial(_emulation, lambda: lowered, source, target, options, intrinsics)
+        emulated = partial(_emulation, lambda: lowered, source, dialect, intrinsics)
         if text != source.text:
             emulated = partial(_refuse_rewritten, lowered.program)
         else:
@@ -230,14 +230,12 @@ class CudaBackend(Backend):
     ) -> Module:
         text, names, ptx, log = json.loads(saved["texts"])
         binary = nvrtc.Binary(saved["cubin"], ptx, log)
-        emulated = partial(_emulation, lower, None, target, options, intrinsics)
+        emulated = partial(_emulation, lower, None, CudaDialect(target, options), intrinsics)
         return CudaModule(outline, target, options, text, names, emulated, binary)
 
     def preferred_target(self, targets: Sequence[Target]) -> Target | None:
-        if gpu := _capability():
-            runnable = [target for target in targets if _runs_on(target)]
-            if runnable:
-                return max(runnable, key=lambda target: (target.version <= gpu, target.version))
+        if (gpu := _capability()) and (runnable := [target for target in targets if _runs_on(target)]):
+            return max(runnable, key=lambda target: (target.version <= gpu, target.version))
         return max(targets, key=lambda target: (target.name == _WITHOUT_A_GPU, target.version))
 
     def fitted(self, target: Target) -> Target:
@@ -283,13 +281,8 @@ def _refuse_rewritten(program: ir.Program, strict: bool) -> Emulation:
 
 
 def _emulation(
-    lower: Callable[[], Lowered],
-    source: Source | None,
-    target: Target,
-    options: Options,
-    intrinsics: IntrinsicLookup,
-    strict: bool,
+    lower: Callable[[], Lowered], source: Source | None, dialect: CudaDialect, intrinsics: IntrinsicLookup, strict: bool
 ) -> Emulation:
     from tilecore.simt.emulator import emulate
 
-    return emulate(lower(), CudaDialect(target, options), intrinsics, strict, source)
+    return emulate(lower(), dialect, intrinsics, strict, source)
