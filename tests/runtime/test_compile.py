@@ -99,6 +99,20 @@ def test_sass():
     assert "FADD" in tilecore.compile(add_to).get_sass()
 
 
+@pytest.mark.parametrize(
+    ("target", "subject"), [("sm_70", "sm_70, which takes a 12.x release"), ("sm_80", "sm_80"), ("sm_90", "sm_90a")]
+)
+def test_a_failing_disassembler_names_the_kernels_own_architecture(target, subject, tmp_path, monkeypatch):
+    tool = tmp_path / "nvdisasm"
+    tool.write_text("#!/bin/sh\necho unknown format >&2\nexit 1\n")
+    tool.chmod(0o700)
+    monkeypatch.setenv("TILECORE_NVDISASM", str(tool))
+    monkeypatch.setattr("tilecore_cuda_common.backend._capability", lambda device=None: None)  # as with no GPU
+    with pytest.raises(TargetError) as caught:
+        tilecore.compile(add_to, target=target).get_sass()
+    assert str(caught.value) == f"{tool} cannot read this kernel for {subject}: unknown format"
+
+
 def test_a_missing_disassembler_or_nvrtc_is_explained(monkeypatch):
     monkeypatch.setattr(nvrtc, "disassembler", lambda: None)
     with pytest.raises(TargetError, match="TILECORE_NVDISASM"):

@@ -75,9 +75,9 @@ class CudaModule(Module):
     ) -> None:
         self._outline, self._target, self._options = outline, target, options
         self._text, self._names, self._emulated = text, tuple(names), cache(emulated)
-        version = _runs_on(target) or target.version
-        self._binary = binary or self._assemble(version)
-        self._binaries = {version: self._binary}
+        self._version = _runs_on(target) or target.version
+        self._binary = binary or self._assemble(self._version)
+        self._binaries = {self._version: self._binary}
         self._loaded: dict[torch.device, Loaded] = {}
         self._lock = fork_safe(threading.Lock())
 
@@ -98,7 +98,7 @@ class CudaModule(Module):
 
     def listing(self, kind: str) -> str:
         if kind == "sass":
-            return nvrtc.disassemble(self._binary.cubin)
+            return nvrtc.disassemble(self._binary.cubin, architecture(self._version, self._target))
         return self._binary.ptx if kind == "ptx" else super().listing(kind)
 
     def binary(self) -> bytes:

@@ -171,7 +171,8 @@ def disassembler() -> str | None:
     return os.environ.get("TILECORE_NVDISASM") or shutil.which("nvdisasm") or shutil.which("cuobjdump")
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, arch: str) -> str:
+    """The SASS of a cubin that was assembled for `arch`, such as "sm_90a"."""
     if (tool := disassembler()) is None:
         raise TargetError("reading SASS takes nvdisasm or cuobjdump: put one on PATH, or name it in TILECORE_NVDISASM")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -183,5 +184,6 @@ def disassemble(cubin: bytes) -> str:
         except OSError as failure:
             raise TargetError(f"cannot run the disassembler: {failure}") from None
     if done.returncode:
-        raise TargetError(f"{tool} cannot read this kernel (sm_70 takes a 12.x release): {done.stderr.strip()}")
+        hint = ", which takes a 12.x release" if arch == "sm_70" else ""
+        raise TargetError(f"{tool} cannot read this kernel for {arch}{hint}: {done.stderr.strip()}")
     return done.stdout
