@@ -119,7 +119,7 @@ def test_each_engine_pipelines_the_same_loop(target, text):
     ("old", "new", "program", "sign"),
     [
         ("relay", "stream_k", lambda: matmul(8192, 8192, 8192, tile=WIDE), "with stream-K"),
-        ("clusters", "multicast", lambda: matmul(4096, 4096, 4096, tile=WIDE), "that multicast"),
+        ("clusters", "multicast", lambda: matmul(4096, 4096, 16384, tile=WIDE), "that multicast"),
         ("panels", "rasterization", lambda: matmul(4096, 4096, 512), "panels of 16 rows"),
         ("stand_ins", "cluster_padding", lambda: matmul(7296, 7424, 1032, tile=WIDE), "that multicast"),
         ("turns", "ping_pong", lambda: attention(1, 256, 64, False), "ping-pong"),
@@ -127,9 +127,10 @@ def test_each_engine_pipelines_the_same_loop(target, text):
 )
 def test_a_technique_answers_to_both_its_names(old, new, program, sign):
     program = program()
-    assert sign in said(program)
+    own_tiles = ["retile"] * (new == "cluster_padding")  # others would come in an even count
+    assert sign in said(program, disabled=frozenset(own_tiles))
     for name in old, new:
-        report = said(program, disabled=frozenset([name]))
+        report = said(program, disabled=frozenset([name, *own_tiles]))
         assert sign not in report and "nothing off" not in report
 
 
@@ -249,9 +250,18 @@ def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
     assert "the loop is not pipelined" in report
 
 
-def test_one_wave_is_not_paired():
+def test_one_wave_or_a_short_product_is_not_paired():
     assert "multicast declined: the tiles are one wave" in said(matmul(2048, 2048, 2048, tile=WIDE))
-    assert "that multicast" in said(matmul(4096, 4096, 2048, tile=WIDE))
+    assert "multicast declined: the product is short" in said(matmul(4096, 4096, 2048, tile=WIDE))
+    assert "that multicast" in said(matmul(4096, 4096, 16384, tile=WIDE))
+
+
+def test_stream_k_is_for_a_last_wave_that_is_mostly_idle():
+    def report(rows):
+        return said(matmul(rows * 128, 22 * 256, 16384, tile=WIDE), disabled=frozenset(["retile"]))
+
+    assert "with stream-K" in report(14)  # 2 1/3 waves
+    assert "stream_k declined: the last wave leaves too little idle" in report(16)  # 2 2/3
 
 
 def test_one_fence_serves_a_release_and_a_product():

@@ -25,6 +25,10 @@ from .tile_scheduler import cluster_of, count_units
 
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
+_LEAST_PAIRED_CYCLES = 600_000  # of a whole product: about 400 us
+# Stream-K gains nothing while a last wave leaves this share of the SMs idle: idle SMs save power, and CTAs at different
+# places in K share few loads.
+HARMLESS_IDLE_SHARE = 1 / 3
 _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
@@ -124,6 +128,15 @@ def _strains_the_cache(channels: Sequence[Channel]) -> bool:
     return bool(sum(tile.size * tile.dtype.bits // 8 for tile in tiles) > _EASY_BYTES_A_CYCLE * cycles)
 
 
+def _is_brief(kernel: ir.Kernel, main: MainLoop | None, context: Context) -> bool:
+    """Whether this is a short product on the whole GPU, whose last wave is too full for stream-K."""
+    tiles = math.prod(ir.value_of(extent) or 0 for extent in kernel.grid)
+    if not main or context.options.persistent_blocks:
+        return False
+    waves = tiles / context.target.sm_count
+    return 0 < waves * main.cycles < _LEAST_PAIRED_CYCLES and math.ceil(waves) - waves <= HARMLESS_IDLE_SHARE
+
+
 def _why_no_padding(
     kernel: ir.Kernel, channels: Sequence[Channel], main: MainLoop | None, context: Context
 ) -> Decline | None:
@@ -155,10 +168,14 @@ def _choose_multicast(
     streams = _looped([channel for channel in channels if channel.is_read_by_warps])
     answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
     halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}
-    # In one wave, pairs were never faster with aligned rows, and with small tiles they took up to 45% longer.
+    # The GPU merges nearby SMs' loads of one line by itself, and pairs can upset that. With aligned rows they made
+    # short products 1% slower as a rule and some 25%, and one wave of small tiles up to 45%.
     is_costly = any(half.is_costly for half in halves.values())
-    if is_one_wave(kernel, context) and not (is_costly or _ALWAYS_PAIRS):
-        return Decline("the tiles are one wave, which it would slow")
+    if not (is_costly or _ALWAYS_PAIRS):
+        if is_one_wave(kernel, context):
+            return Decline("the tiles are one wave, which it would slow")
+        if _is_brief(kernel, main, context):
+            return Decline("the product is short, and it would slow it")
     most, best, refusals = 0, None, []
     for axis in (axis for axis in (1, 0) if axis not in apart):
         common = {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)}

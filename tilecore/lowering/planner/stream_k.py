@@ -16,12 +16,11 @@ from ..build import call, local, ref, store, when
 from ..context import Context
 from .deadlock import why_unanswered
 from .main_loop import MainLoop
-from .persistence import likely_workers
+from .persistence import HARMLESS_IDLE_SHARE, likely_workers
 from .plan import Plan
 from .tile_scheduler import cluster_of, count_units
 
-# As measured, stream-K costs about 10 us, and wins back only 70% of the idle time, since idle SMs save power.
-_LEAST_IDLE_CYCLES = 26_000
+_LEAST_IDLE_CYCLES = 12_000  # as measured, stream-K costs about 8 us
 _MOST_UNPAIRED_BYTES = 512 << 20  # that a wave loads
 
 
@@ -33,6 +32,8 @@ def _why_not(
         return Decline("it takes a constant number of iterations")
     if not context.options.allows("stream_k"):
         return Decline("it is turned off")
+    if context.variant:
+        return Decline("every call would have to allocate its workspaces")
     if context.source.starts_early:
         return Decline("the kernel might start before its flags are cleared")
     if units is not None and units < workers:
@@ -56,8 +57,7 @@ def with_stream_k(plan: Plan, kernel: ir.Kernel, context: Context) -> Plan:
     scheduler, main = plan.scheduler, plan.main_loop
     assert scheduler and main
     iterations, workers = ir.value_of(main.loop.extent) or 0, likely_workers(scheduler, context)
-    cycles = max(iterations * sum(gemm.offer.background.busy_cycles for gemm in main.products), 1)
-    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / cycles)
+    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / max(main.cycles, 1)) + int(HARMLESS_IDLE_SHARE * workers)
     scheduler = replace(scheduler, policy="stream_k", iterations=iterations, workers=workers, least_idle=least_idle)
     if why := _why_not(plan, scheduler, main, ir.value_of(count_units(scheduler, kernel.grid)), context):
         context.note("schedule", f"stream_k declined: {why.reason}", main.loop.location)

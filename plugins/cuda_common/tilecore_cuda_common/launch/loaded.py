@@ -195,7 +195,7 @@ class _Launch:
         self, script: Script, driver: Driver, function: _Function, values: dict[Any, Value], target: Target
     ) -> None:
         self._script, self._driver, self._function = script, driver, function
-        launch, kernel = function.launch, function.launch.kernel
+        kernel = function.launch.kernel
         if kernel.resident_blocks is not None:
             values = {**values, kernel.resident_blocks: function.resident_blocks}
         self._grid = [script.evaluate(extent, values) for extent in kernel.grid]
@@ -205,7 +205,10 @@ class _Launch:
         with script.when(self._has_blocks):
             for extent, limit in zip(self._grid, target.max_grid, strict=True):
                 script.require(script.op("sle", extent, limit))
+            self._evaluate(values)
 
+    def _evaluate(self, values: dict[Any, Value]) -> None:
+        script, driver, launch, kernel = self._script, self._driver, self._function.launch, self._function.launch.kernel
         # The kernel reads each parameter from the first (low) bytes of its 64-bit script register.
         self._encodings: list[list[Value]] = []
         places = [

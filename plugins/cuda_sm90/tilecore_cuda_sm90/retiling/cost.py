@@ -19,9 +19,11 @@ from ..wgmma import ROWS, WARPGROUP
 from .product import MOST_DYNAMIC, MOST_SIDE, Product
 
 # The program's own tiles stay unless others are better by more than the estimates' error.
-_LEAST_GAIN, _LEAST_GAIN_US = 0.05, 1.5
-_VARIANT_GAIN = 0.15  # for a dynamic size each tiling is one more kernel to compile
-_LIMITS = [MOST_DYNAMIC >> halvings for halvings in range(8)]
+_LEAST_GAIN, _LEAST_GAIN_US = 0.02, 1.0
+_VARIANT_GAIN = 0.1  # for a dynamic size each tiling is one more kernel to compile
+_LIMITS = MOST_DYNAMIC, 1536, 1024, 768, 512, 384, 256, 192, 128, 64, 32, 16
+_STRADDLING_ROW = 3  # a row that crosses a cache line takes as long as this many others
+_MOST_UNPAIRED_BYTES = 512 << 20  # that a wave may load for the planner to use stream-K without multicast
 _PANEL_BYTES = 128  # of K: the width of a TMA box
 _LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
 _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
@@ -49,6 +51,10 @@ class Figures:
     part: float = 0.000192  # for each element of a tile whose K is split
     reread_byte: float = 4.76e-08  # of B, for each further row of tiles whose K is split
     stream_k: float = 10.1
+    stream_k_share: float = 0.5  # by which the iterations that it shares out run slower, as they share few loads
+    exchanged_result: float = 2.4e-05  # for each element of the last tile, whose stores then have short rows
+    hidden_piece: float = 0.04  # for each of a warp's stores of an earlier tile
+    crowded_piece: float = 0.08  # more, for each that the next tile's loop is too short to hide
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,15 @@ def _blend(*limits: float) -> float:
     return float(sum(limit**4 for limit in limits) ** 0.25)
 
 
+def _multicast_rows(product: Product, tiling: Tiling) -> int:
+    """The rows of a panel that a CTA would not load itself if it were one of a pair."""
+    down, across = tiling.counts(product)
+    return max(
+        span // 2 * (span % 16 == 0 and count % 2 == 0)
+        for span, count in zip(tiling.shape, (across, down), strict=True)
+    )
+
+
 def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
     element_bytes, batch = product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
     height, width = tiling.shape[:: -1 if tiling.is_swapped else 1]
@@ -91,15 +106,20 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     else:
         work = [figures.product * area, figures.shared_row * height / ROWS * (ROWS + width)]
     waiting = figures.latency * steps / (panels * tiling.stages)
-    tile = panels * _blend(*work, figures.loaded_row * sum(spans), waiting)
+    loaded, saved = sum(spans), _multicast_rows(product, tiling) if tiling.parts == 1 else 0
+    loaded = (loaded - saved) * _STRADDLING_ROW if product.straddles_lines else loaded
+    tile = panels * _blend(*work, figures.loaded_row * loaded, waiting)
     waves = ctas / int(sms * _USABLE_SMS[tiling.parts])
-    idle = (math.ceil(waves) - waves) * tile * (1 - figures.busy_share)
-    if waves > 1:
-        idle = min(idle, figures.stream_k + 0.3 * idle)
+    idle_share = math.ceil(waves) - waves
+    idle = idle_share * tile * (1 - figures.busy_share)
+    if waves > 1 and (saved or sms * panels * sum(spans) * _PANEL_BYTES <= _MOST_UNPAIRED_BYTES):
+        idle = min(idle, figures.stream_k + figures.stream_k_share * (1 - idle_share) * tile)
     moved = batch * sum(product.extents) * product.length * element_bytes + product.output_bytes
     loop = _blend(waves * tile + idle, figures.memory_byte * moved)
-    ends = area * figures.hidden_result * (math.ceil(waves) - 1)
-    ends += figures.piece * width / piece_columns(width, 16, tiling.is_swapped)
+    pieces = width / piece_columns(width, 16, tiling.is_swapped)
+    hidden = area * figures.hidden_result + pieces * figures.hidden_piece
+    ends = (hidden + max(pieces - steps / 2, 0) * figures.crowded_piece) * (math.ceil(waves) - 1)
+    ends += figures.piece * pieces + figures.exchanged_result * area * (tiling.is_swapped and tiling.parts == 1)
     if tiling.parts > 1:
         reread = batch * (tiling.counts(product)[0] - 1) * product.extents[1] * product.length * element_bytes
         ends += figures.split + figures.part * area + figures.reread_byte * reread
@@ -114,7 +134,9 @@ def _shapes(product: Product) -> Iterator[Tiling]:
         depth = panel * (2 if height + width <= 176 else 1)
         if width % 16 == 0:  # the widths between gain only where they are the output's rows
             yield Tiling(height, width, depth, threads)
-        yield Tiling(width, height, depth, threads, is_swapped=True)
+        # Three warpgroups have registers for instructions of 192 columns. 208 takes two, but 200 would take five.
+        if width % 16 == 0 or width <= 192 or threads < 3 * WARPGROUP:
+            yield Tiling(width, height, depth, threads, is_swapped=True)
     if product.gemm.a.buffer.dtype.bits == 16 and product.extents[0] <= 32:  # `mma` takes as few as 16 rows
         for width in 16, 32, 64:
             yield Tiling(16 if product.extents[0] <= 16 else 32, width, 4 * panel, min(4 * width, WARPGROUP))
@@ -179,16 +201,15 @@ def choose(product: Product, context: Context) -> Tiling | None:
 
 
 def choose_by_size(product: Product, context: Context) -> dict[int, Tiling]:
-    """Tilings for the dynamic size, by the greatest size that each serves. Above all, the program's own.
+    """Tilings for the dynamic size, by the greatest size that each serves. Above all of them, the program's own.
 
-    Each launches the tiles of its limit, whatever the size. So it must fit one wave, where spare tiles cost little.
+    Each launches the tiles of its limit, whatever the size. None takes stream-K, whose workspaces cost every call time.
     """
-    sms, chosen = context.target.sm_count, dict[int, Tiling]()
-    for limit in _LIMITS:
+    sms, chosen, plain = context.target.sm_count, dict[int, Tiling](), Figures(stream_k=math.inf)
+    for limit, below in zip(_LIMITS, (*_LIMITS[1:], 0), strict=True):
         small = product.up_to(limit)
-        one_wave = (each for each in tilings(small, context) if each.tiles(small) * each.parts <= sms)
-        times = {tiling: estimate(small, tiling, sms) for tiling in one_wave}
-        covered, serving = min(chosen.items(), default=(limit * 3 // 4, _own(product)))  # a typical size of the range
+        times = {tiling: estimate(small, tiling, sms, plain) for tiling in tilings(small, context)}
+        covered, serving = min(chosen.items(), default=((below + limit) // 2, _own(product)))
         before = estimate(product.up_to(covered), serving, sms)
         if (best := _ranked(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, _LEAST_GAIN_US):
             chosen[limit] = best

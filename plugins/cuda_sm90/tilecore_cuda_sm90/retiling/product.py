@@ -78,6 +78,12 @@ class Product:
         """The other block indices, with their extents."""
         return {var: extent for var, extent in _grid(self.kernel).items() if var not in set(self.blocks)}
 
+    @cached_property
+    def straddles_lines(self) -> bool:
+        """Whether most rows of an operand's boxes are known to cross a cache line."""
+        tensors = [side.copy.src.buffer for side in self.sides]
+        return any((ir.value_of(each.element_strides[-2]) or 0) * each.dtype.bytes % 64 for each in tensors)
+
     @property
     def ends_with_k(self) -> bool:
         """Whether a longer loop would add only zeros."""
