@@ -136,3 +136,13 @@ def test_ptx_names_the_users_lines(tmp_path):
     number = re.search(r'\.file\s+(\d+) ".*odd ', kernel.get_ptx())[1]
     assert re.search(rf"(\.loc\s+|inlined_at ){number} 5 ", kernel.get_ptx())
     assert "#line" not in kernel.get_kernel_source()
+
+
+def test_the_notes_of_variants_are_labelled_and_not_repeated():
+    report = tilecore.compile(matmul(T.dynamic("rows"), 1024, 4096), target="sm_90").explain()
+    variants = re.findall(r"kernel (up_to_\d+)_", report)
+    labels = re.findall(r"product: in ([\w, ]+): \S+ by wgmma", report)
+    assert variants and sorted(", ".join(labels).split(", ")) == sorted(variants)
+    for line in report.split("\n\n")[1:]:
+        notes = re.sub(r"in up_to_[\w, ]+: ", "", line).splitlines()
+        assert len(set(notes)) == len(notes)

@@ -1,11 +1,17 @@
 """Where the assembler reports spills or serial products, plainer plans are tried, and the best is kept."""
 
+from dataclasses import replace
+
 import pytest
 
 import tilecore
+import tilecore.language as T
+from tilecore import lowering
 from tilecore.backend import Shortfall
 from tilecore.lowered import FALLBACKS
-from tilecore_conformance.kernels import attention, check_attention, weighted_rows
+from tilecore.runtime.plugins import registry
+from tilecore.target import Options
+from tilecore_conformance.kernels import attention, check_attention, matmul, weighted_rows
 from tilecore_cuda_common.backend import CudaModule
 
 SIZES = 1, 256, 64, False
@@ -53,3 +59,24 @@ def test_a_fragment_that_spills_is_loaded_in_place(monkeypatch):
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
     text = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": ["one_wave"]}).explain()
     assert "no fragment is loaded an iteration ahead" in text and "weights does not run ahead" in text
+
+
+def test_the_checked_lowering_gives_each_kernel_its_own_fallbacks(monkeypatch):
+    """The first kernel has variants, and the second an index that the emulator must check."""
+
+    @T.prim_func
+    def look_up(table: T.Tensor((64,), "int32"), found: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((64,), "int32")
+            T.copy(table, tile)
+            found[T.get_thread_binding()] = tile[table[T.get_thread_binding()]]
+
+    first = matmul(T.dynamic("rows"), 1024, 4096)
+    both = replace(first, parameters=first.parameters + look_up.parameters, kernels=first.kernels + look_up.kernels)
+    setting = both, registry().resolve("sm_90"), Options(), registry().hooks
+    count = len(lowering.lower(*setting).fallbacks)
+    fallbacks = (("early_waits",), ("one_cta",), *[()] * (count - 3), ("more_threads",))
+    lowered, taken, lower_kernel = lowering.lower(*setting, fallbacks=fallbacks), [], lowering._lower_kernel
+    monkeypatch.setattr(lowering, "_lower_kernel", lambda first: taken.append(first.fallbacks) or lower_kernel(first))
+    assert len(lowered.checked(False).program.kernels) == count
+    assert tuple(taken[:count]) == lowered.fallbacks == fallbacks

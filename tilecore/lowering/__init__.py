@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, repeat
 from typing import Any
 
 from .. import ir
 from ..errors import InternalError, is_repeating
-from ..lowered import Checked, Lowered
+from ..lowered import Checked, Lowered, Note
 from ..target import Options, Target
 from .analysis.pressure import sees_its_threads, with_enough_threads
 from .context import Context, MemoryPressure
@@ -24,6 +24,8 @@ from .switches import WatchedOptions
 
 __all__ = ["lower"]
 
+_Launch = tuple[int, int]  # a kernel's number in the program, and 0 for itself or the number of one of its variants
+
 
 def lower(
     program: ir.Program,
@@ -34,23 +36,37 @@ def lower(
     assume_ordinary: bool = True,
     fallbacks: tuple[tuple[str, ...], ...] = (),
 ) -> Lowered:
-    contexts, histories, watched = [], [], WatchedOptions(**vars(options))
+    """`fallbacks` has an entry for each kernel of the result, as in `Lowered`."""
+    in_turn = iter(fallbacks)
+    return _lower(program, target, options, hooks, assume_ordinary, lambda _: next(in_turn, ()))
+
+
+def _lower(
+    program: ir.Program,
+    target: Target,
+    options: Options,
+    hooks: Any,
+    assume_ordinary: bool,
+    fallbacks_of: Callable[[_Launch], tuple[str, ...]],
+) -> Lowered:
+    launches: dict[_Launch, Context] = {}
+    histories, notes, watched = [], list[Note](), WatchedOptions(**vars(options))
     is_first = assume_ordinary and program.irregularity == ir.Irregularity()
-    taken = chain(fallbacks, repeat(()))
-    for kernel in program.kernels:
+    for number, kernel in enumerate(program.kernels):
         # Only the first lowering of a program warns: a later one would repeat the same warnings.
         kernel = clear_unwritten_tiles(for_target(kernel, target), warns=is_first)
         if target.prefers_one_thread and kernel.threads <= target.max_threads and not sees_its_threads(kernel):
             kernel = replace(kernel, threads=min(kernel.threads, 1))
         new_context = partial(Context, program, kernel, target, watched, hooks, assume_ordinary)
-        own, history = _lower_kernel(new_context(fallbacks=next(taken)))
-        contexts.append(own)
+        own, history = _lower_kernel(new_context(fallbacks=fallbacks_of((number, 0))))
+        launches[number, 0] = own
         histories.append(_launched_if([ir.make("not", each.condition) for each in own.variants], history))
-        for variant in own.variants:
-            context, history = _lower_kernel(new_context(fallbacks=next(taken), variant=variant))
-            contexts.append(context)
+        for n, variant in enumerate(own.variants, 1):
+            context = new_context(fallbacks=fallbacks_of((number, n)), variant=variant)
+            launches[number, n], history = _lower_kernel(context)
             histories.append(_launched_if([variant.condition], history, name=f"{variant.name}_{kernel.name}"))
-    originals = [context for context in contexts if context.variant is None]
+        notes += _notes(own, {each.name: launches[number, n] for n, each in enumerate(own.variants, 1)})
+    contexts = launches.values()
     if is_first:
         watched.warn_of_misspellings()
     workspaces = (*program.workspaces, *dict.fromkeys(each for context in contexts for each in context.workspaces))
@@ -65,15 +81,26 @@ def lower(
         requires=tuple(each for context in contexts for each in context.requirements),
         touched=frozenset(buffer.root for buffer in ir.buffers_in(bodies) if buffer.scope == "global"),
         written=frozenset(root for root in ir.roots_written(bodies) if root.scope == "global"),
-        notes=(*(note for context in originals for note in context.notes), *watched.notes()),
+        notes=(*notes, *watched.notes()),
         history=tuple(zip(PASSES, steps, strict=True)),
         layouts={fragment: layout for context in contexts for fragment, layout in context.layouts.items()},
         fallbacks=tuple(context.fallbacks for context in contexts),
         open_fallbacks=tuple(frozenset(context.open_fallbacks) for context in contexts),
     )
-    fallbacks = tuple(context.fallbacks for context in originals)
-    again = partial(lower, target=target, hooks=hooks, assume_ordinary=assume_ordinary, fallbacks=fallbacks)
-    return replace(lowered, checked=partial(_lower_with_checks, program, originals, options, lowered, again))
+    return replace(lowered, checked=partial(_lower_with_checks, program, launches, options, lowered))
+
+
+def _notes(own: Context, variants: dict[str, Context]) -> Iterator[Note]:
+    """A kernel's notes, and then each one that only its variants have, once, with the names of those."""
+    yield from own.notes
+    said = {replace(note, waste=0) for note in own.notes}
+    makers: dict[Note, dict[str, int]] = defaultdict(dict)
+    for name, context in variants.items():
+        for note in context.notes:
+            makers[replace(note, waste=0)][name] = note.waste
+    for note, wastes in makers.items():
+        if note not in said:
+            yield replace(note, text=f"in {', '.join(wastes)}: {note.text}", waste=max(wastes.values()))
 
 
 def _launched_if(conditions: list[ir.Expr], history: dict[str, ir.Kernel], **changes: Any) -> dict[str, ir.Kernel]:
@@ -87,24 +114,27 @@ def _launched_if(conditions: list[ir.Expr], history: dict[str, ir.Kernel], **cha
 
 
 def _lower_with_checks(
-    program: ir.Program,
-    contexts: list[Context],
-    options: Options,
-    plain: Lowered,
-    again: Callable[..., Lowered],
-    strict: bool,
+    program: ir.Program, launches: dict[_Launch, Context], options: Options, plain: Lowered, strict: bool
 ) -> Checked | None:
     subjects: list[tuple[ir.Buffer, int]] = []
-    pairs = zip(program.kernels, contexts, strict=True)
-    kernels = [with_checks(for_target(k, c.target), c.facts(k), strict, subjects) for k, c in pairs]
+    kernels = []
+    for number, kernel in enumerate(program.kernels):
+        context = launches[number, 0]
+        kernels.append(with_checks(for_target(kernel, context.target), context.facts(kernel), strict, subjects))
     if not subjects:
         return None
     if strict:  # each block then computes exactly one tile of the grid, and nothing is prefetched
         options = replace(options, disabled=options.disabled | {"schedules"})
-    again = partial(again, replace(program, kernels=tuple(kernels)), options=options)
+    # Not by position, since a kernel with checks may not have the variants that it has without them.
+    taken = {launch: each.fallbacks for launch, each in launches.items()}
+
+    def again(assume_ordinary: bool) -> Lowered:
+        checked = replace(program, kernels=tuple(kernels))
+        return _lower(checked, context.target, options, context._hooks, assume_ordinary, lambda at: taken.get(at, ()))
+
     token = is_repeating.set(True)
     try:
-        lowered = again()
+        lowered = again(context.ordinary)
         is_aligned = all(size <= plain.alignments.get(tensor, 1) for tensor, size in lowered.alignments.items())
         if not is_aligned or not {*map(ir.key_of, lowered.requires)} <= {*map(ir.key_of, plain.requires)}:
             lowered = again(assume_ordinary=False)
