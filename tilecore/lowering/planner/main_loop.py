@@ -9,13 +9,12 @@ from ... import ir
 from ...strategy import Decline
 from ..analysis.streams import Stream
 from ..build import when
-from ..tiles.sparsity import METADATA_LOAD
 
 
 def _loads_metadata(stmt: ir.Stmt, loop: ir.For) -> bool:
     """Whether `stmt` only fills the registers that hold the metadata of one of the loop's sparse products."""
-    held = {gemm.metadata.buffer for gemm in loop.body if isinstance(gemm, ir.Gemm) and gemm.metadata}
-    return isinstance(stmt, ir.Parallel) and stmt.label == METADATA_LOAD and ir.roots_written([stmt]) <= held
+    held = (g.metadata.buffer for g in loop.body if isinstance(g, ir.Gemm) and g.metadata and g.offer.metadata)
+    return isinstance(stmt, ir.Parallel) and any(ir.roots_written([stmt]) == {fragment} for fragment in held)
 
 
 def is_product_loop(stmt: ir.Stmt) -> bool:

@@ -11,8 +11,6 @@ from ...layout.sites import position_vars
 from ..context import Context
 from .normalize import new_fragment
 
-METADATA_LOAD = "load the metadata"
-
 
 def _bits(gemm: ir.Gemm, row: ir.Expr, number: ir.Expr, width: int) -> Any:
     """A uint32 whose lowest `width` bits are field `number` of a row's metadata, read as fields of that width."""
@@ -35,7 +33,7 @@ def with_metadata_held(gemm: ir.Gemm, layout: Layout, context: Context) -> tuple
     context.layouts[held.buffer] = layout
     value = ir.cast(_bits(gemm, position[0], position[1], 16), "uint16")
     body = (ir.Store(held.buffer, position, value, location=gemm.location),)
-    loop = ir.Parallel(position, layout.shape, body, label=METADATA_LOAD, location=gemm.location)
+    loop = ir.Parallel(position, layout.shape, body, label="load the metadata", location=gemm.location)
     return loop, replace(gemm, metadata=held, transpose_metadata=False)
 
 
