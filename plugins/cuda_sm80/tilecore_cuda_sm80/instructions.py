@@ -11,6 +11,8 @@ from tilecore import ir
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.helpers import READ_WORDS, SHARED_ADDRESS, WRITE_WORDS, emulator_type
 
+from .definitions import by_name, without_operands
+
 _define = DeviceFunction.define
 
 _PTX_TYPES = {
@@ -244,17 +246,13 @@ def copy_async(size: int) -> DeviceFunction:
     )
 
 
-def copy_async_commit() -> DeviceFunction:
-    """() closes a group of this thread's copies"""
-    device = 'asm volatile("cp.async.commit_group;" ::: "memory");'
-    return _define("void copy_async_commit()", device, 'emu::commit("cp.async");')
-
-
 def copy_async_wait(pending: int) -> DeviceFunction:
     """() waits for all groups but the newest `pending`"""
-    device = f'asm volatile("cp.async.wait_group {pending};" ::: "memory");'
-    return _define(f"void copy_async_wait_{pending}()", device, f'emu::wait("cp.async", {pending});')
+    model = f'emu::wait("cp.async", {pending});'
+    return without_operands(f"copy_async_wait_{pending}", f"cp.async.wait_group {pending}", model)
 
 
-_ALL = mma_sync, mma_sparse, mma_scaled, ldmatrix, copy_async, copy_async_commit, copy_async_wait
-BY_NAME = {define.__name__: define for define in _ALL}
+# () closes a group of this thread's copies
+_COMMIT = without_operands("copy_async_commit", "cp.async.commit_group", 'emu::commit("cp.async");')
+
+BY_NAME = by_name(mma_sync, mma_sparse, mma_scaled, ldmatrix, copy_async, _COMMIT, copy_async_wait)

@@ -3,15 +3,8 @@
 Each function maps an `ir.Call`'s constants to a `DeviceFunction`. Its docstring reads "(arguments) effect".
 """
 
-from collections.abc import Callable
-
-from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_sm80.api import by_name
 
 from . import launch_control, memory, products
 
-_ALL: tuple[Callable[..., DeviceFunction], ...] = (
-    *memory.INSTRUCTIONS,
-    *products.INSTRUCTIONS,
-    *launch_control.INSTRUCTIONS,
-)
-BY_NAME = {define.__name__: define for define in _ALL}
+BY_NAME = by_name(*memory.INSTRUCTIONS, *products.INSTRUCTIONS, *launch_control.INSTRUCTIONS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.helpers import READ_WORDS, SHARED_ADDRESS, WRITE_WORDS
+from tilecore_cuda_sm80.api import without_operands
 
 _define = DeviceFunction.define
 
@@ -151,12 +152,8 @@ def tensor_memory_store(words: int) -> DeviceFunction:
 def tcgen05_fence(side: str) -> DeviceFunction:
     """() the fence "before" or "after" a barrier that hands tensor memory from some threads to others"""
     change = "has_moved = false" if side == "before" else "acquired = emu::acquisitions()"
-    return _define(
-        f"void tcgen05_fence_{side}()",
-        f'asm volatile("tcgen05.fence::{side}_thread_sync;" ::: "memory");',
-        f"tensor_memory_model::fences().{change};",
-        [MEMORY_MODEL],
-    )
+    model = f"tensor_memory_model::fences().{change};"
+    return without_operands(f"tcgen05_fence_{side}", f"tcgen05.fence::{side}_thread_sync", model, [MEMORY_MODEL])
 
 
 INSTRUCTIONS = tensor_memory_allocate, tensor_memory_free, tensor_memory_load, tensor_memory_store, tcgen05_fence

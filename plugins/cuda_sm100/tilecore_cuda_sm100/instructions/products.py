@@ -215,6 +215,7 @@ def tcgen05_copy_scales(ctas: int) -> DeviceFunction:
 
 
 def _commit(name: str, ctas: int, to_both: bool) -> DeviceFunction:
+    """(barrier) arrives on the mbarrier once all tcgen05 operations that this thread has issued are complete"""
     form = "mbarrier::arrive::one.shared::cluster" + ".multicast::cluster" * to_both
     mask = ', "h"((unsigned short)3)' * to_both
     return _define(
@@ -228,19 +229,10 @@ def _commit(name: str, ctas: int, to_both: bool) -> DeviceFunction:
     )
 
 
-def tcgen05_commit() -> DeviceFunction:
-    """(barrier) arrives on the mbarrier once all tcgen05 operations that this thread has issued are complete"""
-    return _commit("tcgen05_commit", 1, False)
-
-
-def tcgen05_commit_in_pair() -> DeviceFunction:
-    """(barrier) `tcgen05_commit` for two-CTA products. It arrives in this block only."""
-    return _commit("tcgen05_commit_in_pair", 2, False)
-
-
-def tcgen05_commit_to_pair() -> DeviceFunction:
-    """(barrier) `tcgen05_commit` for two-CTA products. It arrives in both blocks."""
-    return _commit("tcgen05_commit_to_pair", 2, True)
-
-
-INSTRUCTIONS = tcgen05_mma, tcgen05_copy_scales, tcgen05_commit, tcgen05_commit_in_pair, tcgen05_commit_to_pair
+INSTRUCTIONS = (
+    tcgen05_mma,
+    tcgen05_copy_scales,
+    _commit("tcgen05_commit", ctas=1, to_both=False),
+    _commit("tcgen05_commit_in_pair", ctas=2, to_both=False),
+    _commit("tcgen05_commit_to_pair", ctas=2, to_both=True),
+)

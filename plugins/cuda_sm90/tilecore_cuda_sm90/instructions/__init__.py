@@ -10,31 +10,28 @@ from typing import Any
 
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_sm80.api import by_name
 
 from . import accumulator, mbarrier, remote, stmatrix, threads, tma, wgmma
 
 __all__ = ["lookup"]
 
-_FAMILIES: dict[str, tuple[Callable[..., DeviceFunction], ...]] = {
+# By the feature that they need.
+_FAMILIES: dict[str, dict[str, Callable[..., DeviceFunction]]] = {
     "mbarrier": mbarrier.INSTRUCTIONS,
     "tma": tma.INSTRUCTIONS,
-    "wgmma": (*wgmma.INSTRUCTIONS, accumulator.load_accumulator, accumulator.store_accumulator),
-    "stmatrix": (stmatrix.stmatrix,),
-    "setmaxnreg": (threads.set_max_registers,),
-    "clusters": (
-        *(threads.elect_one, threads.launched_blocks, threads.cluster_rank),
-        *(threads.cluster_sync, threads.cluster_arrive, threads.cluster_wait),
-        *remote.INSTRUCTIONS,
-    ),
-    "griddepcontrol": (threads.grid_dependency_wait, threads.grid_dependency_trigger),
-    "": (wgmma.matrix_descriptor, threads.named_barrier_arrive, threads.named_barrier_sync, threads.keep_registers),
+    "wgmma": wgmma.INSTRUCTIONS | accumulator.INSTRUCTIONS,
+    "stmatrix": by_name(stmatrix.stmatrix),
+    "setmaxnreg": by_name(threads.set_max_registers),
+    "clusters": threads.CLUSTERS | remote.INSTRUCTIONS,
+    "griddepcontrol": threads.DEPENDENT_LAUNCH,
+    "": by_name(wgmma.matrix_descriptor, threads.keep_registers, *threads.NAMED_BARRIERS),
 }
-_BY_NAME = {define.__name__: (feature, define) for feature, family in _FAMILIES.items() for define in family}
 
 
 def lookup(name: str, constants: tuple[Any, ...], target: Target) -> DeviceFunction | None:
     """The instruction's definition, or None if the name is unknown here or the target lacks the feature for it."""
-    if name not in _BY_NAME or target.backend != "cuda":
-        return None
-    feature, define = _BY_NAME[name]
-    return define(*constants) if not feature or feature in target.features else None
+    for feature, family in _FAMILIES.items():
+        if name in family and target.backend == "cuda" and feature in ("", *target.features):
+            return family[name](*constants)
+    return None

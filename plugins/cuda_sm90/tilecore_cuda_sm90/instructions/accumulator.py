@@ -6,11 +6,14 @@ Elements have 32 bits. In memory they form 16-byte vectors of four, which are `p
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
+from functools import partial
 
 from tilecore_cuda_common import DeviceFunction
 
 
 def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
+    """(Ref to `count` local elements, Ref to the first element in global memory)"""
     if dtype not in ("float32", "int32") or count % 4 or pitch % 16:
         raise ValueError(f"{count} elements of {dtype}, at a pitch of {pitch} bytes, are no whole 16-byte vectors")
     kind, ptx, constraint = ("float", "f32", "f") if dtype == "float32" else ("int", "s32", "r")
@@ -44,11 +47,7 @@ def _move(loads: bool, dtype: str, count: int, pitch: int) -> DeviceFunction:
     return DeviceFunction.define(f"void {name}(Address acc, Address memory)", "\n".join(device), host)
 
 
-def load_accumulator(dtype: str, count: int, pitch: int) -> DeviceFunction:
-    """(Ref to `count` local elements, Ref to the first element in global memory)"""
-    return _move(True, dtype, count, pitch)
-
-
-def store_accumulator(dtype: str, count: int, pitch: int) -> DeviceFunction:
-    """(Ref to `count` local elements, Ref to the first element in global memory)"""
-    return _move(False, dtype, count, pitch)
+INSTRUCTIONS: dict[str, Callable[..., DeviceFunction]] = {
+    "load_accumulator": partial(_move, True),
+    "store_accumulator": partial(_move, False),
+}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilecore.simt import LOAD_VECTOR
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.helpers import SHARED_ADDRESS
+from tilecore_cuda_sm80.api import by_name
 
 _define = DeviceFunction.define
 
@@ -54,9 +55,10 @@ def store_remote(size: int, signals: bool) -> DeviceFunction:
     )
 
 
-def mbarrier_expect_remote() -> DeviceFunction:
-    """(barrier, rank, bytes) arrives on that block's barrier, and makes the phase wait for that many more bytes"""
-    return _define(
+INSTRUCTIONS = by_name(
+    store_remote,
+    # Arrives on that block's barrier, and makes the phase wait for that many more bytes.
+    _define(
         "void mbarrier_expect_remote(Address barrier, int rank, int bytes)",
         """
         asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
@@ -64,12 +66,7 @@ def mbarrier_expect_remote() -> DeviceFunction:
         """,
         "emu::mbarrier_arrive(emu::in_block(barrier, rank), bytes);",
         [_IN_BLOCK],
-    )
-
-
-def reserve_tile() -> DeviceFunction:
-    """(Ref with the empty mode) emits nothing, but stops the tile from sharing its bytes with any other tile"""
-    return _define("void reserve_tile(Address tile)", "")
-
-
-INSTRUCTIONS = store_remote, mbarrier_expect_remote, reserve_tile
+    ),
+    # Emits nothing. Its Ref has the empty mode, which stops the tile from sharing its bytes with any other tile.
+    _define("void reserve_tile(Address tile)", ""),
+)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilecore_cuda_common import DeviceFunction
+from tilecore_cuda_sm80.api import by_name, without_operands
 
 _define = DeviceFunction.define
 
@@ -63,9 +64,26 @@ template <class T> __device__ __forceinline__ void {name}(T* held) {{
     return DeviceFunction(name, device, host)
 
 
-def elect_one() -> DeviceFunction:
-    """() -> whether this is the warp's elected lane, which is the same lane each time. The whole warp must run it."""
-    return _define(
+# They are numbered as for `ir.Barrier`. Only "sync" waits.
+NAMED_BARRIERS = [
+    _define(
+        f"void named_barrier_{kind}(int number, int threads)",
+        f'asm volatile("bar.{kind} %0, %1;" :: "r"(number), "r"(threads) : "memory");',
+        f"emu::barrier(number, threads, {int(kind == 'sync')});",
+    )
+    for kind in ("arrive", "sync")
+]
+
+
+def cluster_arrive(relaxed: bool) -> DeviceFunction:
+    """() arrives at the cluster barrier. Unless `relaxed`, it has release semantics for this thread's accesses."""
+    ptx = f"barrier.cluster.arrive.{'relaxed' if relaxed else 'release'}"
+    return without_operands(f"cluster_arrive{'_relaxed' * relaxed}", ptx, f"emu::cluster_arrive({int(relaxed)});")
+
+
+CLUSTERS = by_name(
+    # Whether this is the warp's elected lane, which is the same lane each time. The whole warp must run it.
+    _define(
         "bool elect_one()",
         """
         unsigned chosen;
@@ -73,68 +91,28 @@ def elect_one() -> DeviceFunction:
         return chosen;
         """,
         'emu::gather("elect_one", 32, ~0u, nullptr, [](void* const*) {});\nreturn emu::lane() == 0;',
-    )
-
-
-def _named_barrier(kind: str) -> DeviceFunction:
-    return _define(
-        f"void named_barrier_{kind}(int number, int threads)",
-        f'asm volatile("bar.{kind} %0, %1;" :: "r"(number), "r"(threads) : "memory");',
-        f"emu::barrier(number, threads, {int(kind == 'sync')});",
-    )
-
-
-def named_barrier_arrive() -> DeviceFunction:
-    """(number, threads) arrives at a named barrier, numbered as for `ir.Barrier`, without waiting"""
-    return _named_barrier("arrive")
-
-
-def named_barrier_sync() -> DeviceFunction:
-    """(number, threads)"""
-    return _named_barrier("sync")
-
-
-def launched_blocks() -> DeviceFunction:
-    """() -> the grid's size along x"""
-    return _define("int launched_blocks()", "return gridDim.x;")
-
-
-def cluster_sync() -> DeviceFunction:
-    """() a barrier for the cluster's threads that have not exited. It is relaxed: only fenced writes become visible."""
-    device = 'asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");'
-    return _define("void cluster_sync()", device, "emu::cluster_arrive(true), emu::cluster_wait();")
-
-
-def cluster_arrive(relaxed: bool) -> DeviceFunction:
-    """() arrives at the cluster barrier. Unless `relaxed`, it has release semantics for this thread's accesses."""
-    return _define(
-        f"void cluster_arrive{'_relaxed' * relaxed}()",
-        f'asm volatile("barrier.cluster.arrive.{"relaxed" if relaxed else "release"};" ::: "memory");',
-        f"emu::cluster_arrive({int(relaxed)});",
-    )
-
-
-def cluster_wait() -> DeviceFunction:
-    """() waits at the cluster barrier, with acquire semantics"""
-    device = 'asm volatile("barrier.cluster.wait.acquire;" ::: "memory");'
-    return _define("void cluster_wait()", device, "emu::cluster_wait();")
-
-
-def cluster_rank() -> DeviceFunction:
-    """() -> this block's linear index in its cluster"""
-    device = 'int rank;\nasm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));\nreturn rank;'
-    return _define("int cluster_rank()", device, "return emu::cluster_rank();")
-
+    ),
+    _define("int launched_blocks()", "return gridDim.x;"),
+    # This block's linear index in its cluster.
+    _define(
+        "int cluster_rank()",
+        'int rank;\nasm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));\nreturn rank;',
+        "return emu::cluster_rank();",
+    ),
+    cluster_arrive,
+    without_operands("cluster_wait", "barrier.cluster.wait.acquire", "emu::cluster_wait();"),
+    # A barrier for the cluster's threads that have not exited. It is relaxed: only fenced writes become visible.
+    without_operands(
+        "cluster_sync",
+        "barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire",
+        "emu::cluster_arrive(true), emu::cluster_wait();",
+    ),
+)
 
 # The emulator runs one kernel after another, so it has nothing to do for these two.
-
-
-def grid_dependency_wait() -> DeviceFunction:
-    """() waits until the previous kernel of the stream has finished, and its writes are visible"""
-    return _define("void grid_dependency_wait()", 'asm volatile("griddepcontrol.wait;" ::: "memory");', "")
-
-
-def grid_dependency_trigger() -> DeviceFunction:
-    """() lets the next kernel of the stream start, once every block has run this or has exited"""
-    device = 'asm volatile("griddepcontrol.launch_dependents;" ::: "memory");'
-    return _define("void grid_dependency_trigger()", device, "")
+DEPENDENT_LAUNCH = by_name(
+    # Waits until the previous kernel of the stream has finished, and its writes are visible.
+    without_operands("grid_dependency_wait", "griddepcontrol.wait", ""),
+    # Lets the next kernel of the stream start, once every block has run this or has exited.
+    without_operands("grid_dependency_trigger", "griddepcontrol.launch_dependents", ""),
+)

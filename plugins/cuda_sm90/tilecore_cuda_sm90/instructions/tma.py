@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.helpers import SHARED_ADDRESS, TENSOR_MAP, emulator_type
+from tilecore_cuda_sm80.api import by_name, without_operands
 
 _define = DeviceFunction.define
 
@@ -114,7 +115,11 @@ def _copy(head: str, rank: int, ptx: str, operands: list[str], model: str) -> De
     )
 
 
-def _load(rank: int, eviction: str | None, space: str, *, multicast: bool) -> DeviceFunction:
+def tma_load(rank: int, eviction: str | None = None, space: str = "cluster", multicast: bool = False) -> DeviceFunction:
+    """(tile, map, barrier, coordinates...) the barrier counts the whole box's bytes, even those outside the tensor
+
+    With the space "pair" (Blackwell's cta_group::2), the bytes count on rank 0's barrier in a cluster of two.
+    """
     name = f"tma_load{'_multicast' * multicast}_{rank}d" + (f"_{eviction}" if eviction else "")
     ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands, model = ['"r"(shared_address(barrier))'], "load(tile, map, barrier"
@@ -132,17 +137,9 @@ def _load(rank: int, eviction: str | None, space: str, *, multicast: bool) -> De
     return _copy(head, rank, ptx, operands, "multicast(tile, map, barrier, blocks" if multicast else model)
 
 
-def tma_load(rank: int, eviction: str | None = None, space: str = "cluster") -> DeviceFunction:
-    """(tile, map, barrier, coordinates...) the barrier counts the whole box's bytes, even those outside the tensor
-
-    With the space "pair" (Blackwell's cta_group::2), the bytes count on rank 0's barrier in a cluster of two.
-    """
-    return _load(rank, eviction, space, multicast=False)
-
-
 def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction:
     """(tile, map, barrier, mask of blocks, coordinates...) acts as a `tma_load` in each block of the mask"""
-    return _load(rank, eviction, "cluster", multicast=True)
+    return tma_load(rank, eviction, multicast=True)
 
 
 def tma_store(rank: int) -> DeviceFunction:
@@ -158,49 +155,36 @@ def tma_add(rank: int, dtype: str) -> DeviceFunction:
     return _copy(head, rank, ptx, [], f"store(tile, map, {emulator_type(dtype)}")
 
 
-def tma_store_commit() -> DeviceFunction:
-    """() closes a group of this thread's stores"""
-    return _define(
-        "void tma_store_commit()",
-        'asm volatile("cp.async.bulk.commit_group;" ::: "memory");',
-        'emu::commit("TMA reads");\nemu::commit("TMA writes");',
-    )
-
-
 def tma_store_wait(pending: int, read_only: bool) -> DeviceFunction:
     """() waits for all store groups but the newest `pending`; if `read_only`, only until their source has been read"""
     queues = ["TMA reads"] if read_only else ["TMA reads", "TMA writes"]
-    return _define(
-        f"void tma_store_wait{'_read' * read_only}_{pending}()",
-        f'asm volatile("cp.async.bulk.wait_group{".read" * read_only} {pending};" ::: "memory");',
+    return without_operands(
+        f"tma_store_wait{'_read' * read_only}_{pending}",
+        f"cp.async.bulk.wait_group{'.read' * read_only} {pending}",
         "\n".join(f'emu::wait("{queue}", {pending});' for queue in queues),
     )
-
-
-def tma_prefetch_map() -> DeviceFunction:
-    """(map)"""
-    device = 'asm volatile("prefetch.tensormap [%0];" :: "l"(&map));'
-    return _define("void tma_prefetch_map(const TensorMap& map)", device, "", [TENSOR_MAP])
 
 
 def fence_proxy_async(space: str = "shared") -> DeviceFunction:
     """() orders ordinary accesses to shared memory, or to "all" memory, before those of TMA and the tensor cores"""
     if space == "all":
-        device = 'asm volatile("fence.proxy.async;" ::: "memory");'
-        return _define("void fence_proxy_async_all()", device, "emu::fence_proxy();")
+        return without_operands("fence_proxy_async_all", "fence.proxy.async", "emu::fence_proxy();")
     if space != "shared":
         raise ValueError(f'a proxy fence is for "shared" or "all" memory, not {space!r}')
-    device = 'asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'
-    return _define("void fence_proxy_async()", device, "emu::fence_proxy();")
+    return without_operands("fence_proxy_async", "fence.proxy.async.shared::cta", "emu::fence_proxy();")
 
 
-INSTRUCTIONS = (
-    tma_load,
-    tma_load_multicast,
-    tma_store,
-    tma_add,
-    tma_store_commit,
-    tma_store_wait,
-    tma_prefetch_map,
-    fence_proxy_async,
+# () closes a group of this thread's stores
+_COMMIT = without_operands(
+    "tma_store_commit", "cp.async.bulk.commit_group", 'emu::commit("TMA reads");\nemu::commit("TMA writes");'
+)
+_PREFETCH = _define(
+    "void tma_prefetch_map(const TensorMap& map)",
+    'asm volatile("prefetch.tensormap [%0];" :: "l"(&map));',
+    "",
+    [TENSOR_MAP],
+)
+
+INSTRUCTIONS = by_name(
+    tma_load, tma_load_multicast, tma_store, tma_add, _COMMIT, tma_store_wait, _PREFETCH, fence_proxy_async
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.helpers import READ_WORDS, SHARED_ADDRESS, WRITE_WORDS, emulator_type
-from tilecore_cuda_sm80.api import SPARSITY_MODEL
+from tilecore_cuda_sm80.api import SPARSITY_MODEL, by_name, without_operands
 
 _define = DeviceFunction.define
 
@@ -220,22 +220,17 @@ def wgmma(
     )
 
 
-def wgmma_fence() -> DeviceFunction:
-    """() must come between any other access to a register and a WGMMA that uses that register"""
-    device = 'asm volatile("wgmma.fence.sync.aligned;" ::: "memory");'
-    return _define("void wgmma_fence()", device, "emu::fence_registers();")
-
-
-def wgmma_commit() -> DeviceFunction:
-    """() closes a group of products"""
-    device = 'asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");'
-    return _define("void wgmma_commit()", device, 'emu::commit("WGMMA");')
-
-
 def wgmma_wait(pending: int) -> DeviceFunction:
     """() waits for all groups but the newest `pending`"""
-    device = f'asm volatile("wgmma.wait_group.sync.aligned {pending};" ::: "memory");'
-    return _define(f"void wgmma_wait_{pending}()", device, f'emu::wait("WGMMA", {pending});')
+    ptx = f"wgmma.wait_group.sync.aligned {pending}"
+    return without_operands(f"wgmma_wait_{pending}", ptx, f'emu::wait("WGMMA", {pending});')
 
 
-INSTRUCTIONS = (wgmma, wgmma_fence, wgmma_commit, wgmma_wait)
+INSTRUCTIONS = by_name(
+    wgmma,
+    # Must come between any other access to a register and a WGMMA that uses that register.
+    without_operands("wgmma_fence", "wgmma.fence.sync.aligned", "emu::fence_registers();"),
+    # Closes a group of products.
+    without_operands("wgmma_commit", "wgmma.commit_group.sync.aligned", 'emu::commit("WGMMA");'),
+    wgmma_wait,
+)
