@@ -47,6 +47,15 @@ def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
             ahead += reversed(getattr(stmt, name))
 
 
+def find(body: Iterable[Stmt], *kinds: type[S]) -> list[S]:
+    """The statements of these classes, at any depth, in source order."""
+    return [stmt for stmt in walk(body) if isinstance(stmt, kinds)]
+
+
+def contains(body: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(body))
+
+
 def rewrite(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
     """Replace statements, outermost first. If `change` returns None, the statement stays and its bodies are visited."""
     result: list[Stmt] = []

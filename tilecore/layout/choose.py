@@ -109,7 +109,7 @@ def _cost(layout: Layout, warp: int, usage: Usage) -> float:
     cost = layout.slots + access_cost(layout, warp, usage)
     for axis in usage.reduced_axes:
         cost += layout.without_axis(axis).slots * exchange_cost(layout.thread, axis, warp)
-    return cost * (1.05 if any(map(layout.is_padded, range(len(layout.shape)))) else 1)
+    return cost * (1.05 if layout.has_padding else 1)
 
 
 def shuffled_size(weight: int, digit: Digit, warp: int) -> int:
@@ -131,15 +131,8 @@ def spread_replicas(layout: Layout, axis: int, vector: int) -> Layout | None:
     stride = next(width for width in vector_widths(extent, vector) if width == 1 or width * layout.replicas <= extent)
     digits = []
     for digit in layout.thread:
-        used = (
-            1
-            if digit.axis is not None
-            else min(n for n in _divisors(digit.size) if n * stride >= extent or n == digit.size)
-        )
+        enough = (n for n in range(1, digit.size) if digit.size % n == 0 and n * stride >= extent)
+        used = next(enough, digit.size) if digit.axis is None else 1
         digits += [Digit(used, axis, stride), Digit(digit.size // used, digit.axis, digit.stride)]
         stride *= used
     return Layout.from_threads(layout.shape, digits)
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -123,6 +123,18 @@ class Layout:
     def is_padded(self, axis: int) -> bool:
         return self.padded_extent(axis) > self.shape[axis]
 
+    @property
+    def has_padding(self) -> bool:
+        return any(map(self.is_padded, range(len(self.shape))))
+
+    def transposed(self) -> Layout:
+        """A matrix's layout with its two axes exchanged."""
+
+        def swapped(digit: Digit) -> Digit:
+            return digit if digit.axis is None else Digit(digit.size, 1 - digit.axis, digit.stride)
+
+        return Layout(self.shape[::-1], map(swapped, self.thread), map(swapped, self.slot))
+
     def without_axis(self, axis: int) -> Layout:
         """The layout of the result of a reduction along `axis`: every thread that contributes to a result holds it."""
 
@@ -159,6 +171,10 @@ class Layout:
     def first_holder(self, element: Sequence[Any]) -> Any:
         """The lowest thread that holds an element."""
         return _place_of(self.thread, element)
+
+    def exists(self, position: Sequence[Any]) -> list[ir.Expr]:
+        """The conditions under which a position from `coordinates` is an element, and not padding."""
+        return [ir.as_expr(position[axis] < extent) for axis, extent in enumerate(self.shape) if self.is_padded(axis)]
 
     def is_first_replica(self, thread: ir.Expr) -> list[ir.Expr]:
         """The conditions under which a thread is the lowest of those that hold its elements."""

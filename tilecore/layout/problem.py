@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from .. import ir
 from ..target import Target
 from .choose import Usage
-from .sites import SerialLoops, Use, loop_of, replication_is_safe, tally_updates, trips_of, uses_in
+from .sites import SerialLoops, Use, loop_of, replication_is_safe, serial_loops, tally_updates, trips_of, uses_in
 
 
 def memory_accesses(body: Sequence[ir.Stmt]) -> list[ir.Access]:
@@ -97,22 +97,19 @@ class Site:
 
 class Problem:
     def __init__(
-        self,
-        units: Mapping[ir.Stmt, SerialLoops],
-        around: Mapping[ir.Stmt, tuple[ir.Stmt, ...]],
-        team: ir.Team,
-        thread: ir.Var,
-        target: Target,
+        self, around: Mapping[ir.Stmt, tuple[ir.Stmt, ...]], team: ir.Team, thread: ir.Var, target: Target
     ) -> None:
-        self.units, self.around, self.threads, self.target = units, around, team.size, target
+        """`around` has the team's `units`."""
+        self.around, self.threads, self.target = around, team.size, target
+        self.units = units = {unit: serial_loops(holders) for unit, holders in around.items()}
         # How many threads can shuffle together.
-        self.warp = target.warp_size if team.is_aligned(target.warp_size) and team.size % target.warp_size == 0 else 1
+        self.warp = target.warp_size if team.is_made_of(target.warp_size) else 1
         self.reductions = [stmt for stmt in units if isinstance(stmt, ir.Reduce)]
         self.results = {reduction.dst.buffer for reduction in self.reductions}
         self.fragments = [buffer for buffer in ir.buffers_in(units) if buffer.scope == "fragment"]
         self.loops: list[Site] = []
         self.plain: list[Site] = []
-        self._written: dict[ir.Stmt, set[ir.Buffer]] = {}
+        self._written_in = cache(lambda loop: ir.roots_written([loop]))
         for unit, serial in units.items():
             if isinstance(unit, ir.Reduce | ir.Gemm):
                 continue
@@ -131,10 +128,7 @@ class Problem:
 
     def changes(self, unit: ir.Stmt, fragment: ir.Buffer) -> int:
         """How often `unit` may see new values in the fragment: the trips of the enclosing loops that write it."""
-        for loop in self.around[unit]:
-            if loop not in self._written:
-                self._written[loop] = ir.roots_written([loop])
-        return math.prod(trips_of(loop) for loop in self.around[unit] if fragment in self._written[loop])
+        return math.prod(trips_of(loop) for loop in self.around[unit] if fragment in self._written_in(loop))
 
     def usage_for(self, shape: tuple[int, ...], usage: Usage) -> Usage:
         """Merges `usage` with that of all loops and reductions of this size, to which the layout will likely spread."""

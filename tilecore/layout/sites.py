@@ -7,10 +7,9 @@ plain statement that is not inside another unit.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -134,48 +133,29 @@ def is_plain(stmt: ir.Stmt) -> bool:
     return not any(is_tile_operation(each) or isinstance(each, ir.Role) for each in ir.walk([stmt]))
 
 
-def units(body: Sequence[ir.Stmt], serial: SerialLoops) -> Iterator[tuple[ir.Stmt, SerialLoops]]:
-    """The tile operations, and the largest plain statements between them."""
-    for stmt in body:
-        if is_tile_operation(stmt) or is_plain(stmt):
-            yield stmt, serial
-        else:
-            for inner in ir.bodies_of(stmt):
-                yield from units(inner, inside(stmt, serial))
-
-
-def loops_around(body: Sequence[ir.Stmt], around: tuple[ir.Stmt, ...] = ()) -> dict[ir.Stmt, tuple[ir.Stmt, ...]]:
-    """For each of the `units`, the serial loops that hold it, outermost first."""
+def units(body: Sequence[ir.Stmt], holders: tuple[ir.Stmt, ...] = ()) -> dict[ir.Stmt, tuple[ir.Stmt, ...]]:
+    """The tile operations and the largest plain statements, each with the statements that hold it, outermost first."""
     found = {}
     for stmt in body:
         if is_tile_operation(stmt) or is_plain(stmt):
-            found[stmt] = around
+            found[stmt] = holders
         else:
             for inner in ir.bodies_of(stmt):
-                found |= loops_around(inner, (*around, stmt) if isinstance(stmt, ir.For | ir.While) else around)
+                found |= units(inner, (*holders, stmt))
     return found
 
 
+def serial_loops(holders: Sequence[ir.Stmt]) -> SerialLoops:
+    return inside(holders[-1], serial_loops(holders[:-1])) if holders else {}
+
+
+def team_within(holders: Sequence[ir.Stmt], outside: ir.Team) -> ir.Team:
+    """The team of the innermost role among `holders`, or else the one `outside` them."""
+    return next((stmt.team for stmt in reversed(holders) if isinstance(stmt, ir.Role)), outside)
+
+
 def teams_of_units(body: Sequence[ir.Stmt], team: ir.Team) -> dict[ir.Stmt, ir.Team]:
-    """The team that runs each of the `units`."""
-    teams = {stmt: team for stmt, _ in units(body, {})}
-    for role in ir.walk(body):
-        if isinstance(role, ir.Role):
-            teams |= {stmt: role.team for stmt, _ in units(role.body, {})}
-    return teams
-
-
-def rewrite_units(
-    body: Sequence[ir.Stmt], serial: SerialLoops, change: Callable[[ir.Stmt, SerialLoops], Sequence[ir.Stmt]]
-) -> ir.Body:
-    """Replace each of the `units`."""
-    result: list[ir.Stmt] = []
-    for stmt in body:
-        if is_tile_operation(stmt) or is_plain(stmt):
-            result += change(stmt, serial)
-        else:
-            result.append(ir.map_bodies(stmt, partial(rewrite_units, serial=inside(stmt, serial), change=change)))
-    return tuple(result)
+    return {unit: team_within(holders, team) for unit, holders in units(body).items()}
 
 
 def loop_of(copy: ir.Copy) -> ir.Parallel:

@@ -143,6 +143,21 @@ def widened(index: ir.Expr | int) -> ir.Expr:
     return ir.const(ir.value_of(index), "int64") if ir.op_of(index) == "const" else ir.cast(index, "int64")
 
 
+def counters_of(stmt: ir.Stmt) -> list[tuple[ir.Var, ir.Expr | int]]:
+    """Each variable of a For or a Parallel, with its extent. Any other statement has none."""
+    if isinstance(stmt, ir.Parallel):
+        return list(zip(stmt.vars, stmt.extents, strict=True))
+    return [(stmt.var, stmt.extent)] if isinstance(stmt, ir.For) else []
+
+
+def after_lets(lets: Sequence[ir.Stmt], stmt: ir.Stmt) -> ir.Body:
+    """The statement after the Lets that its operands use. A While runs them again before each test."""
+    if not isinstance(stmt, ir.While):
+        return *lets, stmt
+    leave = ir.If(ir.make("not", stmt.condition), (ir.Jump("break"),))
+    return (replace(stmt, condition=ir.const(True, "bool"), body=(*lets, leave, *stmt.body)),)
+
+
 def divides_by_constants(expr: ir.Expr) -> bool:
     divisions = (e for e in ir.subexpressions(expr) if ir.op_of(e) in ("floordiv", "floormod", "div", "mod"))
     return all(ir.value_of(ir.operands(each)[1]) for each in divisions)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from .. import ir
 
 Place = tuple[ir.Buffer, Sequence[ir.Expr]]
+
+
+def key_of_place(buffer: ir.Buffer, indices: Iterable[ir.Expr]) -> Hashable:
+    return buffer, *map(ir.key_of, indices)
 
 
 def redirect(body: Iterable[ir.Stmt], new_place: Callable[[ir.Buffer, tuple[ir.Expr, ...]], Place | None]) -> ir.Body:

@@ -100,13 +100,6 @@ def viewed(region: ir.Region, dtype: str, facts: ir.Facts) -> ir.Region | None:
     return ir.Region(view, (*region.origin[:-1], start), region.axes, (*region.shape[:-1], extent))
 
 
-def _transposed(layout: Layout) -> Layout:
-    def swapped(digits: Sequence[Digit]) -> list[Digit]:
-        return [digit if digit.axis is None else Digit(digit.size, 1 - digit.axis, digit.stride) for digit in digits]
-
-    return Layout(layout.shape[::-1], swapped(layout.thread), swapped(layout.slot))
-
-
 @dataclass(frozen=True)
 class _Tiling:
     """An m x n accumulator split among `down` x `across` warps. Each warp repeats the instruction over its part."""
@@ -230,7 +223,7 @@ class WarpProduct:
             layout = tiling.operand(side, (one.a, one.b)[side], k // one.depth)
             words = layout.slots * ir.dtype(one.dtypes[side]).bits // 32
             if region.buffer.scope == "fragment" and words <= 128:
-                operands.append(Operand(layout if k_major else _transposed(layout), one.dtypes[side]))
+                operands.append(Operand(layout if k_major else layout.transposed(), one.dtypes[side]))
                 # A fragment replicated across warps costs extra: each replica is computed, or read via shared memory.
                 cycles += 2 * layout.slots * warps * (layout.replicas > 1)
             else:

@@ -11,7 +11,7 @@ from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, W
 from .pages import offer_pages
 from .registers import share_registers
 from .roles import by_one_lane
-from .tma import MOST_BOX_EXTENT, Transfer, plan_transfer
+from .tma import MOST_BOX_EXTENT, PAIR, TmaLoad, Transfer, plan_transfer
 from .warp_store import FINISH, offer_warp_store
 from .wgmma import ASYNC_PROXY_FENCE, WARPGROUP
 
@@ -27,40 +27,33 @@ _MAY_SEE_THE_BLOCK = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class TmaLoad:
-    """A `tilecore.plugin.BulkLoad`."""
+class _EdgeLoad(TmaLoad):
+    """Loads only a tile's first rows."""
 
-    transfer: Transfer
-    eviction: str | None
-    is_ragged: ir.Expr | None = None  # where this holds, the shorter transfers of `edge` are made instead
-    edge: tuple[Transfer, ...] = ()  # one for each CTA that takes part
+    edge: tuple[Transfer, ...]  # one for each CTA that takes part
 
     @property
     def bytes(self) -> int:
-        is_always_ragged = self.is_ragged is not None and ir.value_of(self.is_ragged)
-        return sum(each.bytes for each in self.edge) if is_always_ragged else self.transfer.bytes
-
-    @property
-    def bytes_now(self) -> ir.Expr | int:
-        if self.is_ragged is None or ir.value_of(self.is_ragged):
-            return self.bytes
-        return ir.make("select", self.is_ragged, sum(each.bytes for each in self.edge), self.bytes)
-
-    @property
-    def is_costly(self) -> bool:
-        return self.transfer.straddles_lines
-
-    def rely_on_premises(self, context: Context) -> None:
-        self.transfer.rely_on_premises(context)
+        return sum(each.bytes for each in self.edge)
 
     def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
-        mask, half = 0 if rank is None else 0b11, self.transfer.bands // 2
-        whole = self.transfer.load(barrier, self.eviction, context, mask, None if rank is None else (rank * half, half))
-        if self.is_ragged is None:
-            return whole
-        first, *second = (each.load(barrier, self.eviction, context, mask) for each in self.edge)
-        edge = (ir.If(ir.make("eq", rank, 0), first, *second),) if second else first
-        return edge if ir.value_of(self.is_ragged) else (ir.If(self.is_ragged, edge, whole),)
+        first, *second = (each.load(barrier, self.eviction, context, 0 if rank is None else PAIR) for each in self.edge)
+        return (ir.If(ir.make("eq", rank, 0), first, *second),) if second else first
+
+
+@dataclass(frozen=True, eq=False)
+class _RaggedLoad(TmaLoad):
+    """Loads whole tiles, except that the last one is shorter."""
+
+    is_last: ir.Expr
+    last: _EdgeLoad
+
+    @property
+    def bytes_now(self) -> ir.Expr:
+        return ir.make("select", self.is_last, self.last.bytes, self.bytes)
+
+    def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
+        return (ir.If(self.is_last, self.last.start(barrier, rank, context), super().start(barrier, rank, context)),)
 
 
 def _edge(transfer: Transfer, count: int, parts: int) -> tuple[Transfer, ...]:
@@ -103,8 +96,9 @@ class TmaEngine(BulkEngine):
         eviction, used, span = copy.hints.get("eviction_policy"), copy.hints.get(USED_ROWS, 0), copy.src.shape[0]
         if not 0 < used % span <= MOST_BOX_EXTENT:
             return TmaLoad(transfer, eviction)
-        is_last = ir.const(True, "bool") if used < span else copy.src.origin[copy.src.axes[0]] > used - span
-        return TmaLoad(transfer, eviction, is_last, _edge(transfer, used % span, parts))
+        last = _EdgeLoad(transfer, eviction, _edge(transfer, used % span, parts))
+        is_last = used < span or copy.src.origin[copy.src.axes[0]] > used - span
+        return last if ir.value_of(is_last) else _RaggedLoad(transfer, eviction, is_last, last)
 
     def arrive_after_copies(self, barrier: ir.Ref) -> ir.Stmt:
         return ir.Arrive(barrier, instruction="copy_async_arrive")

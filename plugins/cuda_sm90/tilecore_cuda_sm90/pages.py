@@ -8,7 +8,7 @@ from typing import Any
 from tilecore import ir
 from tilecore.plugin import Context, Decline, local, repeat, store
 
-from .tma import Transfer, plan_transfer
+from .tma import TmaLoad, plan_transfer
 
 _LEAST_ROWS = 8  # a swizzle pattern repeats every 8 rows
 _FAR = 1 << 30  # a coordinate beyond the end of any tensor that TMA loads
@@ -16,24 +16,15 @@ _MOST_PAGES = 16  # a limit, since one thread issues the loads of all pages
 
 
 @dataclass(frozen=True, eq=False)
-class PagedLoad:
-    """A `tilecore.plugin.BulkLoad`."""
+class PagedLoad(TmaLoad):
+    """Its `transfer` loads one page, whose number is the variable `page`."""
 
-    transfer: Transfer  # loads one page, whose number is the variable `page`
     page: ir.Var
     pages: int
-    eviction: str | None
 
     @property
     def bytes(self) -> int:
         return self.transfer.bytes * self.pages
-
-    @property
-    def is_costly(self) -> bool:
-        return self.transfer.straddles_lines
-
-    def rely_on_premises(self, context: Context) -> None:
-        self.transfer.rely_on_premises(context)
 
     def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
         """Reads every page's origin from the page table first, so those loads overlap, then issues the TMA loads."""
@@ -92,5 +83,5 @@ def offer_pages(copy: ir.Copy, context: Context) -> PagedLoad | Decline:
             transfer = plan_transfer(replace(copy, src=box, dst=part, var=None), context)
             if isinstance(transfer, Decline):
                 return transfer
-            return PagedLoad(transfer, page, pages, copy.hints.get("eviction_policy"))
+            return PagedLoad(transfer, copy.hints.get("eviction_policy"), page, pages)
     return Decline(f"it gathers rows only in runs of {_LEAST_ROWS} or more, and at most {_MOST_PAGES} of those")

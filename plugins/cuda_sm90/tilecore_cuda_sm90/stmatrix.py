@@ -36,7 +36,7 @@ class Stmatrix:
             or layout.slot[:1] != (Digit(2, 1, 1),)
         ):
             return None
-        if layout.slots % 8 or layout.slots > 256 or layout.replicas > 1 or layout.is_padded(0) or layout.is_padded(1):
+        if layout.slots % 8 or layout.slots > 256 or layout.replicas > 1 or layout.has_padding:
             return Decline("the fragment is not a whole number of groups of four matrices")
         if (
             copy.dst.axes[-1] != len(tile.shape) - 1

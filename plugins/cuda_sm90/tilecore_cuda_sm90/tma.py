@@ -16,18 +16,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import (
-    Context,
-    Decline,
-    SharedLayout,
-    call,
-    flatten,
-    ref,
-    repeat,
-)
+from tilecore.plugin import Context, Decline, SharedLayout, call, flatten, ref, repeat
 from tilecore_cuda_common.tensor_map import TensorMap
 
 MOST_BOX_EXTENT = 256
+PAIR = 0b11  # the mask of a multicast to a cluster of two
 _MOST_EXTENT = 1 << 30
 
 
@@ -50,12 +43,6 @@ class Transfer:
     @property
     def bytes(self) -> int:
         return math.prod(self.tensor.shape) * self.tile.dtype.bits // 8
-
-    @property
-    def straddles_lines(self) -> bool:
-        """Whether most rows of a box are known to cross a cache line, which doubles the copy engine's requests."""
-        pitch = ir.value_of(self.map.byte_strides[0]) if self.map.byte_strides else None
-        return bool(pitch and pitch % min(self.panel * self.tile.dtype.bits // 8, 64))
 
     def rows(self, name: str, count: int, source: int = 0, target: int = 0) -> Transfer:
         """One band of `count` rows of a 2-D box, from its row `source` to the tile's row `target`."""
@@ -107,6 +94,34 @@ class Transfer:
             return call("tma_load", *ends, *coordinates, constants=[*constants, space])
 
         return self.each_box(issue, bands)
+
+
+@dataclass(frozen=True, eq=False)
+class TmaLoad:
+    """A `tilecore.plugin.BulkLoad`."""
+
+    transfer: Transfer
+    eviction: str | None
+
+    @property
+    def bytes(self) -> int:
+        return self.transfer.bytes
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether most rows of a box are known to cross a cache line, which doubles the copy engine's requests."""
+        strides, panel = self.transfer.map.byte_strides, self.transfer.panel
+        pitch = ir.value_of(strides[0]) if strides else None
+        return bool(pitch and pitch % min(panel * self.transfer.tile.dtype.bits // 8, 64))
+
+    def rely_on_premises(self, context: Context) -> None:
+        self.transfer.rely_on_premises(context)
+
+    def start(self, barrier: ir.Ref, rank: ir.Expr | None, context: Context) -> ir.Body:
+        if rank is None:
+            return self.transfer.load(barrier, self.eviction, context)
+        half = self.transfer.bands // 2
+        return self.transfer.load(barrier, self.eviction, context, PAIR, (rank * half, half))
 
 
 def _coordinate(index: ir.Expr) -> ir.Expr:

@@ -118,22 +118,23 @@ class TmaWarpStore:
             to = ref(self.staging, [top + n // 4 * 8 + lane % 4 * 2 + n % 2, n // 2 % 2 * 8 + lane // 4], "")
             return [ir.Move(to, ref(packed, [start + n], "r"), 1)]
 
+        def place_of(pair: Any, group: Any) -> ir.Ref:
+            return ref(self.staging, [top + pair % 2 * 8 + lane // 4, group * 8 + lane % 4 * 2], "")
+
         def pairs(pair: Any) -> list[ir.Stmt]:
-            to = ref(self.staging, [top + pair % 2 * 8 + lane // 4, pair // 2 * 8 + lane % 4 * 2], "")
-            return [ir.Move(to, ref(packed, [start + pair * 2], "r"), 2)]
+            return [ir.Move(place_of(pair, pair // 2), ref(packed, [start + pair * 2], "r"), 2)]
 
         # With 32 bits, four lanes fill two 16-byte chunks of a row, and the swizzle puts those of rows 0 and 1 in the
         # same banks. So odd rows store their columns in the order 16-31, 0-15.
         def staggered_pairs(pair: Any) -> list[ir.Stmt]:
             odd, both = lane // 4 % 2, local("both", packed.dtype, 2)
-            to = [top + pair % 2 * 8 + lane // 4, (pair // 2 + odd * 2) % 4 * 8 + lane % 4 * 2]
             code: list[ir.Stmt] = [ir.Declare(both)]
             for n in range(2):  # a choice between two loads, unnamed, would put the array on the stack
                 own, other = ir.var("own", packed.dtype), ir.var("other", packed.dtype)
                 code += [ir.Let(own, ir.load(packed, [start + pair * 2 + n]))]
                 code += [ir.Let(other, ir.load(packed, [start + (pair + 4) % 8 * 2 + n]))]
                 code += [store(both, [n], ir.make("select", odd > 0, other, own))]
-            return [*code, ir.Move(ref(self.staging, to, ""), ref(both, [0], "r"), 2)]
+            return [*code, ir.Move(place_of(pair, (pair // 2 + odd * 2) % 4), ref(both, [0], "r"), 2)]
 
         if self.staging.dtype.bits == 16 and self.columns % 16 == 0:
             return repeat("group", self.columns // 16, matrices)
@@ -180,25 +181,18 @@ class TmaWarpStore:
 
 def _columns_in_a_warp(layout: Layout) -> int:
     """The width of the contiguous 16-row pieces that a warp holds in the MMA accumulator layout; 0 in other layouts."""
-    if len(layout.shape) != 2 or layout.replicas > 1 or layout.is_padded(0) or layout.is_padded(1):
+    if len(layout.shape) != 2 or layout.replicas > 1 or layout.has_padding:
         return 0
     sizes = {(digit.axis, digit.stride): digit.size for digit in layout.slot}
     has_lanes = layout.thread[:2] == (Digit(4, 1, 2), Digit(8, 0, 1)) and sizes.get((1, 1)) == 2
     return 8 * sizes.get((1, 8), 1) if has_lanes and sizes.get((0, 8), 1) % 2 == 0 else 0
 
 
-def _transposed(layout: Layout) -> Layout:
-    thread, slot = (
-        [d if d.axis is None else replace(d, axis=1 - d.axis) for d in ds] for ds in (layout.thread, layout.slot)
-    )
-    return Layout(layout.shape[::-1], thread, slot)
-
-
 def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Context) -> TmaWarpStore | Decline:
     fragment, tensor = copy.src.buffer, copy.dst.buffer
     layout, bits = context.layouts[fragment], tensor.dtype.bits
     if is_transposed := len(layout.shape) == 2 and not _columns_in_a_warp(layout):
-        layout = _transposed(layout)
+        layout = layout.transposed()
     columns = math.gcd(_columns_in_a_warp(layout) or 1, 1024 // bits)
     shape = (columns, ROWS) if is_transposed else (ROWS, columns)
     if bits < 8 or columns < 8 or shape[1] * bits < 256 or layout.slots > 256 or copy.src.shape != fragment.shape:

@@ -207,6 +207,8 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     if ir.value_of(clear) != 0 and _may_clear_in_flight(gemm, context.source.body, context):
         clear, disguise = ir.make("and", clear, warp < 32), [call("warp_index", result=warp)]
 
+    flags = bool(left and not left.k_major), not right.k_major, metadata is not None
+
     def high_word(matrix: SharedMatrix | None) -> int | None:
         return None if matrix is None else matrix.strides[1] | _SWIZZLE_CODES[matrix.layout.panel_bytes] << 30
 
@@ -218,17 +220,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         a = descriptor(left, row + band * ROWS, step) if left else ref(held, [(band * steps + step) * depth // 2], "r")  # type: ignore[arg-type]
         b = descriptor(right, column + piece * tiling.width, step * sparsity)
         accumulates = ir.make("or", ir.as_expr(step > 0), ir.make("not", clear))
-        constants = (
-            tiling.width,
-            a_type,
-            b_type,
-            acc.dtype,
-            high_word(left),
-            high_word(right),
-            bool(left and not left.k_major),
-            not right.k_major,
-            metadata is not None,
-        )
+        constants = tiling.width, a_type, b_type, acc.dtype, high_word(left), high_word(right), *flags
         first = (band * tiling.columns + piece * tiling.width) // 2
         places = [ref(metadata, [(band * steps + step) * 2], "r")] if metadata else []
         return [call("wgmma", ref(acc, [first], "rw"), a, b, accumulates, *places, constants=constants)]

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ... import ir
 
 
-def split(expr: ir.Expr, op: str) -> Iterator[ir.Expr]:
-    """The operands of a chain of `op`: with "add", `a + (b + c)` gives a, b and c."""
-    if ir.op_of(expr) != op:
-        yield expr
-    else:
-        yield from (part for child in ir.operands(expr) for part in split(child, op))
+def split(expr: ir.Expr, *ops: str) -> list[ir.Expr]:
+    """The operands of a chain of `ops`: with "add", `a + (b + c)` gives a, b and c."""
+    return [part for child in ir.operands(expr) for part in split(child, *ops)] if ir.op_of(expr) in ops else [expr]
 
 
 def uncast(value: ir.Expr) -> ir.Expr:
@@ -54,3 +51,11 @@ def is_own_element(buffer: ir.Buffer, indices: Sequence[ir.Expr], loop: ir.Paral
     """Whether iterations and elements match one to one: `acc[i, j]` in a loop over exactly the shape of `acc`."""
     is_own = len(indices) == len(loop.vars) and all(map(ir.same, indices, loop.vars))
     return is_own and buffer.shape == tuple(map(ir.value_of, loop.extents))
+
+
+def stores_all(loop: ir.Stmt, buffer: ir.Buffer) -> bool:
+    """Whether this is a Parallel whose iterations each surely store their own element of the buffer."""
+    return isinstance(loop, ir.Parallel) and any(
+        isinstance(stmt, ir.Store) and stmt.buffer is buffer and is_own_element(buffer, stmt.indices, loop)
+        for stmt in loop.body
+    )

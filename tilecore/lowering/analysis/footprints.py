@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -111,19 +112,14 @@ class _Touches:
     axes: tuple[_Axis, ...]
 
 
-@dataclass(eq=False)
 class Clashes:
-    """Tests pairs of accesses for races. `fixed` holds the variables that are constant throughout a block's run."""
+    """Tests pairs of a kernel's accesses for races among its first `threads` threads."""
 
-    thread: ir.Var
-    threads: int
-    fixed: set[ir.Var]
-    _known: dict[Footprint, _Touches | None] = field(default_factory=dict)
-
-    @classmethod
-    def in_kernel(cls, kernel: ir.Kernel, threads: int) -> Clashes:
+    def __init__(self, kernel: ir.Kernel, threads: int) -> None:
         defined = {variable for stmt in ir.walk(kernel.body) for variable in ir.defined_by(stmt)}
-        return cls(kernel.thread_var, threads, ir.vars_used(kernel.body) - defined - {kernel.thread_var})
+        self.thread, self.threads = kernel.thread_var, threads
+        self.fixed = ir.vars_used(kernel.body) - defined - {kernel.thread_var}  # constant throughout a block's run
+        self._touches = cache(self._enumerate)
 
     def between(
         self, first: Footprint, second: Footprint, counter: ir.Var | None = None, *, group: int = 1
@@ -165,11 +161,6 @@ class Clashes:
         if ours is None or theirs is None:
             return False
         return len(np.union1d(ours.values[self.thread], theirs.values[self.thread])) <= 1
-
-    def _touches(self, footprint: Footprint) -> _Touches | None:
-        if footprint not in self._known:
-            self._known[footprint] = self._enumerate(footprint)
-        return self._known[footprint]
 
     def _enumerate(self, footprint: Footprint) -> _Touches | None:
         static = {v: ir.value_of(extent) for v, extent in footprint.loops.items() if ir.value_of(extent) is not None}

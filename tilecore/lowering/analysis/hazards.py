@@ -23,7 +23,7 @@ def _places(
 
 class Hazards:
     def __init__(self, kernel: ir.Kernel, diverging: set[ir.Stmt]) -> None:
-        self._clashes, self._diverging = Clashes.in_kernel(kernel, kernel.threads), diverging
+        self._clashes, self._diverging = Clashes(kernel, kernel.threads), diverging
         self._by_hand = started_by_hand(kernel.body)
         self._written, self._body = ir.roots_written(kernel.body), kernel.body
 

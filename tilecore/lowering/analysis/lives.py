@@ -22,6 +22,10 @@ def _overlap(first: Span, second: Span) -> bool:
     return first[0] <= second[1] and second[0] <= first[1]
 
 
+def _is_lasting(expr: ir.Expr) -> bool:
+    return not any(ir.op_of(node) in ("load", "call") for node in ir.subexpressions(expr))
+
+
 class Lives:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         blocks = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block)]
@@ -46,10 +50,8 @@ class Lives:
             if len(self._teams[tile]) > 1:
                 self._extend({tile}, *span)
         for tile in self._freed.keys() - _tiles(each for each in ir.accesses(kernel.body) if not each.mode):
-            self.of[tile] = self._to_others[tile] = (
-                _hull(self.of[tile], self._to_others.get(tile))[0],
-                self._freed[tile],
-            )
+            first, _ = _hull(self.of[tile], self._to_others.get(tile))
+            self.of[tile] = self._to_others[tile] = first, self._freed[tile]
 
     def are_rivals(self, first: ir.Buffer, second: ir.Buffer) -> bool:
         """Whether two tiles may be live at the same time, and so cannot share bytes."""
@@ -80,10 +82,7 @@ class Lives:
                 continue
             for side, inner in enumerate(ir.bodies_of(stmt)):
                 # Two branches on the same immutable condition go the same way, so they get the same key.
-                is_lasting = isinstance(stmt, ir.If) and not any(
-                    ir.op_of(node) in ("load", "call") for node in ir.subexpressions(stmt.condition)
-                )
-                key = ir.key_of(stmt.condition) if isinstance(stmt, ir.If) and is_lasting else stmt
+                key = ir.key_of(stmt.condition) if isinstance(stmt, ir.If) and _is_lasting(stmt.condition) else stmt
                 self._visit(inner, stmt.team if isinstance(stmt, ir.Role) else team, around | {(key, side)})
             if isinstance(stmt, ir.For | ir.While):  # a tile may carry values from one iteration to the next
                 self._extend(_tiles(ir.accesses([stmt])) - self._short, first, next(self._clock))

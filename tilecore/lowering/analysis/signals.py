@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 
 from ... import ir
 
 _NAMED = "a named barrier"  # their ids may be run-time values, so all named barriers count as one
 
 
-def _is_named(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Barrier) and stmt.threads is not None and stmt.ids is None
+def _named_barriers(body: Sequence[ir.Stmt]) -> list[ir.Barrier]:
+    return [stmt for stmt in ir.find(body, ir.Barrier) if stmt.threads is not None and stmt.ids is None]
 
 
-def _signals(stmt: ir.Stmt) -> set[Hashable]:
-    return {stmt.barrier.buffer} if isinstance(stmt, ir.Arrive) else {_NAMED} if _is_named(stmt) else set()
+def signalled(body: Sequence[ir.Stmt]) -> set[Hashable]:
+    return {*(stmt.barrier.buffer for stmt in ir.find(body, ir.Arrive)), *(_NAMED for _ in _named_barriers(body))}
 
 
-def _awaits(stmt: ir.Stmt) -> set[Hashable]:
-    if isinstance(stmt, ir.Barrier):
-        return {_NAMED} if _is_named(stmt) and stmt.waits else set()
-    return {stmt.barrier.buffer} if isinstance(stmt, ir.Await) else set()
-
-
-def signalled(body: Iterable[ir.Stmt]) -> set[Hashable]:
-    return {each for stmt in ir.walk(body) for each in _signals(stmt)}
-
-
-def awaited(body: Iterable[ir.Stmt]) -> set[Hashable]:
-    return {each for stmt in ir.walk(body) for each in _awaits(stmt)}
+def awaited(body: Sequence[ir.Stmt]) -> set[Hashable]:
+    named = (_NAMED for stmt in _named_barriers(body) if stmt.waits)
+    return {*(stmt.barrier.buffer for stmt in ir.find(body, ir.Await)), *named}
 
 
 class Signals:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import ir
+from ...layout.sites import team_within
 from ...strategy import Decline
 from ..context import Context
+from .divergence import escapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +32,7 @@ class Stream:
         return _pipelined_loop(self.around)
 
     def team(self, kernel: ir.Kernel) -> ir.Team:
-        roles = (stmt.team for stmt in reversed(self.around) if isinstance(stmt, ir.Role))
-        return next(roles, ir.Team.span(0, kernel.threads))
+        return team_within(self.around, ir.Team.span(0, kernel.threads))
 
 
 def _pipelined_loop(around: Sequence[ir.Stmt]) -> ir.For | None:
@@ -114,8 +115,8 @@ class _Foresight:
 
 def _keeps_its_jumps(stmt: ir.Stmt) -> bool:
     """Whether no jump leaves the statement, and no loop in it that holds a copy has a break or continue."""
-    if isinstance(stmt, ir.For | ir.While) and not any(isinstance(each, ir.Copy) for each in ir.walk([stmt])):
-        return not any(isinstance(each, ir.Jump) and each.kind == "return" for each in ir.walk([stmt]))
+    if isinstance(stmt, ir.For | ir.While) and not ir.contains([stmt], ir.Copy):
+        return not escapes(stmt)
     return not isinstance(stmt, ir.Jump) and all(_keeps_its_jumps(each) for body in ir.bodies_of(stmt) for each in body)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ... import ir
@@ -15,12 +16,7 @@ from ..context import Context
 class _Addresser:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self.context, self.facts, self._safe_values = context, context.facts(kernel), kernel.safe_values
-        self._short: dict[ir.Buffer, bool] = {}
-
-    def _is_short(self, buffer: ir.Buffer) -> bool:
-        if buffer not in self._short:
-            self._short[buffer] = buffer.scope != "global" or self.context.has_short_offsets(buffer)
-        return self._short[buffer]
+        self._is_short = cache(lambda buffer: buffer.scope != "global" or context.has_short_offsets(buffer))
 
     def _indices(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
         if not self._is_short(buffer):
@@ -55,11 +51,7 @@ class _Addresser:
         return (self.expr(self.facts.simplify(offset)),)
 
     def _safe_value(self, buffer: ir.Buffer) -> ir.Expr:
-        return (
-            ir.cast(self._safe_values[buffer], buffer.dtype)
-            if buffer in self._safe_values
-            else ir.const(0, buffer.dtype)
-        )
+        return ir.cast(self._safe_values.get(buffer, ir.const(0, buffer.dtype)), buffer.dtype)
 
     def expr(self, expr: ir.Expr) -> ir.Expr:
         op, children = ir.op_of(expr), ir.operands(expr)
@@ -152,14 +144,8 @@ def compute_addresses(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     operands = [operand for stmt in ir.walk(body) for operand in ir.operands_of(stmt)]
     hidden = dict.fromkeys(operand for operand in operands if isinstance(operand, ir.HiddenParameter))
-    named = {
-        ir.buffer_of(load).root for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for load in ir.loads_in(expr)
-    }
-    named |= {
-        (each.buffer if isinstance(each, ir.Ref) else each).root
-        for each in operands
-        if isinstance(each, ir.Ref | ir.Buffer)
-    }
+    named = {access.buffer.root for access in ir.accesses(body) if access.indices is not None}
+    named |= {operand.buffer.root for operand in operands if isinstance(operand, ir.Ref)}
     defined = {variable for stmt in ir.walk(body) for variable in ir.defined_by(stmt)}
     extents = (stmt.buffer.dynamic_sizes for stmt in ir.walk(body) if isinstance(stmt, ir.Declare))
     free = ir.vars_used(body).union(*extents) - defined - {kernel.thread_var, *kernel.block_vars}

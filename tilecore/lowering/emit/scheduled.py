@@ -8,7 +8,7 @@ from dataclasses import replace
 from ... import ir
 from ..build import call
 from ..context import Context
-from ..program.budgets import lower_budget
+from ..program.budgets import registers_at_launch
 from ..program.teams import as_branches
 
 
@@ -25,25 +25,24 @@ def _with_inner_forks(stmt: ir.Stmt) -> ir.Stmt:
     return ir.map_bodies(stmt, (lambda roles: map(_with_inner_forks, roles)) if isinstance(stmt, ir.Fork) else in_forks)
 
 
-def _arrival(stmt: ir.Arrive) -> ir.Call:
-    if stmt.block is not None:
-        return call("barrier_arrive_remote", stmt.barrier, stmt.block)
-    if stmt.bytes is not None:
-        return call("barrier_arrive_expect", stmt.barrier, stmt.bytes)
-    return call(stmt.instruction or "barrier_arrive", stmt.barrier)
+def _instruction(stmt: ir.Stmt, kernel: ir.Kernel, context: Context) -> ir.Call | None:
+    match stmt:
+        case ir.Arrive(barrier, bytes=None, block=None):
+            return call(stmt.instruction or "barrier_arrive", barrier)
+        case ir.Arrive(barrier, block=None):
+            return call("barrier_arrive_expect", barrier, stmt.bytes)
+        case ir.Arrive(barrier):
+            return call("barrier_arrive_remote", barrier, stmt.block)
+        case ir.Await(barrier, parity):
+            return call("barrier_wait", barrier, parity)
+        case ir.Budget(count):
+            return call("set_max_registers", constants=[count, count >= registers_at_launch(kernel, context.target)])
+    return None
 
 
 def lower_signals(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def change(stmt: ir.Stmt) -> ir.Body | None:
-        if isinstance(stmt, ir.Arrive):
-            new = _arrival(stmt)
-        elif isinstance(stmt, ir.Await):
-            new = call("barrier_wait", stmt.barrier, stmt.parity)
-        elif isinstance(stmt, ir.Budget):
-            new = lower_budget(stmt, kernel, context.target)
-        else:
-            return None
-        return (replace(new, location=stmt.location),)
+        return (replace(new, location=stmt.location),) if (new := _instruction(stmt, kernel, context)) else None
 
     return replace(kernel, body=ir.rewrite(kernel.body, change))
 

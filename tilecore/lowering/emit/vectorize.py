@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from ... import ir
+from ...errors import Location
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
 from ..build import descend_knowing, local, ref, repeat, rewrite_knowing
 from ..context import Context
-from ..redirect import Place, redirect
+from ..redirect import Place, key_of_place, redirect
 
 _MOST_LANES = 32
 
@@ -197,16 +198,11 @@ class _Vectorizer:
             return None
         terms = local(f"{add.buffer.name}_terms", add.buffer.dtype, lanes)
 
-        def add_piece(piece: Any) -> list[ir.Stmt]:
-            place = ref(add.buffer, [ir.substitute(index, {loop.var: piece * width}) for index in add.indices], "rw")
-            return [ir.Move(place, ref(terms, [piece * width], "r"), width, adds=True, location=add.location)]
-
         gather = replace(loop, body=(*loop.body[:-1], ir.Store(terms, (loop.var,), add.value, location=add.location)))
-        return (ir.Declare(terms), *self._with_moves(gather, lanes), *repeat("piece", lanes // width, add_piece))
+        adds = _moves(ref(add.buffer, add.indices, "rw"), terms, width, loop, add.location)
+        return (ir.Declare(terms), *self._with_moves(gather, lanes), *adds)
 
     def _with_moves(self, loop: ir.For, lanes: int) -> ir.Body:
-        def key(buffer: ir.Buffer, indices: Iterable[ir.Expr]) -> Hashable:
-            return buffer, *map(ir.key_of, indices)
 
         simple = [stmt for stmt in loop.body if isinstance(stmt, ir.Let | ir.Store | ir.Atomic)]
         loads = [load for stmt in simple for expr in ir.exprs_of(stmt) for load in self._movable_loads(expr)]
@@ -216,11 +212,13 @@ class _Vectorizer:
         before: list[ir.Stmt] = []
         after: list[ir.Stmt] = []
         held: dict[Hashable, ir.Buffer] = {}
-        for name, (buffer, indices) in {key(*place): place for place in places}.items():
+        for name, (buffer, indices) in {key_of_place(*place): place for place in places}.items():
             accesses = [access for access in everything if access.buffer.root is buffer.root]
-            own = [stmt for stmt in stores if key(stmt.buffer, stmt.indices) == name]
+            own = [stmt for stmt in stores if key_of_place(stmt.buffer, stmt.indices) == name]
             writes = any(access.writes for access in accesses)
-            if writes and any(a.atomic or a.indices is None or key(a.buffer, a.indices) != name for a in accesses):
+            if writes and any(
+                a.atomic or a.indices is None or key_of_place(a.buffer, a.indices) != name for a in accesses
+            ):
                 self._narrowed(1, buffer, loop, "one lane may use an element that another writes")
                 continue
             # A narrowing cast is left to the move, which can convert two elements at a time.
@@ -231,28 +229,15 @@ class _Vectorizer:
                 "float32" if narrows else (not writes and _widened_to(ir.load(buffer, indices), loop)) or buffer.dtype
             )
             location = next(stmt.location for stmt in simple if buffer in ir.buffers_in([stmt]))
-            held[name] = lane_values = local(f"{buffer.name}_lanes", dtype, lanes)
-
-            def moves(
-                inward: bool,
-                buffer: Any = buffer,
-                indices: Any = indices,
-                width: int = width,
-                values: Any = lane_values,
-                location: Any = location,
-            ) -> ir.Body:
-                def move(piece: Any) -> list[ir.Stmt]:
-                    place = [ir.substitute(index, {loop.var: piece * width}) for index in indices]
-                    ends = [(values, [piece * width]), (buffer, place)][:: 1 if inward else -1]
-                    return [ir.Move(ref(*ends[0], "w"), ref(*ends[1], "r"), width, location=location)]
-
-                return repeat("piece", lanes // width, move)
-
-            before += [ir.Declare(lane_values), *(moves(True) if any(a.reads for a in accesses) or not own else ())]
-            after += moves(False) if writes else ()
+            held[name] = values = local(f"{buffer.name}_lanes", dtype, lanes)
+            before.append(ir.Declare(values))
+            if any(a.reads for a in accesses) or not own:
+                before += _moves(ref(buffer, indices, "r"), values, width, loop, location)
+            if writes:
+                after += _moves(ref(buffer, indices, "w"), values, width, loop, location)
 
         def new_place(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Place | None:
-            values = held.get(key(buffer, indices))
+            values = held.get(key_of_place(buffer, indices))
             return (values, [loop.var]) if values else None
 
         def converted(expr: ir.Expr) -> ir.Expr:
@@ -274,6 +259,18 @@ class _Vectorizer:
 
         body = redirect(map(unconverted, ir.map_exprs(loop.body, converted)), new_place) if held else loop.body
         return (*before, descend_knowing(replace(loop, body=body, kind="unroll"), self.facts, self.change), *after)
+
+
+def _moves(place: ir.Ref, values: ir.Buffer, width: int, loop: ir.For, location: Location | None) -> ir.Body:
+    """Moves `width` lanes at a time between `values` and each lane's `place`, whose mode says: load, store or add."""
+
+    def move(piece: Any) -> list[ir.Stmt]:
+        there = replace(place, indices=tuple(ir.substitute(i, {loop.var: piece * width}) for i in place.indices))
+        if place.mode == "r":
+            return [ir.Move(ref(values, [piece * width], "w"), there, width, location=location)]
+        return [ir.Move(there, ref(values, [piece * width], "r"), width, place.mode == "rw", location=location)]
+
+    return repeat("piece", values.size // width, move)
 
 
 def _widened_to(load: ir.Expr, loop: ir.For) -> ir.DType | None:

@@ -88,7 +88,7 @@ class _Finder:
             condition, chosen, _ = ir.operands(choice)
             given, wide = ir.dtype_of(load), ir.dtype_of(choice)  # a choice between narrow numbers is made in 32 bits
             if given == wide or (given.is_float == wide.is_float and given.bits < wide.bits == 32):
-                conditions, load = list(split(condition, "and")), chosen if given == wide else uncast(chosen)
+                conditions, load = split(condition, "and"), chosen if given == wide else uncast(chosen)
         if ir.op_of(load) != "load" or (tensor := ir.buffer_of(load)).scope != "global" or not loop.vars:
             return None
         indices, extents = ir.operands(load), dict(zip(loop.vars, map(int, loop.extents), strict=True))

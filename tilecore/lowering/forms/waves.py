@@ -7,6 +7,7 @@ from collections import defaultdict
 from ... import ir
 from ...strategy import Decline
 from ..analysis.boxes import is_own_element
+from ..build import counters_of
 from .pages import as_gathers
 
 
@@ -87,11 +88,8 @@ def why_dependent(kernel: ir.Kernel, facts: ir.Facts) -> Decline | None:
     if tile := _carried(body, frozenset()):
         return Decline(f"{tile.name} may carry values from one tile to the next")
     for stmt in ir.walk(body):
-        if isinstance(stmt, ir.For):
-            facts.bind_range(stmt.var, stmt.extent)
-        elif isinstance(stmt, ir.Parallel):
-            for variable, extent in zip(stmt.vars, stmt.extents, strict=True):
-                facts.bind_range(variable, extent)
+        for variable, extent in counters_of(stmt):
+            facts.bind_range(variable, extent)
     written, uses = ir.roots_written(body), defaultdict(list)
     for access in ir.accesses(body):
         if access.buffer.scope == "global" and access.buffer.root in written:

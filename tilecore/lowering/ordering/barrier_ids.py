@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from ... import ir
 from ...errors import Location, ProgramError
@@ -84,12 +85,9 @@ def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return (replace(call("sync_warp", lanes), location=barrier.location),) * (team.size > 1)
         return (replace(barrier, number=allocator.first_of(team, 1, barrier.location), threads=team.size),)
 
-    def visit(body: ir.Body, team: ir.Team) -> ir.Body:
-        def change(stmt: ir.Stmt) -> ir.Body | None:
-            if isinstance(stmt, ir.Role):
-                return (replace(stmt, body=visit(stmt.body, stmt.team)),)
-            return numbered(stmt, team) if isinstance(stmt, ir.Barrier) else None
+    def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
+        if isinstance(stmt, ir.Role):
+            return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        return numbered(stmt, team) if isinstance(stmt, ir.Barrier) else None
 
-        return ir.rewrite(body, change)
-
-    return replace(kernel, body=visit(kernel.body, ir.Team.span(0, kernel.threads)))
+    return replace(kernel, body=ir.rewrite(kernel.body, partial(change, team=ir.Team.span(0, kernel.threads))))

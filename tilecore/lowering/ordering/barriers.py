@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from ... import ir
@@ -74,14 +74,13 @@ def _signals_in(stmt: ir.Stmt, by_all: bool = True) -> Iterator[tuple[ir.Stmt, b
 
 def _released_by(signal: ir.Stmt, within: ir.Stmt) -> list[ir.Buffer]:
     """The tiles of the planner's ring that the arrival releases, if it is such a one."""
-    blocks = (stmt for stmt in ir.walk([within]) if isinstance(stmt, ir.Block) and stmt.releases)
-    return [tile for block in blocks if signal in ir.walk(block.body) for tile in block.releases]
+    return [tile for block in ir.find([within], ir.Block) for tile in block.releases if signal in ir.walk(block.body)]
 
 
 class _Placer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
-        self._clashes = Clashes.in_kernel(kernel, context.threads)
+        self._clashes = Clashes(kernel, context.threads)
         blocks = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block)]
         self._issues = {block.token: block for block in blocks if block.token}
         self._chains: dict[ir.Access, object] = {
@@ -111,7 +110,7 @@ class _Placer:
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}
         self._footprints: dict[ir.Stmt | tuple[ir.Stmt], list[Footprint]] = {}  # keys: stmt, or (loop,) for its body
         self._carried: dict[tuple[Footprint, ir.Stmt], bool] = {}
-        self._verdicts: dict[tuple[Footprint, Footprint], bool] = {}
+        self._between = cache(self._clashes.between)
         self._jumped = _Open()  # what was open at the jumps out of the current loop
         self._roles: tuple[ir.Role, ...] = ()  # the enclosing roles, outermost first
         self._done_in: dict[ir.Role, set[Footprint]] = defaultdict(set)
@@ -121,7 +120,6 @@ class _Placer:
         # Likewise a warp's barrier leaves a twin open for the other warps.
         self._warp_twins: dict[Footprint, Footprint] = {}
         self._before_warps_met: dict[Footprint, Footprint] = {}
-        self._within_warps: dict[tuple[Footprint, Footprint], bool] = {}
 
     @cached_property
     def _signals(self) -> Signals:
@@ -153,6 +151,11 @@ class _Placer:
         """Whether both accesses are within a role not yet entered, whose own barrier can order them."""
         return len(later.teams) > len(self._roles) and _is_within(earlier, later.teams[len(self._roles)])
 
+    def _is_signalled(self, earlier: Footprint, later: Footprint) -> bool:
+        """Whether both accesses are within roles not yet entered, and the program's own signals order them."""
+        in_roles = min(len(earlier.teams), len(later.teams)) > len(self._roles)
+        return in_roles and self._signals.order(earlier.access, later.access)
+
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         is_implicit = later.root.is_implicit or later.root in self._context.movable
         if not self._context.options.automatic_barriers and not is_implicit:
@@ -160,9 +163,7 @@ class _Placer:
         if earlier in self._originals and _is_within(later, self._originals[earlier][1]):
             return False
         if earlier.is_fenced_from(later) and not self._clashes.are_by_one_thread(earlier, later):
-            in_roles = min(len(earlier.teams), len(later.teams)) > len(self._roles)
-            is_signalled = in_roles and self._signals.order(earlier.access, later.access)
-            if not is_signalled and not self._is_left_to_a_role(earlier, later):
+            if not self._is_signalled(earlier, later) and not self._is_left_to_a_role(earlier, later):
                 return True
         if earlier.root is not later.root:
             overlap = (earlier.access.writes or later.access.writes) and self._share_bytes(earlier.root, later.root)
@@ -171,14 +172,9 @@ class _Placer:
             return False
         if self._chains.get(earlier.access, 0) == self._chains.get(later.access, 1):
             return False
-        if self._is_left_to_a_role(earlier, later):
+        if self._is_left_to_a_role(earlier, later) or self._is_signalled(earlier, later):
             return False
-        if min(len(earlier.teams), len(later.teams)) > len(self._roles):
-            if self._signals.order(earlier.access, later.access):
-                return False
-        if (earlier, later) not in self._verdicts:
-            self._verdicts[earlier, later] = self._clashes.between(earlier, later) is not False
-        return self._verdicts[earlier, later]
+        return self._between(earlier, later) is not False
 
     def _payment(self, debt: _Debt, later: Footprint) -> ir.Body:
         """The fence or wait that the debt's team must run before the access `later`, if any."""
@@ -241,10 +237,8 @@ class _Placer:
         target, team = self._context.target, self._teams[-1] if self._roles else ir.Team.span(0, self._context.threads)
         if "named_barriers" not in target.features or not team.is_made_of(target.warp_size):
             return False
-        if (key := (earlier, later)) not in self._within_warps:
-            is_alike = earlier.access.buffer is later.access.buffer
-            self._within_warps[key] = is_alike and self._clashes.between(*key, group=target.warp_size) is False
-        return self._within_warps[key]
+        is_alike = earlier.access.buffer is later.access.buffer
+        return is_alike and self._between(earlier, later, group=target.warp_size) is False
 
     def _warp_twin(self, done: Footprint) -> Footprint:
         done = self._before_warps_met.get(done, done)

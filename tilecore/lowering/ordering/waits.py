@@ -10,9 +10,10 @@ that is issued and not yet waited for; to *land* it is to emit its wait.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from ... import ir
 from ..build import when
@@ -34,23 +35,11 @@ class _Flight:
         return [access for access in ir.accesses([self.issue]) if access.indices is None]
 
 
-Overlaps = Callable[[_Flight, ir.Stmt], bool]  # whether to overlap the flight with the statement, where that is safe
+Overlaps = Literal["all", "copies", "nothing"]  # what may stay in flight under later statements, where that is safe
 
 
-def _always(flight: _Flight, stmt: ir.Stmt) -> bool:
-    return True
-
-
-def _never(flight: _Flight, stmt: ir.Stmt) -> bool:
-    return False
-
-
-def _copies_only(flight: _Flight, stmt: ir.Stmt) -> bool:
-    return not flight.token.chains
-
-
-def blocks_in(body: Iterable[ir.Stmt]) -> list[ir.Block]:
-    return [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Block)]
+def _tokens_in(body: Iterable[ir.Stmt]) -> list[ir.Token]:
+    return [block.token for block in ir.find(body, ir.Block) if block.token]
 
 
 def interfere(first: Iterable[ir.Access], second: Iterable[ir.Access]) -> bool:
@@ -64,6 +53,12 @@ def interfere(first: Iterable[ir.Access], second: Iterable[ir.Access]) -> bool:
 def _queue_of(token: ir.Token) -> tuple[str, int | None]:
     """The key under which operations are counted. Those that different numbers of threads issue are counted apart."""
     return token.queue, token.issuers
+
+
+def _token_beside(flight: _Flight, stmt: ir.Stmt) -> ir.Token | None:
+    """The statement's token, if it issues an operation in the flight's queue."""
+    token = stmt.token if isinstance(stmt, ir.Block) else None
+    return token if token and _queue_of(token) == _queue_of(flight.token) else None
 
 
 def _may_hand_over(stmt: ir.Stmt) -> bool:
@@ -91,27 +86,21 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
     fills_a_tile = any(access.writes and access.buffer.scope == "shared" for access in flight.lasting)
     if _may_hand_over(stmt) or (fills_a_tile and any(map(_may_meet, ir.walk([stmt])))):
         return True
-    tokens = (block.token for block in blocks_in([stmt]) if block.token)
-    if flight.token.chains and any(token.queue == flight.token.queue and not token.chains for token in tokens):
+    if flight.token.chains and any(each.queue == flight.token.queue and not each.chains for each in _tokens_in([stmt])):
         return True  # that product is awaited inside a branch, and ptxas cannot keep this one in flight through it
     lasting, touched = flight.lasting, list(ir.accesses([stmt]))
     used = {access.buffer.root for access in lasting}
-    if any(used.intersection(block.releases) for block in blocks_in([stmt])):
+    if any(used.intersection(block.releases) for block in ir.find([stmt], ir.Block)):
         return True
     if flight.releases:
         # Another role waits for these tiles, so the release is put off past one more issue at most, and never a loop.
-        held = {tile for block in blocks_in(flight.releases) for tile in block.releases}
+        held = {tile for block in ir.find(flight.releases, ir.Block) for tile in block.releases}
         is_open = not isinstance(stmt, ir.Block) and bool(ir.bodies_of(stmt))
         if flight.younger or is_open or interfere(ir.accesses(flight.releases), touched):
             return True
         if isinstance(stmt, ir.Block) and held.intersection(stmt.needs):
             return True
-    if (
-        isinstance(stmt, ir.Block)
-        and stmt.token
-        and _queue_of(stmt.token) == _queue_of(flight.token)
-        and stmt.token.chains
-    ):
+    if (token := _token_beside(flight, stmt)) and token.chains:
         ours, theirs = ({a.buffer for a in each if a.writes and a.indices is None} for each in (lasting, touched))
         lasting = [access for access in lasting if access.buffer not in ours & theirs]
     else:  # nothing else may even read the registers that an operation in flight uses
@@ -138,18 +127,15 @@ def _place(body: ir.Body, flights: list[_Flight], overlaps: Overlaps) -> list[ir
             if users and len({_queue_of(flights[n].token) for n in users}) == 1:
                 flights[users[-1]] = replace(flights[users[-1]], releases=(*flights[users[-1]].releases, stmt))
                 continue
-        _land(flights, [each for each in flights if not overlaps(each, stmt) or _must_land_before(each, stmt)], out)
+        barred = [each for each in flights if overlaps == "nothing" or (overlaps == "copies" and each.token.chains)]
+        _land(flights, [each for each in flights if each in barred or _must_land_before(each, stmt)], out)
         if isinstance(stmt, ir.Block):
             out.append(stmt)
             if stmt.token and not stmt.token.by_hand:
                 queue = _queue_of(stmt.token)
                 flights[:] = [replace(f, younger=f.younger + 1) if _queue_of(f.token) == queue else f for f in flights]
                 flights.append(_Flight(stmt, stmt.token))
-        elif (
-            overlaps is _always
-            and isinstance(stmt, ir.For)
-            and not any(isinstance(each, ir.Jump) for each in ir.walk(stmt.body))
-        ):
+        elif overlaps == "all" and isinstance(stmt, ir.For) and not ir.contains(stmt.body, ir.Jump):
             out.append(_rotated(stmt, flights))
         else:
             out.append(ir.map_bodies(stmt, lambda inner: _closed(inner, overlaps)))
@@ -172,7 +158,7 @@ def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
     lent = {access.buffer for access in flight.lasting if access.buffer.scope == "local"}
     acc = {access.buffer for access in flight.lasting if access.writes} & lent
     for stmt in loop.body:
-        if isinstance(stmt, ir.Block) and stmt.token and _queue_of(stmt.token) == _queue_of(flight.token):
+        if _token_beside(flight, stmt):
             lent = acc
         elif lent.intersection(ir.buffers_in([stmt])):
             return False
@@ -181,7 +167,7 @@ def _may_stay_in_flight(flight: _Flight, loop: ir.For) -> bool:
 
 def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     """The loop with its last waits moved into the next iteration. The final iteration's flights join `outer`."""
-    if not any(block.token for block in blocks_in(loop.body)):
+    if not _tokens_in(loop.body):
         return loop
 
     def releasing_if(condition: ir.Expr, flights: list[_Flight]) -> list[_Flight]:
@@ -191,7 +177,7 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
 
     def one_iteration(flights: list[_Flight]) -> list[ir.Stmt]:
         """Place one iteration's waits. A release that uses this iteration's variables cannot move to the next."""
-        body = _place(loop.body, flights, _always)
+        body = _place(loop.body, flights, "all")
         due = (f for f in flights if f.is_old or own & ir.vars_used(f.releases) or not _may_stay_in_flight(f, loop))
         _land(flights, list(due), body)
         return body
@@ -204,7 +190,7 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     if [(f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in flights] != [
         (f.issue, f.younger, len(ir.buffers_in(f.releases))) for f in at_end
     ]:
-        return replace(loop, body=tuple(_closed(loop.body, _always)))
+        return replace(loop, body=tuple(_closed(loop.body, "all")))
     outer += releasing_if(loop.extent > 0, at_end)
     return replace(loop, body=tuple(body), kind="rolled" if loop.stages else loop.kind)
 
@@ -218,15 +204,13 @@ def _completed_at_once(stmt: ir.Stmt, context: Context) -> ir.Body | None:
 
 
 def place_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    overlaps: Overlaps = _always if context.options.allows("overlap") else _never
+    overlaps: Overlaps = "all" if context.options.allows("overlap") else "nothing"
     if context.queues_by_hand:
         kernel = replace(kernel, body=ir.rewrite(kernel.body, partial(_completed_at_once, context=context)))
 
-    if not any(block.token for block in blocks_in(kernel.body)):
+    if not (tokens := _tokens_in(kernel.body)):
         return kernel
-    has_products = any(
-        block.token and block.token.chains and not block.token.by_hand for block in blocks_in(kernel.body)
-    )
-    if overlaps is _always and has_products and context.falls_back("early_waits"):
-        overlaps = _copies_only
+    has_products = any(token.chains and not token.by_hand for token in tokens)
+    if overlaps == "all" and has_products and context.falls_back("early_waits"):
+        overlaps = "copies"
     return replace(kernel, body=tuple(_closed(kernel.body, overlaps)))

@@ -9,7 +9,7 @@ from ... import ir
 from ...strategy import Decline
 from ..build import when
 from ..context import Context
-from ..ordering.waits import blocks_in, interfere
+from ..ordering.waits import interfere
 from .deadlock import Order, Step, Tiles, why_stuck
 from .plan import Plan
 
@@ -135,7 +135,7 @@ def _with_fences_shared(loop: ir.For, unordered: set[ir.Buffer]) -> ir.For:
 
 
 def order_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    blocks, orders = blocks_in(kernel.body), {}
+    blocks, orders = ir.find(kernel.body, ir.Block), {}
     if not any(block.token or block.acquires for block in blocks):
         return kernel
     rings = {tile for block in blocks for tile in block.acquires}

@@ -21,7 +21,6 @@ from ...engines import BulkEngine
 from ...strategy import Decline
 from ..build import when
 from ..context import Context
-from ..ordering.waits import blocks_in
 from .deadlock import Order, Step, why_stuck
 from .ordering import is_product, is_signal
 
@@ -70,7 +69,7 @@ def _in_turns(order: Order, turn: ir.Body, groups: _Groups) -> Order:
 
 def _ping_pong(body: ir.Body, orders: Mapping[ir.Var, Order], groups: _Groups) -> ir.Body:
     group, warp, ids = ir.var("group"), ir.var("warp"), ir.BarrierIds("turn", groups.count)
-    rings = {tile for block in blocks_in(body) for tile in block.acquires}
+    rings = {tile for block in ir.find(body, ir.Block) for tile in block.acquires}
     await_turn = ir.Barrier(group, 2 * groups.size, ids)
     pass_turn = ir.Barrier(ir.make("select", group < groups.count - 1, group + 1, 0), 2 * groups.size, ids, waits=False)
 

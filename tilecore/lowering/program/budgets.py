@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ... import ir
 from ...target import Target
-from ..build import call
 from ..context import Context
 
 _WARPS = 4  # a warpgroup, whose warps change their budget together
@@ -58,8 +57,3 @@ def check_budgets(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return replace(kernel, body=ir.rewrite(kernel.body, lambda stmt: [] if stmt in asked else None))
     context.budgets |= {team: budget.registers for team, budget in budgets}
     return replace(kernel, min_blocks=max(kernel.min_blocks, 1))  # the assembler needs to know the count at launch
-
-
-def lower_budget(budget: ir.Budget, kernel: ir.Kernel, target: Target) -> ir.Call:
-    raises = budget.registers >= registers_at_launch(kernel, target)
-    return call("set_max_registers", constants=[budget.registers, raises])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
+from ..build import after_lets
 from ..context import Context
 
 _MOST_DEPTH = 2  # `a[b[i]]` stays one statement, which the passes that look for copies can match
@@ -46,10 +47,7 @@ def _flattened(stmt: ir.Stmt) -> ir.Body | None:
 
     new = ir.map_bodies(stmt, lambda body: ir.rewrite(body, _flattened))
     new = ir.map_operands(new, lambda expr: visit(expr, None, False) if _is_deep(expr) else expr)
-    if isinstance(new, ir.While):
-        leave = ir.If(ir.make("not", new.condition), (ir.Jump("break"),))
-        return (replace(new, condition=ir.const(True, "bool"), body=(*lets, leave, *new.body)),)
-    return (*lets, new)
+    return after_lets(lets, new)
 
 
 def flatten_gathers(kernel: ir.Kernel, context: Context) -> ir.Kernel:

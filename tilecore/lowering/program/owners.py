@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ... import ir
 from ...errors import ProgramError
-from ...layout.sites import is_tile_operation, rewrite_units, teams_of_units
+from ...layout.sites import is_tile_operation, teams_of_units
+from ..analysis.boxes import stores_all
 from ..build import MOST_UNROLLED_SLOTS
 from ..context import Context
 from ..redirect import swap_buffers
@@ -31,12 +32,8 @@ def _can_move(stmt: ir.Stmt, thread: ir.Var) -> bool:
 
 
 def _writes_all(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:
-    if isinstance(stmt, ir.Parallel):
-        stores = (each for each in stmt.body if isinstance(each, ir.Store) and each.buffer is fragment)
-        return tuple(map(ir.value_of, stmt.extents)) == fragment.shape and any(
-            all(map(ir.same, store.indices, stmt.vars)) for store in stores
-        )
-    return any(a.buffer.root is fragment and a.writes and a.region and a.region.is_whole for a in ir.own_accesses(stmt))
+    regions = (a.region for a in ir.own_accesses(stmt) if a.buffer.root is fragment and a.writes and a.region)
+    return stores_all(stmt, fragment) or any(region.is_whole for region in regions)
 
 
 def _starts_afresh(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:
@@ -95,10 +92,10 @@ def assign_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             ):
                 teams, is_settled = teams | dict.fromkeys(outer, owner), False
 
-    def moved(stmt: ir.Stmt, _: object) -> ir.Body:
-        if teams[stmt] == written[stmt]:
-            return (stmt,)
+    def moved(stmt: ir.Stmt) -> ir.Body | None:
+        if teams.get(stmt) == written.get(stmt):
+            return None
         context.note("teams", f"this is left to {teams[stmt]}, which hold its fragments", stmt.location)
         return fork_of([(teams[stmt], (stmt,))], stmt)
 
-    return replace(kernel, body=rewrite_units(kernel.body, {}, moved))
+    return replace(kernel, body=ir.rewrite(kernel.body, moved))

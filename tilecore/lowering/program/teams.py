@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ... import ir
 from ...errors import ProgramError
 from ...layout.sites import is_tile_operation
+from ..analysis.boxes import split
 from ..analysis.signals import awaited, signalled
 from ..context import Context
 from .variables import is_of_thread_alone
@@ -18,15 +19,6 @@ from .variables import is_of_thread_alone
 def _needs_a_team(body: Iterable[ir.Stmt]) -> bool:
     kinds = ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Budget
     return any(is_tile_operation(stmt) or isinstance(stmt, kinds) for stmt in ir.walk(body))
-
-
-def _terms(condition: ir.Expr) -> Iterator[ir.Expr]:
-    op = ir.op_of(condition)
-    if op == "and" or (op == "bitand" and ir.dtype_of(condition) == "bool"):
-        for side in ir.operands(condition):
-            yield from _terms(side)
-    else:
-        yield condition
 
 
 def _values(expr: ir.Expr, thread: ir.Var, team: ir.Team) -> tuple[np.ndarray, np.ndarray]:
@@ -89,12 +81,14 @@ def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
     return not awaited(loops).isdisjoint(signalled(second.body))
 
 
+def _last_jump(arm: ir.Body) -> ir.Body:
+    return tuple(stmt for stmt in arm[-1:] if isinstance(stmt, ir.Jump))
+
+
 def _comes_first(branch: ir.If) -> bool:
     """Whether a branch that ends in a jump must finish before what follows. One that waits is a concurrent role."""
-    body = [*ir.walk([branch])]
-    is_role = awaited([branch]) or any(isinstance(stmt, ir.Budget) for stmt in body)
-    jumps = sum(isinstance(stmt, ir.Jump) for stmt in body)
-    ends = sum(isinstance(stmt, ir.Jump) for arm in ir.bodies_of(branch) for stmt in arm[-1:])
+    is_role = awaited([branch]) or ir.contains([branch], ir.Budget)
+    jumps, ends = ir.find([branch], ir.Jump), [*_last_jump(branch.then), *_last_jump(branch.otherwise)]
     return not is_role and jumps == ends and any(buffer.scope != "local" for buffer in ir.buffers_in([branch]))
 
 
@@ -111,18 +105,11 @@ class _Finder:
             rest = body[position + 1 :]
             if isinstance(stmt, ir.If) and self._is_static(stmt.condition) and rest and _needs_a_team(rest):
                 # After `if tx >= 128: return`, the rest is the other arm.
-                leaves = [bool(arm) and isinstance(arm[-1], ir.Jump) for arm in ir.bodies_of(stmt)]
-                if any(leaves) and _comes_first(stmt):
-                    work, jumps = (
-                        [arm[: len(arm) - left] for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)],
-                        [arm[len(arm) - left :] for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)],
-                    )
-                    halves = (replace(stmt, then=then, otherwise=otherwise) for then, otherwise in (work, jumps))
-                    return *result, *self.body((*halves, *rest), team)
-                if any(leaves):
-                    then, otherwise = (
-                        arm if left else arm + rest for arm, left in zip(ir.bodies_of(stmt), leaves, strict=True)
-                    )
+                if any(map(_last_jump, ir.bodies_of(stmt))) and _comes_first(stmt):
+                    work = ir.map_bodies(stmt, lambda arm: arm[:-1] if _last_jump(arm) else arm)
+                    return *result, *self.body((work, ir.map_bodies(stmt, _last_jump), *rest), team)
+                if any(map(_last_jump, ir.bodies_of(stmt))):
+                    then, otherwise = (arm if _last_jump(arm) else arm + rest for arm in ir.bodies_of(stmt))
                     return *result, *self._statement(replace(stmt, then=then, otherwise=otherwise), team)
             for new in self._statement(stmt, team):
                 if result and _feed_each_other(result[-1], new):
@@ -137,13 +124,13 @@ class _Finder:
             return for_team(stmt, team, self._context)
         if not ir.bodies_of(stmt) or not _needs_a_team([stmt]):
             return (stmt,)
-        if isinstance(stmt, ir.If) and (static := [*filter(self._is_static, _terms(stmt.condition))]):
-            return self._branch(stmt, static, team)
+        if isinstance(stmt, ir.If) and any(map(self._is_static, terms := split(stmt.condition, "and", "bitand"))):
+            return self._branch(stmt, terms, team)
         return (ir.map_bodies(stmt, lambda inner: self.body(inner, team)),)
 
-    def _branch(self, branch: ir.If, static: list[ir.Expr], team: ir.Team) -> ir.Body:
+    def _branch(self, branch: ir.If, terms: list[ir.Expr], team: ir.Team) -> ir.Body:
+        static, others = [*filter(self._is_static, terms)], [term for term in terms if not self._is_static(term)]
         inside, outside = sides_of(ir.all_of(static), self._thread, team)
-        others = [term for term in _terms(branch.condition) if not self._is_static(term)]
         taken = (replace(branch, condition=ir.all_of(others)),) if others else branch.then
         if not inside.size or not outside.size:
             return self.body(taken if inside.size else branch.otherwise, team)

@@ -36,26 +36,21 @@ def check_tile_atomics(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     divergence = Divergence(kernel, context.facts())
 
-    def visit(body: ir.Body, team: ir.Team) -> ir.Body:
-        result: list[ir.Stmt] = []
-        for stmt in body:
-            if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
-                own = stmt.team if isinstance(stmt, ir.Role) else team
-                result.append(stmt if stmt in divergence.statements else ir.map_bodies(stmt, partial(visit, team=own)))
-                continue
-            atomic = next(inner for inner in ir.walk(stmt.body) if isinstance(inner, ir.Atomic))
-            is_single = all(ir.value_of(extent) == 1 for extent in stmt.extents)
-            if not any(divergence.varies(operand, team) for operand in _operands(stmt, atomic, is_single)):
-                result.append(stmt)
-            elif is_single and atomic.op != "add":
-                result += ir.substitute_in(stmt.body, dict.fromkeys(stmt.vars, 0))
-            else:
-                name = atomic.buffer.name
-                raise ProgramError(
-                    f"T.atomic_{atomic.op} on a tile of {name} is made once for all threads, but they may differ in "
-                    f"what it is given; for each thread to make its own, name an element, as in `{name}[0]`",
-                    stmt.location,
-                )
-        return tuple(result)
+    def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
+        if isinstance(stmt, ir.Role):
+            return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
+            return (stmt,) if stmt in divergence.statements else None
+        atomic, is_single = ir.find(stmt.body, ir.Atomic)[0], all(ir.value_of(extent) == 1 for extent in stmt.extents)
+        if not any(divergence.varies(operand, team) for operand in _operands(stmt, atomic, is_single)):
+            return (stmt,)
+        if is_single and atomic.op != "add":
+            return ir.substitute_in(stmt.body, dict.fromkeys(stmt.vars, 0))
+        name = atomic.buffer.name
+        raise ProgramError(
+            f"T.atomic_{atomic.op} on a tile of {name} is made once for all threads, but they may differ in "
+            f"what it is given; for each thread to make its own, name an element, as in `{name}[0]`",
+            stmt.location,
+        )
 
-    return replace(kernel, body=visit(kernel.body, context.team))
+    return replace(kernel, body=ir.rewrite(kernel.body, partial(change, team=context.team)))

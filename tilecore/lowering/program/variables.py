@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ... import ir
+from ..analysis.boxes import split
 from ..context import Context
 
 _COMPARISONS = "lt", "le", "gt", "ge", "eq"
@@ -14,8 +15,9 @@ _COMPARISONS = "lt", "le", "gt", "ge", "eq"
 
 def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Replace the loads of an integer or bool variable that is assigned only once by a name for its value."""
-    writes = Counter(a.buffer.root for a in ir.accesses(kernel.body) if a.writes and not a.buffer.root.shape)
-    if not any(root.dtype in ("int32", "int64", "bool") for root in writes):
+    written = (access.buffer.root for access in ir.accesses(kernel.body) if access.writes)
+    writes = Counter(root for root in written if not root.shape and root.dtype in ("int32", "int64", "bool"))
+    if not writes:
         return kernel
 
     def visit(body: ir.Body, known: dict[ir.Buffer, ir.Expr]) -> list[ir.Stmt]:
@@ -29,11 +31,7 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         for stmt in body:
             if any(access.buffer in known for access in ir.own_accesses(stmt)):
                 stmt = ir.map_operands(stmt, lambda expr: ir.map_loads(expr, lambda buffer, _: known.get(buffer)))
-            if (
-                isinstance(stmt, ir.Store)
-                and stmt.buffer in settled
-                and stmt.buffer.dtype in ("int32", "int64", "bool")
-            ):
+            if isinstance(stmt, ir.Store) and stmt.buffer in settled:
                 value = stmt.value
                 if ir.op_of(value) != "var" and not is_of_thread_alone(value, kernel.thread_var):
                     value = ir.var(stmt.buffer.name, stmt.buffer.dtype)
@@ -44,12 +42,6 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return result
 
     return replace(kernel, body=tuple(visit(kernel.body, {})))
-
-
-def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
-    if ir.op_of(condition) != "and":
-        return [condition]
-    return [each for side in ir.operands(condition) for each in _conjuncts(side)]
 
 
 def name_assumed_elements(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -69,7 +61,7 @@ def name_assumed_elements(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         result = list(body)
         for at in reversed(range(len(body))):
             result[at] = stmt = ir.map_bodies(body[at], visit)
-            tests = _conjuncts(stmt.condition) if isinstance(stmt, ir.Assume) else []
+            tests = split(stmt.condition, "and") if isinstance(stmt, ir.Assume) else []
             sides = [side for test in tests if ir.op_of(test) in _COMPARISONS for side in ir.operands(test)]
             for load in filter(is_element, sides):
                 array, value = ir.buffer_of(load), ir.var(ir.buffer_of(load).name, ir.dtype_of(load))

@@ -14,14 +14,14 @@ from functools import partial
 
 from ... import ir
 from ...errors import warn
-from ...layout.access import IndexFunction
 from ...layout.cost import Conflict, Costs
 from ...layout.infer import Proposal
 from ...layout.problem import Problem, Site
 from ...layout.search import infer
-from ...layout.sites import Use, is_plain, is_tile_operation, loops_around, replication_is_safe, teams_of_units, units
+from ...layout.sites import Use, is_plain, is_tile_operation, replication_is_safe, team_within, teams_of_units, units
+from ..analysis.boxes import stores_all
 from ..context import Context, MemoryPressure
-from ..redirect import Place, redirect
+from ..redirect import Place, key_of_place, redirect
 from .reducers import Promotion
 from .shuffles import fetched
 from .windows import Window
@@ -44,9 +44,8 @@ def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def _problem(body: ir.Body, team: ir.Team, context: Context) -> Problem:
-    teams = teams_of_units(body, context.team)
-    own = {stmt: serial for stmt, serial in units(body, {}) if teams[stmt] == team}
-    return Problem(own, loops_around(body), team, context.source.thread_var, context.target)
+    own = {unit: holders for unit, holders in units(body).items() if team_within(holders, context.team) == team}
+    return Problem(own, team, context.source.thread_var, context.target)
 
 
 def _with_partials_in_registers(body: ir.Body, proposal: Proposal, team: ir.Team, context: Context) -> ir.Body:
@@ -57,7 +56,7 @@ def _with_partials_in_registers(body: ir.Body, proposal: Proposal, team: ir.Team
     """
     layouts = {site.unit: layout for site, layout in proposal.loops.items()}
     own = proposal.problem.units
-    elsewhere = ir.buffers_in(stmt for stmt, _ in units(body, {}) if stmt not in own)
+    elsewhere = ir.buffers_in(stmt for stmt in units(body) if stmt not in own)
     promotion = Promotion(team, context.source.thread_var, elsewhere)
     instead = promotion.replacements(own, layouts)
     context.layouts |= promotion.layouts
@@ -84,10 +83,6 @@ def _warn_if_dominant(proposal: Proposal, spent: Mapping[Conflict, float], conte
             f"loops, or allocate {worst.fragment.name} with T.alloc_shared",
             worst.site.unit.location,
         )
-
-
-def _key(fragment: ir.Buffer, indices: Sequence[ir.Expr]) -> Hashable:
-    return fragment, *map(ir.key_of, indices)
 
 
 class _Converter:
@@ -119,16 +114,16 @@ class _Converter:
                 if fragment not in copies
             }
             written = ir.roots_written([stmt]) if new else set()
-            result += [Window.whole(fragment).store(copy, stmt, self._context) for fragment, copy in new.items()]
+            result += [Window.whole(f).move(f, copy, stmt, self._context) for f, copy in new.items()]
             result.append(ir.map_bodies(stmt, partial(self.body, copies={**copies, **new})))
-            result += [Window.whole(f).load(copy, stmt, self._context) for f, copy in new.items() if f in written]
+            result += [Window.whole(f).move(copy, f, stmt, self._context) for f, copy in new.items() if f in written]
         return tuple(result)
 
     def _steady(self, loop: ir.Stmt) -> list[ir.Buffer]:
         """The fragments whose shared copy can last the whole loop: it only reads them, or only uses the copy."""
         if not self._stored or not isinstance(loop, ir.For | ir.While):
             return []
-        inside = [stmt for stmt, _ in units(loop.body, {})]
+        inside = units(loop.body)
         if self._context.memory_pressure >= MemoryPressure.SHORT_LIVES or any(
             isinstance(stmt, ir.Role) for stmt in ir.walk(loop.body)
         ):
@@ -160,11 +155,11 @@ class _Converter:
             self._context.note(
                 "conversion", f"{conflict.fragment.name} is read from other lanes by shuffles", stmt.location
             )
-            for key, use in {_key(use.fragment, use.indices): use for use in conflict.uses}.items():
+            for key, use in {key_of_place(use.fragment, use.indices): use for use in conflict.uses}.items():
                 fetch, places[key] = fetched(conflict, use, self._context)
                 fetches.append(fetch)
         if places:
-            (new,) = redirect([new], lambda buffer, indices: places.get(_key(buffer, indices)))
+            (new,) = redirect([new], lambda buffer, indices: places.get(key_of_place(buffer, indices)))
         if not (conflicts := self._stored.get(stmt)):
             return *fetches, new
         moved = [use for conflict in conflicts.values() for use in _moved(conflict)]
@@ -183,11 +178,11 @@ class _Converter:
             for fragment in dict.fromkeys(use.fragment for use in moved)
         }
         copies = {f: lasting.get(f) or window.new_tile(stmt, context) for f, window in windows.items()}
-        keys = {_key(use.fragment, use.indices) for use in moved}
+        keys = {key_of_place(use.fragment, use.indices) for use in moved}
 
         def new_place(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Place | None:
             holds_loads = any(map(ir.loads_in, indices))  # which may have been redirected already, changing the key
-            is_moved = buffer in copies and (holds_loads or _key(buffer, indices) in keys)
+            is_moved = buffer in copies and (holds_loads or key_of_place(buffer, indices) in keys)
             return (copies[buffer], windows[buffer].inside(indices)) if is_moved else None
 
         (new,) = redirect([stmt], new_place)
@@ -203,13 +198,15 @@ class _Converter:
             part = "" if window.is_whole else f"a {' x '.join(map(str, window.shape))} part of "
             text = f"{part}{fragment.name} passes through shared memory to change its layout{how}"
             context.note("conversion", text, stmt.location)
-            if fragment not in lasting and (conflict := self._stored[site.unit].get(fragment)):
+            if fragment in lasting:
+                continue
+            if conflict := self._stored[site.unit].get(fragment):
                 share = math.prod(window.shape) / fragment.size
                 self.spent[conflict] = self._problem.trips(site.unit) * conflict.copies(share)
-            if fragment not in lasting and not _overwrites(stmt, fragment, context):
-                before.append(window.store(copies[fragment], stmt, context))
-            if fragment not in lasting and fragment in written:
-                after.append(window.load(copies[fragment], stmt, context))
+            if not stores_all(stmt, fragment) or fragment in ir.roots_read([stmt]):
+                before.append(window.move(fragment, copies[fragment], stmt, context))
+            if fragment in written:
+                after.append(window.move(copies[fragment], fragment, stmt, context))
         return [*before, new, *after]
 
 
@@ -217,12 +214,3 @@ def _moved(conflict: Conflict) -> Sequence[Use]:
     """The uses to redirect to the shared copy: all if the site writes the fragment, else only those that need it."""
     uses = (use for use in conflict.site.uses if use.fragment is conflict.fragment)
     return [use for use in uses if conflict.is_written or use in conflict.uses or any(map(ir.loads_in, use.indices))]
-
-
-def _overwrites(loop: ir.Stmt, fragment: ir.Buffer, context: Context) -> bool:
-    """Whether a loop surely writes every element of a fragment, and reads none."""
-    if not isinstance(loop, ir.Parallel) or loop.extents != fragment.shape or fragment in ir.roots_read([loop]):
-        return False
-    identity = IndexFunction.of(loop.vars, loop.vars, context.thread, {})
-    stores = [stmt for stmt in loop.body if isinstance(stmt, ir.Store) and stmt.buffer is fragment]
-    return any(IndexFunction.of(stmt.indices, loop.vars, context.thread, {}) == identity for stmt in stores)

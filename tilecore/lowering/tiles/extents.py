@@ -9,7 +9,7 @@ from dataclasses import replace
 from ... import ir
 from ...errors import ProgramError
 from ...ir.expr import loads_with_certainty
-from ..build import when
+from ..build import counters_of, when
 
 _MOST_ITERATIONS = 1 << 20  # along one axis
 
@@ -44,8 +44,7 @@ class _Reach:
     def __init__(self, loop: ir.Parallel, variable: ir.Var, facts: ir.Facts) -> None:
         self._variable, self._facts = variable, facts
         statements = list(ir.walk(loop.body))
-        counted = [(stmt.var, stmt.extent) for stmt in statements if isinstance(stmt, ir.For)]
-        for counter, extent in (*zip(loop.vars, loop.extents, strict=True), *counted):
+        for counter, extent in (each for stmt in (loop, *statements) for each in counters_of(stmt)):
             if ir.value_of(extent) is None or ir.value_of(extent) > 0:
                 facts.bind_range(counter, extent)
         named = (stmt for stmt in statements if not isinstance(stmt, ir.For))

@@ -57,7 +57,7 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 def _written_plainly(kernel: ir.Kernel, owners: dict[ir.Buffer, ir.Team], context: Context) -> dict[ir.Buffer, bool]:
     """For each fragment written outside tile operations: whether every thread can keep and write its own full copy."""
-    plain = [stmt for stmt, _ in units(kernel.body, {}) if is_plain(stmt)]
+    plain = [stmt for stmt in units(kernel.body) if is_plain(stmt)]
     found = {
         root: root.size <= MOST_REPLICATED_ELEMENTS for root in ir.roots_written(plain) if root.scope == "fragment"
     }

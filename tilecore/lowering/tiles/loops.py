@@ -77,9 +77,8 @@ def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: 
 
     def iteration(digits: list[Any]) -> ir.Body:
         position = [ir.as_expr(index) for index in layout.coordinates(thread, digits)]
-        exists = [position[axis] < extent for axis, extent in enumerate(layout.shape) if layout.is_padded(axis)]
         lowered = _in_registers(body, loop.vars, layout, digits, serial, context)
-        return when(exists, ir.substitute_in(lowered, dict(zip(loop.vars, position, strict=True))))
+        return when(layout.exists(position), ir.substitute_in(lowered, dict(zip(loop.vars, position, strict=True))))
 
     usage = usage_of(loop, context.target)
     words = max((context.layouts[f].slots * max(1, f.dtype.bits // 32) for f in fragments), default=0)
@@ -181,8 +180,7 @@ def over_own_chunks(
     def one(digits: list[Any]) -> ir.Body:
         slot = [value * step for value, step in zip(digits, steps, strict=True)]
         position = [ir.as_expr(index) for index in layout.coordinates(context.thread, slot)]
-        exists = [position[axis] < extent for axis, extent in enumerate(layout.shape) if layout.is_padded(axis)]
-        return when(exists, body(position))
+        return when(layout.exists(position), body(position))
 
     takes_part = context.among_first(layout.threads) + layout.is_first_replica(context.thread)
     chunks = [replace(digit, size=digit.size // step) for digit, step in zip(layout.slot, steps, strict=True)]

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...layout.sites import is_plain, is_tile_operation, position_vars
-from ..build import completed, rewrite_knowing, tile_copy
+from ..build import after_lets, completed, rewrite_knowing, tile_copy
 from ..context import Context
 from .extents import with_static_extents
 from .reduce import combine
@@ -45,10 +45,7 @@ def name_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
         new = stmt if is_tile_operation(stmt) else ir.map_bodies(stmt, lambda body: ir.rewrite(body, change))
         new = ir.map_operands(new, named)
-        if isinstance(new, ir.While):
-            leave = ir.If(ir.make("not", new.condition), (ir.Jump("break"),))
-            return [replace(new, condition=ir.const(True, "bool"), body=(*lets, leave, *new.body))]
-        return [*lets, new]
+        return after_lets(lets, new)
 
     return replace(kernel, body=ir.rewrite(kernel.body, change))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...errors import warn
-from ...layout.sites import SerialLoops, is_plain, loop_of, units
+from ...layout.sites import SerialLoops, is_plain, loop_of, serial_loops, units
 from ...strategy import CopyOffer, CopyStrategy, reasons_in
 from ..build import completed, rewrite_knowing
 from ..context import Context, from_plugins
@@ -22,7 +22,7 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
     declared = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare) and stmt.address is not None)
     context.raw_addresses = {each.buffer: each.address for each in declared if ir.is_index_arithmetic(each.address)}
-    loops_around = dict(units(kernel.body, {}))
+    loops_around = {unit: serial_loops(holders) for unit, holders in units(kernel.body).items()}
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         if stmt not in loops_around:

@@ -9,6 +9,7 @@ from typing import Any
 from ... import ir
 from ...layout.choose import shuffled_size, vector_widths
 from ...layout.fragment import Digit, weighted
+from ...layout.shared import flatten
 from ..build import MOST_UNROLLED_SLOTS, call, lane_mask, local, over_digits, place_value, repeat, store, when
 from ..context import Context
 
@@ -73,8 +74,7 @@ class _Reduction:
             )
             if self.stmt.op.startswith("abs") and dtype.is_signed:
                 value = ir.call("abs", dtype, value)
-            position = layout.coordinates(self.context.thread, values)
-            exists = [ir.as_expr(position[a] < n) for a, n in enumerate(layout.shape) if layout.is_padded(a)]
+            exists = layout.exists(layout.coordinates(self.context.thread, values))
             pairs = list(zip(layout.slot, values, strict=True))
             result = place_value(kept, [value for digit, value in pairs if digit.axis != axis])
             chain = place_value(along, [value for digit, value in pairs if digit.axis == axis]) % chains
@@ -99,13 +99,9 @@ class _Reduction:
         warp, threads = self.context.target.warp_size, self.layout.threads
         if math.prod(size for *_, size in self.spread) == warp and self._has_instruction():
             return self.for_each_result(self._over_warp)
-        members, last = (lane_mask((1 << lanes) - 1, warp) for lanes in (warp, threads % warp))
-        if threads % warp:
-            members = (
-                last
-                if threads < warp
-                else ir.make("select", self.context.thread < threads // warp * warp, members, last)
-            )
+        members, last = (lane_mask((1 << lanes) - 1, warp) for lanes in (min(threads, warp), threads % warp))
+        if threads > warp and threads % warp:
+            members = ir.make("select", self.context.thread < threads // warp * warp, members, last)
 
         def exchange(result: Any) -> Iterable[ir.Stmt]:
             for distance in distances:
@@ -149,9 +145,8 @@ class _Reduction:
         def at_each_result(body: Callable[[ir.Expr, ir.Expr], Iterable[ir.Stmt]]) -> ir.Body:
             def visit(values: list[Any]) -> ir.Body:
                 position = layout.coordinates(thread, values)
-                exists = [ir.as_expr(position[a] < n) for a, n in enumerate(layout.shape) if layout.is_padded(a)]
-                number = place_value([Digit(extent) for extent in reversed(layout.shape)], position[::-1])
-                return when(exists, body(place_value(layout.slot, values), number * count))
+                first = flatten(position, layout.shape) * count
+                return when(layout.exists(position), body(place_value(layout.slot, values), first))
 
             return over_digits(layout.slot, visit, unroll=self.unroll)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ... import ir
 from ...layout.sites import Use, position_vars
-from ..build import divides_by_constants, when
+from ..build import counters_of, divides_by_constants, when
 from ..context import Context
 
 
@@ -28,8 +28,7 @@ class Window:
         """The window that covers `uses`. Its origin may depend on `counters`, loop variables equal in all threads."""
         facts, fragment = ir.Facts(), uses[0].fragment
         for each in ir.walk([stmt]):
-            ranges = zip(each.vars, each.extents, strict=True) if isinstance(each, ir.Parallel) else ()
-            for variable, extent in [(each.var, each.extent)] if isinstance(each, ir.For) else ranges:
+            for variable, extent in counters_of(each):
                 if (ir.value_of(extent) or 0) > 0:
                     facts.bind_range(variable, extent)
         origin, shape = [], []
@@ -56,24 +55,15 @@ class Window:
     def new_tile(self, like: ir.Stmt, context: Context) -> ir.Buffer:
         return context.new_scratch(f"{self.fragment.name}_shared", self.shape, self.fragment.dtype, like.location)
 
-    def store(self, tile: ir.Buffer, like: ir.Stmt, context: Context) -> ir.Stmt:
-        return self._move(self.fragment, tile, like, context)
-
-    def load(self, tile: ir.Buffer, like: ir.Stmt, context: Context) -> ir.Stmt:
-        return self._move(tile, self.fragment, like, context)
-
-    def _move(self, src: ir.Buffer, dst: ir.Buffer, like: ir.Stmt, context: Context) -> ir.Stmt:
+    def move(self, src: ir.Buffer, dst: ir.Buffer, like: ir.Stmt, context: Context) -> ir.Stmt:
+        """Copies the window from the fragment to a tile, or back."""
         copy = ir.Copy(ir.Region.whole(src), ir.Region.whole(dst), location=like.location)
         if self.is_whole:
             return copy
         position = position_vars(len(self.shape))
         offsets = self.inside(position)
-        narrowed = [
-            pair
-            for pair, start in zip(zip(offsets, self.shape, strict=True), self.origin, strict=True)
-            if start is not None
-        ]
-        tests = [test for offset, size in narrowed for test in (offset >= 0, offset < size)]
+        narrowed = (axis for axis, start in enumerate(self.origin) if start is not None)
+        tests = [test for axis in narrowed for test in (offsets[axis] >= 0, offsets[axis] < self.shape[axis])]
         source, target = (position, offsets) if src is self.fragment else (offsets, position)
         body = when(tests, [ir.Store(dst, tuple(target), ir.load(src, source), location=like.location)])
         layout = context.layouts[self.fragment]

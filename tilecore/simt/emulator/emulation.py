@@ -42,18 +42,14 @@ class Emulation:
     ) -> None:
         if target.warp_size not in (32, 64):
             raise TargetError(f"the emulator has warps of 32 or 64 lanes, and {target.name} of {target.warp_size}")
-        self._source, self._program, self._target, self._subjects = source, program, target, subjects
+        self._source, self.program, self._target, self._subjects = source, program, target, subjects
         self._tensors = [each for each in (*program.parameters, *program.workspaces) if isinstance(each, ir.Buffer)]
-
-    @property
-    def program(self) -> ir.Program:
-        return self._program
 
     def run(self, bindings: Bindings) -> None:
         """Run the kernels in order. A race, a deadlock, a bad access or a failed assertion is an EmulationError."""
-        added = [each for each in self._program.workspaces if each not in bindings]  # lowering with checks may add some
+        added = [each for each in self.program.workspaces if each not in bindings]  # lowering with checks may add some
         bindings = {**bindings, **{each: arguments.workspace(each, bindings) for each in added}}
-        for kernel, printed in zip(self._program.kernels, self._source.kernels, strict=True):
+        for kernel, printed in zip(self.program.kernels, self._source.kernels, strict=True):
             values = dict(bindings)
             if kernel.resident_blocks is not None:
                 values[kernel.resident_blocks] = _RESIDENT_CLUSTERS * math.prod(kernel.cluster)
@@ -107,7 +103,7 @@ class Emulation:
 
     @cached_property
     def _library(self) -> ctypes.CDLL:
-        program, user_code = self._program, self._source.user_code
+        program, user_code = self.program, self._source.user_code
         if user_code and user_code.why_not_emulated:
             raise TargetError(user_code.why_not_emulated)
         try:

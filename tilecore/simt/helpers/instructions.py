@@ -7,7 +7,7 @@ the language's 32-lane warp is half a wave, while the compiler's own shuffles us
 from __future__ import annotations
 
 from ..device_function import DeviceFunction
-from .library import Library
+from .library import Library, Unavailable
 from .memory import READ_WORDS, WRITE_WORDS
 
 SYNC_THREADS = DeviceFunction(
@@ -92,4 +92,6 @@ def instruction(library: Library, name: str, lanes: int = 32) -> DeviceFunction:
     for mark, text in {"MASK": mask, "ALL": everyone, "LANES": str(lanes)}.items():
         signature, model = signature.replace(mark, text), model.replace(mark, text)
     needs = [READ_WORDS, WRITE_WORDS] if name == "dp4a" else []
-    return DeviceFunction.define(signature, library.body(name, lanes), model, needs)
+    if (body := library.dialect.instruction(name, lanes)) is None:
+        raise Unavailable(f"the instruction {name}" + f" for {lanes} lanes" * (lanes != 32))
+    return DeviceFunction.define(signature, body, model, needs)

@@ -63,11 +63,6 @@ class Library:
         self.functions: dict[DeviceFunction, None] = {}
         self._supplied: dict[tuple[str, str], DeviceFunction | None] = {}
 
-    def body(self, instruction: str, lanes: int = 32) -> str:
-        if (found := self.dialect.instruction(instruction, lanes)) is None:
-            raise Unavailable(f"the instruction {instruction}" + f" for {lanes} lanes" * (lanes != 32))
-        return found
-
     def supplied(self, name: str, *constants: Any) -> DeviceFunction | None:
         """A plugin's definition of `name`, or None. It takes priority over the printer's own."""
         key = name, repr(constants)

@@ -100,45 +100,35 @@ def _fast_power(library: Library) -> DeviceFunction:
 
 def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple[str, ...]) -> str:
     is_simple = op in ("add", "sub", "mul", "fma", "min", "max", "abs") and dtype.bits == 16
-    device = library.dialect.arithmetic(op, dtype) if is_simple else None
-    if device and op in ("min", "max", "abs"):
-        return library.call(_native_choice(library, op, dtype, device), *operands)
+    if is_simple and (device := library.dialect.arithmetic(op, dtype)):
+        native = library.use(_native(library, op, dtype, device, "abc"[: len(operands)]))
+        return infix(operands[0], SYMBOLS[op], operands[1]) if op in SYMBOLS else f"{native}({', '.join(operands)})"
     if op in ("neg", "abs") and dtype.is_signed and not dtype.endswith("fnuz"):  # in fnuz, the bits of -0 mean NaN
         sign = 1 << dtype.bits - 1
         symbol, mask = ("^", sign) if op == "neg" else ("&", sign - 1)
         return from_bits(library, infix(to_bits(library, operands[0], dtype), symbol, hex(mask)), dtype)
-    if device:
-        native = _native(library, op, dtype, device)
-        if op == "fma":
-            return library.call(native, *operands)
-        library.use(native)
-        return infix(operands[0], SYMBOLS[op], operands[1])
     result = _of_floats(library, op, FLOAT, tuple(cast(library, operand, dtype, FLOAT) for operand in operands))
     return result if op in _TESTS else cast(library, result, FLOAT, dtype)
 
 
-def _native(library: Library, op: str, dtype: ir.DType, device: str) -> DeviceFunction:
-    kind, names = value_type(library, dtype), "abc" if op == "fma" else "ab"
+def _wins(op: str, a: str, b: str) -> str:
+    """Whether "min" or "max" gives `a`. C leaves the order of -0 and +0 unspecified, but a GPU has -0 < +0."""
+    order, sign = ("<", "") if op == "min" else (">", "!")
+    return f"{b} != {b} || {a} {order} {b} || ({a} == {b} && {sign}__builtin_signbit({a}))"
+
+
+def _native(library: Library, op: str, dtype: ir.DType, device: str, names: str) -> DeviceFunction:
+    kind = value_type(library, dtype)
     a, b, c = (f"emu::decode({emulator_type(dtype)}, {name}.bits)" for name in "abc")
-    exact = f"{a} * {b} + {c}" if op == "fma" else f"{a} {SYMBOLS[op]} {b}"
-    called = f"fma_{kind}" if op == "fma" else f"operator{SYMBOLS[op]}"
-    return _define(
-        f"{kind} {called}({', '.join(f'{kind} {n}' for n in names)})",
-        device,
-        f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {exact})}};",
-    )
-
-
-def _native_choice(library: Library, op: str, dtype: ir.DType, device: str) -> DeviceFunction:
-    kind, names = value_type(library, dtype), "a" if op == "abs" else "ab"
-    x, y = (f"emu::decode({emulator_type(dtype)}, {name}.bits)" for name in "ab")
-    wins = f"x {'<' if op == 'min' else '>'} y || (x == y && {'!' * (op == 'max')}__builtin_signbit(x))"
-    choice = f"const double x = {x}, y = {y};\nreturn y != y || {wins} ? a : b;"
-    return _define(
-        f"{kind} {op}_{kind}({', '.join(f'{kind} {name}' for name in names)})",
-        device,
-        "return {(unsigned short)(a.bits & 0x7fff)};" if op == "abs" else choice,
-    )
+    if op == "abs":
+        model = "return {(unsigned short)(a.bits & 0x7fff)};"
+    elif op in ("min", "max"):
+        model = f"const double x = {a}, y = {b};\nreturn {_wins(op, 'x', 'y')} ? a : b;"
+    else:
+        exact = f"{a} * {b} + {c}" if op == "fma" else f"{a} {SYMBOLS[op]} {b}"
+        model = f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {exact})}};"
+    called = f"operator{SYMBOLS[op]}" if op in SYMBOLS else f"{op}_{kind}"
+    return _define(f"{kind} {called}({', '.join(f'{kind} {name}' for name in names)})", device, model)
 
 
 def _of_pairs(library: Library, name: str, names: str) -> DeviceFunction:
@@ -236,9 +226,8 @@ def _of_floats_unflushed(library: Library, op: str, dtype: ir.DType, operands: t
         body = "return x != x;" if op == "isnan" else f"return {size} {'==' if op == 'isinf' else '<'} {infinite};"
         return library.call(_define(f"bool is_{op[2:]}({kind} x)", body, needs=[BIT_CAST]), *operands)
     name = _C_NAMES.get(op, op) + suffix
-    if op in ("min", "max"):  # C leaves the order of -0 and +0 unspecified, but a GPU has -0 < +0
-        wins = f"a {'<' if op == 'min' else '>'} b || (a == b && {'!' * (op == 'max')}__builtin_signbit(a))"
-        model = f"static inline {kind} {name}({kind} a, {kind} b) {{ return b != b || {wins} ? a : b; }}"
+    if op in ("min", "max"):
+        model = f"static inline {kind} {name}({kind} a, {kind} b) {{ return {_wins(op, 'a', 'b')} ? a : b; }}"
         return _built_in(library, name, model, operands)
     host = {"rsqrt": f"(1 / __builtin_sqrt{suffix}(__VA_ARGS__))", "exp10": f"__builtin_pow{suffix}(10, __VA_ARGS__)"}
     return _built_in(library, name, host.get(op, f"__builtin_{name}(__VA_ARGS__)"), operands)
