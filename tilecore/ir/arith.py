@@ -92,14 +92,12 @@ class Facts:
     def bind_range(self, variable: Var, extent: Expr | int, start: int = 0) -> None:
         """Record that start <= variable < start + extent."""
         extent = as_expr(extent)
-        if is_index_arithmetic(extent):
-            bounds = ir.Range.from_min_extent(const(start, dtype_of(extent)), extent)
-            self._analyzer.bind(variable, bounds, True)
-            self._extents.pop(variable, None)
-            if value_of(extent) is None and start == 0:
-                self._extents[variable] = extent
-        else:
-            self.bind_range(variable, (1 << 31) - 1 - start, start)
+        if not is_index_arithmetic(extent):
+            extent = as_expr((1 << 31) - 1 - start)
+        self._analyzer.bind(variable, ir.Range.from_min_extent(const(start, dtype_of(extent)), extent), True)
+        self._extents.pop(variable, None)
+        if value_of(extent) is None and start == 0:
+            self._extents[variable] = extent
 
     def assume(self, condition: Expr) -> None:
         """Record a condition permanently. Do not call this inside `assuming`."""
@@ -109,11 +107,10 @@ class Facts:
         """A condition that gives `variable` the known bounds and power-of-two alignment of `value`."""
         if dtype_of(value) not in ("int32", "int64"):
             return const(True, "bool")
-        (low, high), found, kind = self.bounds(value), self._residue(value), dtype_of(value)
-        known = [make("ge", variable, low)] * (low > kind.smallest) + [make("le", variable, high)] * (
-            high < kind.largest
-        )
-        if (factor := math.gcd(found.coeff, found.base, 1024)) > 1:
+        (low, high), kind = self.bounds(value), dtype_of(value)
+        known = [make("ge", variable, low)] * (low > kind.smallest)
+        known += [make("le", variable, high)] * (high < kind.largest)
+        if (factor := math.gcd(self.greatest_factor(value), 1024)) > 1:
             known.append(make("eq", make("floormod", variable, factor), 0))
         return all_of(known)
 
@@ -207,8 +204,8 @@ class Facts:
         found = self._analyzer.const_int_bound(expr)
         return int(found.min_value), int(found.max_value)
 
-    def _residue(self, expr: Expr) -> Any:
-        """TVM's modular set of `expr`: its value is `coeff * k + base` for some integer k.
+    def greatest_factor(self, expr: Expr) -> int:
+        """The greatest number known to divide `expr`; 0 if `expr` is 0.
 
         TVM looks through casts and would call `int(float(4 * i) * 0.5)` a multiple of 4. So whatever is not index
         arithmetic is first replaced by an unknown.
@@ -237,17 +234,10 @@ class Facts:
                 return math.gcd(math.prod(map(twos, children)), 1024)
             return min(map(twos, children)) if op in ("add", "sub") else 1
 
-        return self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
-
-    def greatest_factor(self, expr: Expr) -> int:
-        """The greatest number known to divide `expr`; 0 if `expr` is 0."""
-        found = self._residue(expr)
-        return math.gcd(found.coeff, found.base)
+        found = self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
+        return math.gcd(found.coeff, found.base)  # its value is `coeff * k + base` for some integer k
 
     def is_multiple(self, expr: Expr | int, factor: int) -> bool:
         if isinstance(expr, int) or factor == 1:
             return factor == 1 or expr % factor == 0
-        found = self._residue(expr)
-        if found.coeff % factor == 0 and found.base % factor == 0:
-            return True
-        return self.proves(make("eq", make("floormod", expr, factor), 0))
+        return self.greatest_factor(expr) % factor == 0 or self.proves(make("eq", make("floormod", expr, factor), 0))

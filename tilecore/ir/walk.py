@@ -12,6 +12,7 @@ from .expr import Expr, Var, free_vars_of_all, is_expr, substitute
 from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt, TileLoop
 
 S = TypeVar("S", bound=Stmt)
+T = TypeVar("T")
 
 _BODY_FIELDS = ("body", "then", "otherwise")
 _DESCRIPTIVE_FIELDS = ("location", "constants", "hints", "layout", "offer", "orders", "frees")
@@ -73,6 +74,11 @@ def operands_of(stmt: Stmt) -> Iterator[Any]:
             yield from value
         elif value is not None:
             yield value
+
+
+def find_operands(body: Iterable[Stmt], kind: type[T]) -> list[T]:
+    """The operands of this class, such as Refs or Tokens, at any depth, in source order."""
+    return [operand for stmt in walk(body) for operand in operands_of(stmt) if isinstance(operand, kind)]
 
 
 def named_operands(stmt: Stmt) -> Iterator[tuple[str, Any]]:
@@ -144,6 +150,10 @@ def defined_by(stmt: Stmt) -> tuple[Var, ...]:
     if isinstance(stmt, TileLoop):
         return (*stmt.vars, *stmt.part)
     return stmt.vars if isinstance(stmt, Parallel) else ()
+
+
+def vars_defined(body: Iterable[Stmt]) -> set[Var]:
+    return {variable for stmt in walk(body) for variable in defined_by(stmt)}
 
 
 def vars_used(body: Iterable[Stmt]) -> set[Var]:

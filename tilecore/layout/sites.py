@@ -175,9 +175,7 @@ def position_vars(rank: int) -> tuple[ir.Var, ...]:
 
 def replication_is_safe(loop: ir.Parallel) -> bool:
     """Whether several threads can run one iteration, if only the first of them writes to memory."""
-    if any(isinstance(stmt, ir.Call | ir.Atomic) and stmt.result is not None for stmt in ir.walk(loop.body)):
-        return False
-    if any(isinstance(stmt, ir.Call) and ir.roots_written([stmt]) for stmt in ir.walk(loop.body)):
+    if ir.vars_defined(ir.find(loop.body, ir.Call, ir.Atomic)) or ir.roots_written(ir.find(loop.body, ir.Call)):
         return False
     if _reads_before_writing(loop.body, set(outer_locals_written(loop))):
         return False  # as in `count += 1`, where each replica would go on from a value of its own
@@ -188,7 +186,7 @@ def replication_is_safe(loop: ir.Parallel) -> bool:
 
 def outer_locals_written(loop: ir.Parallel) -> list[ir.Buffer]:
     """The variables and private arrays that a loop writes, and that outlive an iteration."""
-    own = {stmt.buffer for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Declare)}
+    own = {stmt.buffer for stmt in ir.find(loop.body, ir.Declare)}
     written = dict.fromkeys(access.buffer.root for access in ir.accesses(loop.body) if access.writes)
     return [root for root in written if root.scope == "local" and root not in own]
 

@@ -198,7 +198,7 @@ def _attempts(context: Context) -> Iterator[Context]:
             yield first
     yield context
     yield attempt("loops have no more stages than they ask for", MemoryPressure.NO_EXTRAS)
-    stages = max((stmt.stages for stmt in ir.walk(traced.body) if isinstance(stmt, ir.For)), default=0)
+    stages = max((stmt.stages for stmt in ir.find(traced.body, ir.For)), default=0)
     for most in range(min(stages, 8), 0, -1):
         source = replace(traced, body=capped(traced.body, most))
         yield attempt(f"loops have at most {most} stages", MemoryPressure.SHORT_LIVES, source=source)

@@ -146,8 +146,7 @@ class Context:
     @cached_property
     def queues_by_hand(self) -> frozenset[str]:
         """The async queues whose waits the program writes. An added operation in flight would upset their counts."""
-        tokens = (operand for stmt in ir.walk(self.source.body) for operand in ir.operands_of(stmt))
-        return frozenset(token.queue for token in tokens if isinstance(token, ir.Token) and token.by_hand)
+        return frozenset(token.queue for token in ir.find_operands(self.source.body, ir.Token) if token.by_hand)
 
     def has_barrier(self, team: ir.Team) -> bool:
         """Whether the team's threads can have a barrier that involves no other thread."""

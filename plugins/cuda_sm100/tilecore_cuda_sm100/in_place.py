@@ -26,24 +26,23 @@ def _is_own(access: ir.Access, loop: ir.Parallel) -> bool:
 
 def _updates_in(loop: ir.For, fragment: ir.Buffer, context: Context) -> list[ir.Stmt] | Decline:
     """The updates with which the loop's products take turns. There are none if it starts its sums afresh."""
-    statements = list(ir.walk(loop.body))
-    products = [stmt for stmt in statements if isinstance(stmt, ir.Gemm) and accumulator_of(stmt) is fragment]
+    products = [gemm for gemm in ir.find(loop.body, ir.Gemm) if accumulator_of(gemm) is fragment]
     if not products or any(ir.value_of(gemm.clear) for gemm in products):
         return []
     updates: list[ir.Stmt] = []
-    for each in (stmt for stmt in statements if isinstance(stmt, ir.Parallel)):
+    for each in ir.find(loop.body, ir.Parallel):
         uses = [access for access in ir.accesses([each]) if access.buffer is fragment]
         is_elementwise = each.layout == context.layouts[fragment] and all(_is_own(use, each) for use in uses)
         updates += [each] * (is_elementwise and any(use.reads for use in uses))
-    known = {*products, *ir.walk(updates)}
-    if any(access.buffer is fragment for stmt in statements if stmt not in known for access in ir.own_accesses(stmt)):
+    others = set(ir.walk(loop.body)).difference(products, ir.walk(updates))
+    if any(access.buffer is fragment for stmt in others for access in ir.own_accesses(stmt)):
         return Decline("the loop uses it for more than products and element-wise updates") if loop.stages else []
     return updates if not updates or context.options.allows(SWITCH) else Decline("it is turned off")
 
 
 def find_updates(body: ir.Body, fragment: ir.Buffer, context: Context) -> set[ir.Stmt]:
     found: set[ir.Stmt] = set()
-    for loop in (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.For)):
+    for loop in ir.find(body, ir.For):
         if isinstance(updates := _updates_in(loop, fragment, context), Decline):
             context.note("memory", f"{SWITCH} declined {fragment.name}: {updates.reason}", loop.location)
         elif updates:

@@ -20,7 +20,7 @@ _BYTE = ir.dtype("uint8")
 
 def padded_tiles(body: ir.Body, context: Context) -> dict[ir.Buffer, ir.Buffer]:
     """Maps each FP4 tile that a product reads with a byte per element to a uint8 tile. Only TMA can fill that tile."""
-    products = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm) and stmt.c.buffer.scope == SCOPE]
+    products = [stmt for stmt in ir.find(body, ir.Gemm) if stmt.c.buffer.scope == SCOPE]
     padding = [g for g in products if kind_of(g, (g.a.buffer.dtype, g.b.buffer.dtype)) not in ("mxf4", "mxf4nvf4")]
     operands = (side.buffer for gemm in padding for side in (gemm.a, gemm.b))
     twins = {tile: replace(tile, dtype=_BYTE) for tile in operands if tile.dtype == FLOAT4}

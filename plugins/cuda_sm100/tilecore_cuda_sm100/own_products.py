@@ -100,8 +100,7 @@ class _Lowering:
         if gemm.token:
             return (_started(gemm.label, code, gemm, context),)
         queue = Queue.of(context)
-        token = ir.Token(gemm.label, queue.wait, self.shape.queue, chains=True)
-        block = ir.Block(gemm.label, queue.issue(code), token, ASYNC_PROXY_FENCE, location=gemm.location)
+        block = queue.issue(gemm, code, self.shape.queue)
         if context.options.automatic_barriers:
             return (block,)
         return replace(block, body=(*block.body, *queue.wait(0)), token=None), ir.Barrier(location=gemm.location)
@@ -169,9 +168,9 @@ def with_operands_freed(body: ir.Body, kernel: ir.Kernel) -> ir.Body:
     """
     statements = list(ir.walk(body))
     started = [stmt for stmt in statements if isinstance(stmt, OwnProduct) or is_scale_copy(stmt)]
-    repeated = set(ir.walk(stmt for stmt in statements if isinstance(stmt, ir.For | ir.While)))
-    roles = {inner: role for role in statements if isinstance(role, ir.Role) for inner in ir.walk(role.body)}
-    loads = [stmt for stmt in statements if isinstance(stmt, ir.Copy) and stmt.barrier]
+    repeated = set(ir.walk(ir.find(body, ir.For, ir.While)))
+    roles = {inner: role for role in ir.find(body, ir.Role) for inner in ir.walk(role.body)}
+    loads = ir.find(body, ir.Copy)
     for at, wait in enumerate(body):
         if not (started and isinstance(wait, ir.Await) and ir.value_of(wait.parity) == 0):
             continue

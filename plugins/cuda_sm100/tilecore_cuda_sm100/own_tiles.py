@@ -66,7 +66,7 @@ class Placement:
 
 def place_tiles(kernel: ir.Kernel, context: Context) -> dict[ir.Buffer, Placement]:
     widths: dict[ir.Buffer, list[int]] = {}
-    sums = {stmt.c.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)}
+    sums = {stmt.c.buffer for stmt in ir.find(kernel.body, ir.Gemm)}
     facts = context.facts(kernel)
 
     def visit(stmt: ir.Stmt) -> None:
@@ -151,7 +151,7 @@ def with_votes_sealed(body: ir.Body) -> ir.Body:
 
 
 def check_sealed_votes(body: ir.Body) -> None:
-    blocks = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Block) and stmt.label == _BY_WARPS)
+    blocks = (stmt for stmt in ir.find(body, ir.Block) if stmt.label == _BY_WARPS)
     for stmt in ir.walk(blocks):
         publishes = any(each.writes and each.buffer.scope in ("shared", "global") for each in ir.own_accesses(stmt))
         if publishes or isinstance(stmt, ir.Gemm | ir.Reduce | ir.Barrier | ir.Jump):

@@ -84,7 +84,7 @@ def _pipelined_loops(body: ir.Body) -> Iterator[tuple[ir.For, ir.Body, tuple[ir.
 
 def _find(kernel: ir.Kernel, context: Context) -> _Product | Decline | None:
     loops = list(_pipelined_loops(kernel.body))
-    products = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
+    products = ir.find(kernel.body, ir.Gemm)
     if len(loops) != 1 or len(products) != 1 or products[0] not in loops[0][0].body:
         return None
     (loop, before, guards), (gemm,), acc = loops[0], products, products[0].c.buffer

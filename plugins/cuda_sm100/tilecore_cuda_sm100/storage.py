@@ -56,9 +56,8 @@ class TensorMemory:
         return replace(kernel, body=body)
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        products = {accumulator_of(stmt): stmt for stmt in ir.walk(kernel.body)}
-        for fragment, gemm in products.items():
-            if fragment is not None and isinstance(gemm, ir.Gemm):
+        for fragment, gemm in {accumulator_of(gemm): gemm for gemm in ir.find(kernel.body, ir.Gemm)}.items():
+            if fragment is not None:
                 kernel = replace(kernel, body=_keep_in_tensor_memory(kernel.body, gemm, context))
         placements, body = _placements.get(context, {}), kernel.body
 
@@ -110,13 +109,9 @@ class TensorMemory:
             body = own_loads.reporting_to_rank_0(
                 body, ir.buffers_in(filter(_marks_a_barrier, ir.walk(context.source.body)))
             )
-        start = (
-            ir.Block("allocate tensor memory", (*Queue.start_all(context), *claim)),
-            FENCE_BEFORE,
-            *meet,
-            FENCE_AFTER,
-        )
-        end = FENCE_BEFORE, *meet, FENCE_AFTER, ir.Block("free tensor memory", free)
+        meet = FENCE_BEFORE, *meet, FENCE_AFTER
+        start = ir.Block("allocate tensor memory", (*Queue.start_all(context), *claim)), *meet
+        end = *meet, ir.Block("free tensor memory", free)
         body = (*start, ir.Let(base, ir.load(slot, [0])), *_before_returns(body, end), *end)
         # A block that takes all of tensor memory is alone on its SM, so the assembler may give it all the registers.
         return replace(kernel, body=body, min_blocks=kernel.min_blocks or int(columns == COLUMNS))
@@ -145,7 +140,7 @@ def _keep_in_tensor_memory(body: ir.Body, example: ir.Gemm, context: Context) ->
     tile = new_tile(fragment.name, fragment.size // 128)
     updates = find_updates(body, fragment, context)
     updating = set(ir.walk(updates))
-    shapes = [s.offer.lower.shape for s in ir.walk(body) if isinstance(s, ir.Gemm) and accumulator_of(s) is fragment]
+    shapes = [s.offer.lower.shape for s in ir.find(body, ir.Gemm) if accumulator_of(s) is fragment]
 
     def can_stay(stmt: ir.Stmt) -> bool:
         return not _jumps_out(stmt) and all(

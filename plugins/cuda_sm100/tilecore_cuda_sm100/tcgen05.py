@@ -7,7 +7,7 @@ from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import Background, Context, Decline, Operand, ProductOffer, call, local, ref, repeat, store, when
-from tilecore_cuda_sm90.api import ASYNC_PROXY_FENCE, DEPTH_BYTES, shared_operand
+from tilecore_cuda_sm90.api import DEPTH_BYTES, shared_operand
 
 from .issue import TYPES, Shape
 from .statements import has_own_tiles
@@ -41,8 +41,8 @@ def _scale_columns(rows: int, gemm: ir.Gemm) -> int:
 def _columns_needed(context: Context) -> int:
     """An upper bound on the kernel's tensor-memory columns, if all its products used tcgen05."""
     columns: dict[object, int] = {}
-    for gemm in ir.walk(context.source.body):
-        if isinstance(gemm, ir.Gemm) and gemm.mnk[0] % LANES == 0:
+    for gemm in ir.find(context.source.body, ir.Gemm):
+        if gemm.mnk[0] % LANES == 0:
             (m, n, k), c = gemm.mnk, gemm.c.buffer
             rows = _rows(m, n, context)
             stays = gemm.c.shape == c.shape and c.base is None and c.dtype.bits == 32
@@ -66,7 +66,7 @@ def _has_unusual_blocks(kernel: ir.Kernel) -> bool:
 
     Every block must free its tensor memory, and its allocation may have to wait until another block has freed some.
     """
-    returns = any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in ir.walk(kernel.body))
+    returns = any(stmt.kind == "return" for stmt in ir.find(kernel.body, ir.Jump))
     return returns or kernel.cooperative or kernel.cluster != (1, 1, 1)
 
 
@@ -144,9 +144,7 @@ class Product:
             lambda row, at: ref(a_tile, [0, (row // LANES * k + at) // per_word], "r"),
             scales,
         )
-        queue = Queue.of(context)
-        token = ir.Token(gemm.label, queue.wait, self.queue, chains=True)
-        return (*before, ir.Block(gemm.label, queue.issue(code), token, ASYNC_PROXY_FENCE, location=gemm.location))
+        return *before, Queue.of(context).issue(gemm, code, self.queue)
 
 
 def accumulator_of(stmt: ir.Stmt) -> ir.Buffer | None:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from tilecore import ir
 from tilecore.plugin import Context, Digit, Layout, call, local, ref, repeat, store, vector_widths, when
-from tilecore_cuda_sm90.api import by_one_lane
+from tilecore_cuda_sm90.api import ASYNC_PROXY_FENCE, by_one_lane
 
 SCOPE = "tensor_memory"
 LANES, COLUMNS = 128, 512
@@ -126,11 +126,13 @@ class Queue:
         older = self._all_but(ir.make("min", ir.PENDING, _MOST_IN_FLIGHT - 1))
         return ir.WaitCode(when([self.thread < 32], (*older, FENCE_AFTER, FENCE_BEFORE)))
 
-    def issue(self, products: ir.Body) -> ir.Body:
+    def issue(self, gemm: ir.Gemm, products: ir.Body, queue: str) -> ir.Block:
         count = ir.load(self.issued, [])
         commit = call("tcgen05_commit", ref(self.done, [count % _MOST_IN_FLIGHT], ""))
         body = (*self._all_but(_MOST_IN_FLIGHT - 1), FENCE_AFTER, *by_one_lane((*products, commit)))
-        return when([self.thread < 32], (*body, call(_COUNT, ref(self.issued, [], ""))))
+        code = when([self.thread < 32], (*body, call(_COUNT, ref(self.issued, [], ""))))
+        token = ir.Token(gemm.label, self.wait, queue, chains=True)
+        return ir.Block(gemm.label, code, token, ASYNC_PROXY_FENCE, location=gemm.location)
 
     @staticmethod
     def with_counts(body: ir.Body) -> ir.Body:

@@ -34,8 +34,7 @@ class BarrierObjects:
         if not barriers:
             return kernel
         set_up = (*barriers, call("mbarrier_init_fence"))
-        operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
-        maps = dict.fromkeys(operand for operand in operands if isinstance(operand, TensorMap))
+        maps = dict.fromkeys(ir.find_operands(kernel.body, TensorMap))
         # Prefetching a tensor map does not access the tensor's data, so `orders` asks for no barrier after it.
         fetches = [ir.Block("", (call("tma_prefetch_map", each),), orders=(each.tensor.root,)) for each in maps]
         if kernel.threads < 64:

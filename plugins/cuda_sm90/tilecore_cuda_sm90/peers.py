@@ -27,10 +27,10 @@ class Peers:
     def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if context.source.cluster == (1, 1, 1):
             return kernel
-        statements, stores = list(ir.walk(context.source.body)), _remote_stores(context.source)
-        filled = [stmt.dst.buffer for stmt in statements if isinstance(stmt, ir.Copy) and "cluster_mask" in stmt.hints]
+        body, stores = context.source.body, _remote_stores(context.source)
+        filled = [copy.dst.buffer for copy in ir.find(body, ir.Copy) if "cluster_mask" in copy.hints]
         filled += [_refs(store)[0].buffer for store in stores]
-        if not filled and not any(isinstance(stmt, ir.Arrive) and stmt.block is not None for stmt in statements):
+        if not filled and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
             return kernel
         barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
@@ -55,14 +55,12 @@ class Peers:
 
 
 def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
-    if kernel.cluster == (1, 1, 1):
-        return []
-    return [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call) and stmt.name == "store_remote"]
+    return [stmt for stmt in ir.find(kernel.body, ir.Call) if stmt.name == "store_remote"]
 
 
 def _refs(store: ir.Call) -> list[ir.Ref]:
     """The Refs of a remote store: destination, source and, if it has one, barrier."""
-    return [each for each in store.args if isinstance(each, ir.Ref)]
+    return ir.find_operands([store], ir.Ref)
 
 
 def _check_runs(side: ir.Ref, store: ir.Call, context: Context) -> None:

@@ -23,7 +23,7 @@ def share_registers(kernel: ir.Kernel, shared_bytes: int, context: Context) -> R
 
 
 def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resources:
-    products, target = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)], context.target
+    products, target = ir.find(kernel.body, ir.Gemm), context.target
     held = {region.buffer for gemm in products for region in (gemm.a, gemm.c) if region.buffer.scope == "fragment"}
     # Count large fragments that are live across products too, such as a second accumulator. Small ones, such as softmax
     # row statistics, are covered by OTHER_REGISTERS.

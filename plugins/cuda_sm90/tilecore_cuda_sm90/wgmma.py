@@ -115,9 +115,8 @@ class Wgmma:
         # `idle_cost` penalises a tiling with idle warpgroups, which leaves the code after the product to the others. It
         # is 1 if the result is reduced, since a reduction across warpgroups costs more. It is highest if there are
         # other products: registers that are set in a branch stay live through the whole loop.
-        reductions = (stmt for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.Reduce))
-        has_others = sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(context.source.body)) > 1
-        is_reduced = any(each.src.buffer.root is gemm.c.buffer.root for each in reductions)
+        has_others = len(ir.find(context.source.body, ir.Gemm)) > 1
+        is_reduced = any(each.src.buffer.root is gemm.c.buffer.root for each in ir.find(context.source.body, ir.Reduce))
         idle_cost = 1 if is_reduced else 2 if has_others else 1.6
         offers = []
         for tiling in _tilings(m, n, context.threads // WARPGROUP, a.is_integer):
@@ -159,8 +158,7 @@ def _ends_in_its_branch(gemm: ir.Gemm, context: Context) -> bool:
     At the end of the branch, the assembler loses track of an in-flight accumulator if a second product adds to it, or
     if a product of all warpgroups is in flight too. It then serialises every WGMMA of the kernel.
     """
-    products = [stmt for stmt in ir.walk(context.source.body) if isinstance(stmt, ir.Gemm)]
-    is_chained = sum(each.c.buffer is gemm.c.buffer for each in products) > 1
+    is_chained = sum(each.c.buffer is gemm.c.buffer for each in ir.find(context.source.body, ir.Gemm)) > 1
     return is_chained or context.falls_back("early_waits")
 
 

@@ -10,7 +10,7 @@ from ... import ir
 def escapes(stmt: ir.Stmt) -> bool:
     """Whether a break, continue or return inside the statement jumps out of it."""
     if isinstance(stmt, ir.For | ir.While):
-        return any(isinstance(each, ir.Jump) and each.kind == "return" for each in ir.walk(stmt.body))
+        return any(each.kind == "return" for each in ir.find(stmt.body, ir.Jump))
     return isinstance(stmt, ir.Jump) or any(escapes(each) for body in ir.bodies_of(stmt) for each in body)
 
 

@@ -80,15 +80,14 @@ def footprints(
             inside, waits = footprints(stmt.body, loops, conditions, teams), polls_in((stmt,))
             yield from (replace(f, polls=True) if waits and f.access.has_result else f for f in inside)
         else:
+            own = (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams
             for inner in ir.bodies_of(stmt):
-                yield from footprints(
-                    inner, loops, conditions, (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams
-                )
+                yield from footprints(inner, loops, conditions, own)
 
 
 def started_by_hand(body: ir.Body) -> dict[ir.Access, ir.Token]:
     """The accesses of the asynchronous operations that the program waits for itself."""
-    issues = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Block) and stmt.token and stmt.token.by_hand)
+    issues = (stmt for stmt in ir.find(body, ir.Block) if stmt.token and stmt.token.by_hand)
     return {a: issue.token for issue in issues for a in ir.accesses([issue]) if a.indices is None and issue.token}
 
 
@@ -116,9 +115,9 @@ class Clashes:
     """Tests pairs of a kernel's accesses for races among its first `threads` threads."""
 
     def __init__(self, kernel: ir.Kernel, threads: int) -> None:
-        defined = {variable for stmt in ir.walk(kernel.body) for variable in ir.defined_by(stmt)}
         self.thread, self.threads = kernel.thread_var, threads
-        self.fixed = ir.vars_used(kernel.body) - defined - {kernel.thread_var}  # constant throughout a block's run
+        # The variables that are constant throughout a block's run.
+        self.fixed = ir.vars_used(kernel.body) - ir.vars_defined(kernel.body) - {kernel.thread_var}
         self._touches = cache(self._enumerate)
 
     def between(

@@ -28,7 +28,7 @@ def _is_lasting(expr: ir.Expr) -> bool:
 
 class Lives:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
-        blocks = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block)]
+        blocks = ir.find(kernel.body, ir.Block)
         self._issues = {block.token: block for block in blocks if block.token and not block.token.by_hand}
         self._short = context.scratch - _tiles(ir.accesses(self._issues.values()))
         # A ring of stages belongs to the team that waits for its loads. It is live from moment 0: producers run ahead.

@@ -19,7 +19,7 @@ def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Paral
     """
     if not all(isinstance(extent, int) for extent in loop.extents):
         return None
-    inner = {variable for stmt in ir.walk(loop.body) for variable in ir.defined_by(stmt)} | {facts.thread}
+    inner = ir.vars_defined(loop.body) | {facts.thread}
     meanings: dict[ir.Var, ir.Expr] = {}
     for stmt in loop.body:
         if isinstance(stmt, ir.Let) and not ir.loads_in(stmt.value) and ir.dtype_of(stmt.var) in _INDEX_TYPES:

@@ -13,7 +13,7 @@ _Values = set[ir.Var | ir.Buffer]  # variables and local arrays
 
 
 def _uses(stmt: ir.Stmt, values: _Values) -> bool:
-    named = {variable for expr in ir.exprs_of(stmt) for variable in ir.free_vars(expr)}
+    named = ir.free_vars_of_all(ir.exprs_of(stmt))
     return not values.isdisjoint(named | {access.buffer.root for access in ir.own_accesses(stmt) if access.reads})
 
 
@@ -41,14 +41,13 @@ def _is_poll(atomic: ir.Atomic, loop: ir.While) -> bool:
     if atomic.result is None or (atomic.op == "add" and ir.value_of(atomic.value)):
         return False
     values = reached({atomic.result}, loop.body)
-    exits = [loop, *(stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.If) and escapes(stmt))]
+    exits = [loop, *(stmt for stmt in ir.find(loop.body, ir.If) if escapes(stmt))]
     offer = replace(atomic, indices=())  # a thread may poll one flag after another
     return any(_uses(stmt, values) for stmt in exits) and not _uses(offer, values)
 
 
 def polls_in(body: ir.Body) -> list[ir.Atomic]:
-    loops = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.While))
-    return [s for loop in loops for s in ir.walk(loop.body) if isinstance(s, ir.Atomic) and _is_poll(s, loop)]
+    return [each for loop in ir.find(body, ir.While) for each in ir.find(loop.body, ir.Atomic) if _is_poll(each, loop)]
 
 
 def critical_section(body: ir.Body) -> int:

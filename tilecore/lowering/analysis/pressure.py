@@ -32,7 +32,7 @@ def held_across_products(kernel: ir.Kernel) -> list[set[ir.Buffer]]:
         for position, stmt in enumerate(body):
             if isinstance(stmt, ir.Gemm):
                 found.append(carried | _fragments((stmt,)))
-            elif ir.bodies_of(stmt) and any(isinstance(each, ir.Gemm) for each in ir.walk([stmt])):
+            elif ir.bodies_of(stmt) and ir.contains([stmt], ir.Gemm):
                 is_loop = isinstance(stmt, ir.For | ir.While)
                 own = _fragments(body[:position]) & _fragments((stmt,)) if is_loop else set()
                 for inner in ir.bodies_of(stmt):
@@ -49,7 +49,7 @@ def _most_threads(context: Context) -> int:
 
 def _may_have_more_threads(kernel: ir.Kernel, context: Context) -> bool:
     """Whether doubling the threads changes no result, and still leaves each thread the target's most registers."""
-    target, loops = context.target, [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Parallel)]
+    target, loops = context.target, ir.find(kernel.body, ir.Parallel)
     if target.warp_size == 1 or kernel.threads % target.warp_size or not context.options.automatic_barriers:
         return False
     if 2 * kernel.threads * max(kernel.min_blocks, 1) > _most_threads(context):  # those blocks share the registers

@@ -33,7 +33,7 @@ class Signals:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._after: dict[ir.Access, set[Hashable]] = defaultdict(set)
         self._before: dict[ir.Access, set[Hashable]] = defaultdict(set)
-        roles = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Role)]
+        roles = ir.find(kernel.body, ir.Role)
         self._links = [(awaited(role.body), signalled(role.body)) for role in roles]
         for role in roles:
             for position, stmt in enumerate(role.body):

@@ -47,7 +47,7 @@ def find_streams(kernel: ir.Kernel) -> list[Stream]:
 
 def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     """Maps each copy from a tensor to its Stream, or to the reason why it is not one."""
-    loads = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global")
+    loads = (stmt for stmt in ir.find(kernel.body, ir.Copy) if stmt.src.buffer.scope == "global")
     found: dict[ir.Copy, Stream | Decline] = {copy: Decline("it does not fill a whole shared tile") for copy in loads}
     lives = list(_lives_of_tiles(kernel.body, ()))
     if not any(copy in found for copy, _, _ in lives):
@@ -73,7 +73,7 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
             return Decline(f"{tile.name} is also used before the copy, outside its body or in another role")
         if not readers or tile in ir.roots_written(rest):
             return Decline(f"{tile.name} is {'written again' if readers else 'not read'} after the copy")
-        if any(isinstance(s, ir.Role) and tile in ir.roots_read([s]) for s in ir.walk(readers)):
+        if any(tile in ir.roots_read([s]) for s in ir.find(readers, ir.Role)):
             return Decline(f"another role reads {tile.name}")
         if why := everywhere.why_not(around, copy):
             loop = _pipelined_loop(around)
@@ -90,9 +90,9 @@ class _Foresight:
     """Tells which values can be computed ahead of a body: from its inputs, loop counters and read-only tensors."""
 
     def __init__(self, body: ir.Body, kernel: ir.Kernel, unknown: set[ir.Var]) -> None:
-        statements, self._body, self._changing = list(ir.walk(body)), body, _changing(kernel)
-        self._known = ir.vars_used(body) - {v for stmt in statements for v in ir.defined_by(stmt)} - unknown
-        for stmt in statements:
+        self._body, self._changing = body, _changing(kernel)
+        self._known = ir.vars_used(body) - ir.vars_defined(body) - unknown
+        for stmt in ir.walk(body):
             if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and self.knows(stmt.value)):
                 self._known.add(stmt.var)
 
@@ -140,7 +140,7 @@ def _lives_of_tiles(
 
 def _changing(kernel: ir.Kernel) -> set[ir.Buffer]:
     """The buffers that cannot be read early: written ones, and declared ones such as a tensor at a raw address."""
-    declared = {stmt.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare)}
+    declared = {stmt.buffer for stmt in ir.find(kernel.body, ir.Declare)}
     return ir.roots_written(kernel.body) | declared
 
 
@@ -171,7 +171,7 @@ def in_iteration(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Seque
     """The code of iteration `index`, cut down to the copies in `instead`, each replaced by the statements given."""
     body = replay(loop.body, lambda stmt: instead.get(stmt, ()))
     # The bindings get new variables, since the iteration that is running has its own.
-    names = {s.var: ir.var(ir.name_of(s.var), ir.dtype_of(s.var)) for s in ir.walk(body) if isinstance(s, ir.Let)}
+    names = {let.var: ir.var(ir.name_of(let.var), ir.dtype_of(let.var)) for let in ir.find(body, ir.Let)}
     renamed = ir.rewrite(body, lambda s: [replace(s, var=names[s.var])] if isinstance(s, ir.Let) else None)
     return ir.substitute_in(renamed, {**names, loop.var: index})
 

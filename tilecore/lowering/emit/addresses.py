@@ -142,13 +142,11 @@ def compute_addresses(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     addresser = _Addresser(kernel, context)
     body = rewrite_knowing(kernel.body, addresser.facts, addresser.change)
 
-    operands = [operand for stmt in ir.walk(body) for operand in ir.operands_of(stmt)]
-    hidden = dict.fromkeys(operand for operand in operands if isinstance(operand, ir.HiddenParameter))
+    hidden = dict.fromkeys(ir.find_operands(body, ir.HiddenParameter))
     named = {access.buffer.root for access in ir.accesses(body) if access.indices is not None}
-    named |= {operand.buffer.root for operand in operands if isinstance(operand, ir.Ref)}
-    defined = {variable for stmt in ir.walk(body) for variable in ir.defined_by(stmt)}
-    extents = (stmt.buffer.dynamic_sizes for stmt in ir.walk(body) if isinstance(stmt, ir.Declare))
-    free = ir.vars_used(body).union(*extents) - defined - {kernel.thread_var, *kernel.block_vars}
+    named |= {ref.buffer.root for ref in ir.find_operands(body, ir.Ref)}
+    extents = (stmt.buffer.dynamic_sizes for stmt in ir.find(body, ir.Declare))
+    free = ir.vars_used(body).union(*extents) - ir.vars_defined(body) - {kernel.thread_var, *kernel.block_vars}
     declared = [*context.program.parameters, *context.program.workspaces, *context.workspaces]
     own = [each for each in declared if (each in named if isinstance(each, ir.Buffer) else each in free)]
     sizes = sorted(free - set(own), key=ir.name_of)

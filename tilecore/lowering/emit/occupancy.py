@@ -22,7 +22,7 @@ _LARGE_SLOTS = 16  # elements of one fragment that a thread holds
 def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     target = context.target
     # Without a register limit, a kernel with products may take so many that a second block no longer fits the SM.
-    if kernel.min_blocks or not target.sm_threads or any(isinstance(s, ir.Gemm) for s in ir.walk(context.source.body)):
+    if kernel.min_blocks or not target.sm_threads or ir.contains(context.source.body, ir.Gemm):
         return kernel
     blocks, _ = target.occupancy(kernel.threads, kernel.shared_bytes)
     grid = [ir.value_of(extent) for extent in kernel.grid]

@@ -160,15 +160,14 @@ def select_among_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     selector = _Selector(kernel, context)
     places: dict[ir.Buffer, Location | None] = {}
-    for stmt in ir.walk(kernel.body):
-        for access in ir.own_accesses(stmt):
-            if access.buffer.scope == "local" and access.indices and selector.is_dynamic(access.indices):
-                places.setdefault(access.buffer.root, access.buffer.location)
-                if access.atomic:
-                    selector.refused[access.buffer.root] = "an atomic indexes it at run time"
-        refs = (each for each in ir.operands_of(stmt) if isinstance(each, ir.Ref) and each.buffer.scope == "local")
-        passed = (each.buffer.root for each in refs if selector.is_dynamic(each.indices))
-        selector.refused |= dict.fromkeys(passed, "a call is given its address at a run-time index")
+    for access in ir.accesses(kernel.body):
+        if access.buffer.scope == "local" and access.indices and selector.is_dynamic(access.indices):
+            places.setdefault(access.buffer.root, access.buffer.location)
+            if access.atomic:
+                selector.refused[access.buffer.root] = "an atomic indexes it at run time"
+    for ref in ir.find_operands(kernel.body, ir.Ref):
+        if ref.buffer.scope == "local" and selector.is_dynamic(ref.indices):
+            selector.refused[ref.buffer.root] = "a call is given its address at a run-time index"
     large = (array for array in places if array.size > MOST_UNROLLED_SLOTS)
     selector.refused |= dict.fromkeys(large, f"it is indexed at run time, and has over {MOST_UNROLLED_SLOTS} elements")
     if not places or not context.options.allows("register_selects"):

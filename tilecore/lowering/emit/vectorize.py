@@ -75,8 +75,7 @@ class _Vectorizer:
         if not isinstance(stmt, ir.For) or stmt.kind != "vectorized":
             return None
         lanes = ir.value_of(stmt.extent) or 0
-        has_jump = any(isinstance(inner, ir.Jump) for inner in ir.walk(stmt.body))
-        if lanes < 2 or has_jump or (lanes > _MOST_LANES and lanes % 2):
+        if lanes < 2 or ir.contains(stmt.body, ir.Jump) or (lanes > _MOST_LANES and lanes % 2):
             return [descend_knowing(replace(stmt, kind="serial"), self.facts, self.change)]
         if lanes > _MOST_LANES:
             width = vector_widths(lanes, _MOST_LANES)[0]
@@ -113,7 +112,7 @@ class _Vectorizer:
         return ir.with_operands(expr, children)
 
     def _is_invariant(self, expr: ir.Expr, loop: ir.For) -> bool:
-        changing = {loop.var} | {variable for stmt in ir.walk(loop.body) for variable in ir.defined_by(stmt)}
+        changing = ir.vars_defined([loop])
         loaded = {ir.buffer_of(load).root for load in ir.loads_in(expr)}
         return changing.isdisjoint(ir.free_vars(expr)) and not (loaded and loaded & ir.roots_written(loop.body))
 
@@ -249,12 +248,9 @@ class _Vectorizer:
             return ir.with_operands(expr, [converted(child) for child in children])
 
         def unconverted(stmt: ir.Stmt) -> ir.Stmt:
-            if (
-                isinstance(stmt, ir.Store)
-                and (place := new_place(stmt.buffer, stmt.indices))
-                and place[0].dtype != stmt.buffer.dtype
-            ):
-                return replace(stmt, buffer=place[0], indices=(loop.var,), value=ir.operands(stmt.value)[0])
+            if isinstance(stmt, ir.Store) and (values := held.get(key_of_place(stmt.buffer, stmt.indices))):
+                if values.dtype != stmt.buffer.dtype:
+                    return replace(stmt, buffer=values, indices=(loop.var,), value=ir.operands(stmt.value)[0])
             return stmt
 
         body = redirect(map(unconverted, ir.map_exprs(loop.body, converted)), new_place) if held else loop.body

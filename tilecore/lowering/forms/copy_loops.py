@@ -42,7 +42,7 @@ def _is_zero(value: ir.Expr) -> bool:
 class _Finder:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context, self.facts = kernel, context, context.facts(kernel)
-        self._sums = {stmt.c.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)}
+        self._sums = {stmt.c.buffer for stmt in ir.find(kernel.body, ir.Gemm)}
         engines = from_plugins(context, "tilecore_load_engines")
         self._can_gather = any(getattr(each, "gathers", False) for each in engines)
 

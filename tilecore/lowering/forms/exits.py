@@ -41,8 +41,7 @@ def _without_exits(body: ir.Body, jump: str, is_staged: bool, room: int) -> ir.B
 
 
 def exits_to_branches(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    statements = list(ir.walk(kernel.body))
-    if not any(map(_is_pipelined, statements)) or not any(isinstance(stmt, ir.Jump) for stmt in statements):
+    if not any(map(_is_pipelined, ir.walk(kernel.body))) or not ir.contains(kernel.body, ir.Jump):
         return kernel
     if sees_its_threads(kernel) or not context.options.allows("exit_branches"):
         return kernel

@@ -23,7 +23,7 @@ _PANEL = 8  # rows of tiles; it stands in for the program's own order where the 
 
 
 def _main_loops(body: ir.Body) -> list[ir.For]:
-    loops = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.stages)
+    loops = (stmt for stmt in ir.find(body, ir.For) if stmt.stages)
     return [loop for loop in loops if any(isinstance(stmt, ir.Gemm) for stmt in loop.body)]
 
 

@@ -44,7 +44,7 @@ def _split(loop: ir.Parallel, sums: set[ir.Buffer], facts: ir.Facts) -> tuple[ir
     if (parts := _parts(with_names_written_out(loop.body))) is None:
         return None
     names, conditions, store = parts
-    tensor, inner = store.buffer, {variable for stmt in names for variable in ir.defined_by(stmt)}
+    tensor, inner = store.buffer, ir.vars_defined(names)
     if tensor.scope != "global" or tensor.dtype.bits < 8 or inner & ir.free_vars_of_all([*store.indices, *conditions]):
         return None
     extents = list(zip(loop.vars, acc.static_shape, strict=True))
@@ -66,8 +66,8 @@ def _split(loop: ir.Parallel, sums: set[ir.Buffer], facts: ir.Facts) -> tuple[ir
 
 
 def split_result_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    loops = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For) and stmt.stages]
-    sums = {stmt.c.buffer for stmt in ir.walk(loops) if isinstance(stmt, ir.Gemm)}
+    loops = [stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages]
+    sums = {stmt.c.buffer for stmt in ir.find(loops, ir.Gemm)}
     engines = [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, BulkEngine)]
     if not sums or not engines or not context.options.automatic_barriers or sees_its_threads(kernel):
         return kernel

@@ -69,7 +69,7 @@ def _shifted(number: int | ir.Expr, first: int) -> int | ir.Expr:
 
 def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     allocator, warp = _Allocator(), context.target.warp_size
-    has_names = any(isinstance(s, ir.Barrier) and s.threads and not s.ids for s in ir.walk(kernel.body))
+    has_names = any(barrier.threads and not barrier.ids for barrier in ir.find(kernel.body, ir.Barrier))
     shifts = _shifts(kernel, context, allocator) if has_names else {}
 
     def numbered(barrier: ir.Barrier, team: ir.Team) -> ir.Body:

@@ -81,7 +81,7 @@ class _Placer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context = kernel, context
         self._clashes = Clashes(kernel, context.threads)
-        blocks = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Block)]
+        blocks = ir.find(kernel.body, ir.Block)
         self._issues = {block.token: block for block in blocks if block.token}
         self._chains: dict[ir.Access, object] = {
             access: (token.queue, token.issuers)
@@ -202,7 +202,7 @@ class _Placer:
     def _meet(self, location: Location | None) -> list[ir.Stmt]:
         if not self._roles or self._context.has_barrier((role := self._roles[-1]).team):
             return [ir.Barrier(location=location)]
-        if any(isinstance(stmt, ir.Barrier) and stmt.threads for stmt in ir.walk(role.body)):
+        if any(stmt.threads for stmt in ir.find(role.body, ir.Barrier)):
             return []  # the role has named barriers of its own, which are trusted to order it
         raise ProgramError(
             f"{role.team} need a barrier before this, and can have none while other roles wait for them; "

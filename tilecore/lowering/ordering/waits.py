@@ -173,7 +173,7 @@ def _rotated(loop: ir.For, outer: list[_Flight]) -> ir.For:
     def releasing_if(condition: ir.Expr, flights: list[_Flight]) -> list[_Flight]:
         return [replace(each, releases=each.releases and when([condition], each.releases)) for each in flights]
 
-    own = {variable for stmt in ir.walk([loop]) for variable in ir.defined_by(stmt)}
+    own = ir.vars_defined([loop])
 
     def one_iteration(flights: list[_Flight]) -> list[ir.Stmt]:
         """Place one iteration's waits. A release that uses this iteration's variables cannot move to the next."""

@@ -43,9 +43,9 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
     if not context.options.allows("warp_specialization"):
         return Decline("it is turned off")
     statements = list(ir.walk(kernel.body))
-    if any(isinstance(stmt, ir.Role | ir.Budget) for stmt in statements):
+    if ir.contains(kernel.body, ir.Role, ir.Budget):
         return Decline("the program gives its threads roles of its own")
-    if kernel.barriers or any(isinstance(stmt, ir.Barrier) and stmt.threads for stmt in statements):
+    if kernel.barriers or any(barrier.threads for barrier in ir.find(kernel.body, ir.Barrier)):
         return Decline("the program has its own barrier objects or named barriers")
     if any(_tokens_by_hand(stmt) or (isinstance(stmt, ir.Copy | ir.Gemm) and stmt.strategy) for stmt in statements):
         return Decline("the program starts and awaits asynchronous operations itself")
@@ -59,9 +59,9 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
 
 def _meets_only_at_the_end(kernel: ir.Kernel) -> bool:
     """Whether the only calls are cluster barriers after the last loop. They wait only for a producer to exit."""
-    loops = (at for at, stmt in enumerate(kernel.body) if any(isinstance(each, ir.For) for each in ir.walk([stmt])))
-    tail, calls = kernel.body[max(loops, default=0) + 1 :], [s for s in ir.walk(kernel.body) if isinstance(s, ir.Call)]
-    filled = [stmt.dst.buffer.root for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy)]
+    loops = (at for at, stmt in enumerate(kernel.body) if ir.contains([stmt], ir.For))
+    tail, calls = kernel.body[max(loops, default=0) + 1 :], ir.find(kernel.body, ir.Call)
+    filled = [stmt.dst.buffer.root for stmt in ir.find(kernel.body, ir.Copy)]
     is_refilled = len(filled) > len(set(filled))  # the producer would wait for the tile's readers
     return (
         bool(calls)
@@ -98,9 +98,7 @@ def producer_channels(
     """The producer's channels. Streams with the same first and last reader share a channel, and so its mbarriers."""
     why = _why_no_producer(kernel, engine, context)
     candidates = [stream for stream in streams if not (why or stream.why_not_from_the_start)]
-    answers: dict[Stream, object] = {
-        **ask(kernel, candidates, lambda copy: engine.offer_load(copy, 1, context), context)
-    }
+    answers = dict[Stream, object](ask(kernel, candidates, lambda copy: engine.offer_load(copy, 1, context), context))
     rows = [stream for stream, load in answers.items() if stream.copy.var is not None and isinstance(load, Decline)]
     gathered = _gathered_by_producer(kernel, rows, engine, queue, context) if queue and rows else {}
     answers |= gathered
@@ -142,11 +140,11 @@ def _why_no_lookahead(
         return Decline("it takes two stages or more")
     if not all(isinstance(stmt, ir.If) for stmt in between):
         return Decline("the copy is in an inner loop or role")
-    if kernel.starts_early and any(isinstance(stmt, ir.Call) for stmt in ir.walk(loop.body)):
+    if kernel.starts_early and ir.contains(loop.body, ir.Call):
         return Decline("the loop may hold the program's wait for the previous kernel")
     if isinstance(engine, RegisterEngine):
         return Decline("the copy is under a condition") if between else None
-    if not context.options.automatic_barriers and any(isinstance(stmt, ir.Fork) for stmt in ir.walk(loop.body)):
+    if not context.options.automatic_barriers and ir.contains(loop.body, ir.Fork):
         return Decline("the program orders the roles in this loop itself")
     if team.size < kernel.threads and not team.is_made_of(context.target.warp_size):
         return Decline("its role is not made of whole warps")

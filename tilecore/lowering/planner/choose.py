@@ -18,7 +18,7 @@ _BESIDE_A_PRODUCER = Decline("a producer warp feeds this loop, and a second pipe
 
 
 def make_plan(kernel: ir.Kernel, engines: Sequence[LoadEngine], context: Context, guard: ir.Expr | None) -> Plan:
-    loops = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For) and stmt.stages]
+    loops = [stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages]
     if not loops or not engines or not context.options.allows("schedules"):
         why = "schedules are turned off" if engines else f"{context.target.name} has no way to load ahead"
         for loop in loops:

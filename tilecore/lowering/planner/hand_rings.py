@@ -125,7 +125,7 @@ def stage_hand_rings(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     barriers = dict(kernel.barriers)
 
     def staged(loop: ir.Stmt) -> ir.Stmt:
-        if not isinstance(loop, ir.For) or loop.stages < 2 or any(isinstance(s, ir.Jump) for s in ir.walk(loop.body)):
+        if not isinstance(loop, ir.For) or loop.stages < 2 or ir.contains(loop.body, ir.Jump):
             return loop
         roles = [r for fork in loop.body if isinstance(fork, ir.Fork) for r in fork.body if isinstance(r, ir.Role)]
         written, new = ir.roots_written(kernel.body), loop

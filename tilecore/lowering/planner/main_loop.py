@@ -61,7 +61,7 @@ class MainLoop:
 
     def why_not_repeatable(self) -> Decline | None:
         """Why a second CTA may not also run the code before the loop, or None if that code has no side effects."""
-        has_effects = any(isinstance(stmt, ir.Call | ir.Atomic) for stmt in ir.walk(self.before))
+        has_effects = ir.contains(self.before, ir.Call, ir.Atomic)
         if has_effects or any(root.scope == "global" for root in ir.roots_written(self.before)):
             return Decline("what precedes the loop cannot be done twice")
         return None

@@ -19,7 +19,7 @@ def registers_at_launch(kernel: ir.Kernel, target: Target) -> int:
 
 def _opening(body: ir.Body) -> Iterator[tuple[ir.Team, ir.Budget]]:
     """The budgets directly inside the last Fork's roles. No later Fork's code can run under those budgets."""
-    for fork in [stmt for stmt in body if any(isinstance(each, ir.Fork) for each in ir.walk([stmt]))][-1:]:
+    for fork in [stmt for stmt in body if ir.contains([stmt], ir.Fork)][-1:]:
         for role in fork.body if isinstance(fork, ir.Fork) else ():
             assert isinstance(role, ir.Role)
             yield from ((role.team, stmt) for stmt in role.body if isinstance(stmt, ir.Budget))
@@ -33,7 +33,7 @@ def _why_not(kernel: ir.Kernel, budgets: list[tuple[ir.Team, ir.Budget]], contex
     members = [thread for team, _ in budgets for thread in team.members]
     if not context.options.allows("setmaxnreg"):
         return "they are turned off"
-    if len(budgets) < sum(isinstance(stmt, ir.Budget) for stmt in ir.walk(kernel.body)):
+    if len(budgets) < len(ir.find(kernel.body, ir.Budget)):
         return "each must stand directly in a role of the kernel's last branch on the thread"
     if kernel.threads % group or not all(team.is_made_of(group) for team, _ in budgets):
         return f"only whole groups of {group} threads can have one"
@@ -48,7 +48,7 @@ def _why_not(kernel: ir.Kernel, budgets: list[tuple[ir.Team, ir.Budget]], contex
 
 def check_budgets(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Keep the program's register budgets if they are valid together; otherwise drop them all, with a note."""
-    asked = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Budget)]
+    asked = ir.find(kernel.body, ir.Budget)
     if not asked:
         return kernel
     budgets = list(_opening(kernel.body))

@@ -30,10 +30,9 @@ def _tiles_with_known_writes(kernel: ir.Kernel) -> list[ir.Buffer]:
     """The tiles whose writes can be tracked: not those written through a pointer, or by another block's async copy."""
     accesses = list(ir.accesses(kernel.body))
     opaque = {a.buffer.root for a in accesses if a.mode != "r" and a.indices is None and a.region is None}
-    for stmt in ir.walk(kernel.body):
-        opaque |= {each.buffer.root for each in ir.operands_of(stmt) if isinstance(each, ir.Ref) and each.mode != "r"}
-        if isinstance(stmt, ir.Copy) and stmt.strategy and kernel.cluster != (1, 1, 1):
-            opaque.add(stmt.dst.buffer.root)
+    opaque |= {ref.buffer.root for ref in ir.find_operands(kernel.body, ir.Ref) if ref.mode != "r"}
+    if kernel.cluster != (1, 1, 1):
+        opaque |= {copy.dst.buffer.root for copy in ir.find(kernel.body, ir.Copy) if copy.strategy}
     roots = dict.fromkeys(access.buffer.root for access in accesses if not isinstance(access.buffer, ir.Tally))
     return [root for root in roots if root.scope in _TILES and root.shape and root not in opaque]
 
@@ -115,11 +114,8 @@ class _Checker:
         # The check is a separate statement: an atomic load has no value, and an out-of-range store skips its value.
         stands_alone = new.value is None or buffer.scope == "global"
         value = _TRUE if stands_alone else new.value
-        if isinstance(stmt, ir.Atomic) and stmt.op != "store":
-            value = self._written("was_written", value, buffer, indices)
-        else:
-            value = self._written("now_written", value, buffer, indices)
-        value = self._in_range(value, buffer, indices)
+        check = "was_written" if isinstance(stmt, ir.Atomic) and stmt.op != "store" else "now_written"
+        value = self._in_range(self._written(check, value, buffer, indices), buffer, indices)
         return (*_asserted(value, stmt.location), new) if stands_alone else (replace(new, value=value),)
 
     def _before_tile_operation(self, stmt: ir.Stmt) -> Iterator[ir.Stmt]:

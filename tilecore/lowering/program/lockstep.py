@@ -108,7 +108,7 @@ class Lockstep:
         entered = self._named("entered", self._live(mask), loop)
         is_alike = isinstance(loop, ir.For) and _is_harmless(loop.extent) and not self._varies(loop.extent)
         is_alike = is_alike and self._masked.isdisjoint(set().union(*map(ir.free_vars, ir.exprs_of(loop))))
-        self._may_halt |= not is_alike or any(isinstance(stmt, ir.Jump) for stmt in ir.walk(loop.body))
+        self._may_halt |= not is_alike or ir.contains(loop.body, ir.Jump)
 
         def resume(kind: str) -> ir.Body:
             running = store(self._halted, [], _RUNNING)

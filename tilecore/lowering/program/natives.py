@@ -32,7 +32,6 @@ def for_target(kernel: ir.Kernel, target: Target) -> ir.Kernel:
 
     if kernel.cluster != (1, 1, 1) and "clusters" not in target.features:
         kernel = replace(kernel, cluster=(1, 1, 1))  # any access to a peer CTA is refused, so no cluster is needed
-    body = ir.rewrite(kernel.body, choose)
-    kernel = kernel if body == kernel.body else replace(kernel, body=body)
+    kernel = replace(kernel, body=ir.rewrite(kernel.body, choose))
     _refuse_foreign_dtypes(kernel, target)
     return kernel

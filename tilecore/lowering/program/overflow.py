@@ -15,7 +15,7 @@ from typing import Any
 
 from ... import ir
 from ..analysis.ranges import Range, range_of
-from ..build import widened
+from ..build import counters_of, widened
 from ..context import MOST_ELEMENTS_FOR_32_BITS, Context
 
 _INT32, _INT64 = ir.dtype("int32"), ir.dtype("int64")
@@ -183,11 +183,9 @@ class _Wrapper:
         found = operand.range if operand.range.fits(source) else operand.range | Range.of_type(source)
         if found.fits(dtype):
             return _Value(expr, found)
-        return (
-            _Value(expr, found, [operand])
-            if (source, dtype) == (_INT64, _INT32)
-            else _Value(expr, Range.of_type(dtype))
-        )
+        if (source, dtype) == (_INT64, _INT32):
+            return _Value(expr, found, [operand])
+        return _Value(expr, Range.of_type(dtype))
 
     def _indices(self, buffer: ir.Buffer, indices: Sequence[ir.Expr], box: Sequence[int] = ()) -> tuple[ir.Expr, ...]:
         """The indices of an access, made safe from overflow. For a region, `box` has its extents."""
@@ -295,12 +293,9 @@ class _Wrapper:
             extent = self._value(stmt.extent)
             self._count(stmt.var, extent.range)
             return replace(stmt, extent=extent.expr, body=self.body(stmt.body))
-        if isinstance(stmt, ir.Parallel):
-            for variable, size in zip(stmt.vars, stmt.extents, strict=True):
-                self._count(variable, self._value(ir.as_expr(size)).range)
-        if isinstance(stmt, ir.TileLoop):
-            for variable, size in zip(stmt.vars, stmt.grid, strict=True):
-                self._count(variable, self._value(size).range)
+        counters = zip(stmt.vars, stmt.grid, strict=True) if isinstance(stmt, ir.TileLoop) else counters_of(stmt)
+        for variable, size in counters:
+            self._count(variable, self._value(ir.as_expr(size)).range)
         changed = {name: self._operand(value) for name, value in ir.named_operands(stmt)}
         return ir.map_bodies(replace(stmt, **changed), self.body)
 

@@ -67,7 +67,7 @@ def _with_private_fragments(fork: ir.Fork, users: Mapping[ir.Buffer, list[ir.Stm
 
 def assign_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Move the block's work on a role's fragment, such as `T.clear(acc)` before the branch, into that role."""
-    while forks := [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Fork)]:
+    while forks := ir.find(kernel.body, ir.Fork):
         users = users_of_fragments(teams_of_units(kernel.body, context.team))
         changed = ((fork, _with_private_fragments(fork, users)) for fork in forks)
         instead: dict[ir.Stmt, ir.Body] = next(({old: (new,)} for old, new in changed if new is not old), {})

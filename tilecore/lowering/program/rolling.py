@@ -86,21 +86,16 @@ class _Roller:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._context = context
         self._mentions: dict[Any, set[ir.Stmt]] = {}  # the statements that use each variable or buffer
-        statements = list(ir.walk(kernel.body))
-        for stmt in statements:
+        for stmt in ir.walk(kernel.body):
             buffers = [access.buffer for access in ir.own_accesses(stmt)]
             buffers += [stmt.buffer] if isinstance(stmt, ir.Declare) else []
-            variables = (variable for expr in ir.exprs_of(stmt) for variable in ir.free_vars(expr))
-            for thing in (*buffers, *variables, *ir.defined_by(stmt)):
+            for thing in (*buffers, *ir.free_vars_of_all(ir.exprs_of(stmt)), *ir.defined_by(stmt)):
                 self._mentions.setdefault(thing, set()).add(stmt)
         buffers = ir.buffers_in(kernel.body)
-        pinned = {
-            *kernel.layouts,
-            *kernel.barriers,
-            *(each for view in buffers if view.base for each in (view, view.base)),
-        }
+        viewed = (each for view in buffers if view.base for each in (view, view.base))
+        pinned = {*kernel.layouts, *kernel.barriers, *viewed}
         self._movable = {buffer for buffer in buffers if buffer.scope != "global" and buffer not in pinned}
-        self._movable.update(variable for stmt in statements for variable in ir.defined_by(stmt))
+        self._movable |= ir.vars_defined(kernel.body)
 
     def _pattern(self, part: ir.Body, constant: Callable[[int], ir.Expr] | None = None) -> _Pattern | None:
         inside = set(ir.walk(part))
@@ -131,7 +126,7 @@ class _Roller:
 
     def body(self, body: ir.Body) -> ir.Body:
         body = tuple(ir.map_bodies(stmt, self.body) for stmt in body)
-        kinds = [(type(stmt), _products((stmt,))) for stmt in body]
+        kinds = [(type(stmt), len(ir.find([stmt], ir.Gemm))) for stmt in body]
         result: list[ir.Stmt] = []
         at = 0
         while at < len(body):
@@ -147,11 +142,7 @@ class _Roller:
         return tuple(result)
 
 
-def _products(body: ir.Body) -> int:
-    return sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(body))
-
-
 def roll_repeats(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if _products(kernel.body) < _LEAST_REPEATS or not context.options.allows("reroll"):
+    if len(ir.find(kernel.body, ir.Gemm)) < _LEAST_REPEATS or not context.options.allows("reroll"):
         return kernel
     return dataclasses.replace(kernel, body=_Roller(kernel, context).body(kernel.body))

@@ -130,7 +130,7 @@ class _Sealer:
 def seal_divergent_code(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Afterwards all threads of a team take every branch and loop together, except inside a Block or a Parallel."""
     sealer = _Sealer(kernel, context)
-    if not sealer.divergence.statements and not any(isinstance(stmt, ir.Fork) for stmt in ir.walk(kernel.body)):
+    if not sealer.divergence.statements and not ir.contains(kernel.body, ir.Fork):
         return kernel
     if (body := sealer.with_teams(kernel.body, context.team)) != kernel.body:
         return seal_divergent_code(replace(kernel, body=body), context)

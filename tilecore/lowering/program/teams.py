@@ -77,7 +77,7 @@ def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
     teams = [role.team for role in (*first.body, *second.body) if isinstance(role, ir.Role)]
     if len(frozenset().union(*(team.members for team in teams))) < sum(team.size for team in teams):
         return False
-    loops = [stmt for stmt in ir.walk(first.body) if isinstance(stmt, ir.For | ir.While)]
+    loops = ir.find(first.body, ir.For, ir.While)
     return not awaited(loops).isdisjoint(signalled(second.body))
 
 

@@ -19,11 +19,9 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
     """The values from outside the loop that decide the atomic's operand and, for a single element, its address."""
     if not is_single and loop.label != f"atomic {atomic.op} to {atomic.buffer.name}":
         return []
-    inside = list(ir.walk([loop]))
-    exprs = [expr for stmt in inside for expr in ir.exprs_of(stmt)] if is_single else [atomic.value]
-    own = {variable for stmt in inside for variable in ir.defined_by(stmt)}
+    exprs = [expr for stmt in ir.walk([loop]) for expr in ir.exprs_of(stmt)] if is_single else [atomic.value]
     private = [load for expr in exprs for load in ir.loads_in(expr) if ir.buffer_of(load).scope == "local"]
-    return [*(variable for expr in exprs for variable in ir.free_vars(expr) - own), *private]
+    return [*(ir.free_vars_of_all(exprs) - ir.vars_defined([loop])), *private]
 
 
 def check_tile_atomics(kernel: ir.Kernel, context: Context) -> ir.Kernel:

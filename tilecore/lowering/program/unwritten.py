@@ -16,7 +16,7 @@ _CLEARED = ("shared", "fragment", "local")
 def _unwritten(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Stmt | None]:
     """Maps each tile that may be read before it is written to the reader to warn of, or to None for no warning."""
     # Roles run concurrently, so one role's write to a shared tile may precede a read that is earlier in the text.
-    roles = (s for s in ir.walk(kernel.body) if isinstance(s, ir.If) and kernel.thread_var in ir.free_vars(s.condition))
+    roles = (s for s in ir.find(kernel.body, ir.If) if kernel.thread_var in ir.free_vars(s.condition))
     seen = {root for stmt in ir.walk(roles) for root in _overwritten(stmt) if root.scope == "shared"}
     found: dict[ir.Buffer, ir.Stmt | None] = {}
     doubtful: set[ir.Buffer] = set()  # fragments that have been used only in loops which may have had no trips
@@ -48,7 +48,7 @@ def _unwritten(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Stmt | None]:
             for inner in ir.bodies_of(stmt):
                 visit(inner, inside, earlier if is_sure else in_loops)
             doubtful.update(each for each in fresh if each.scope == "fragment")
-            if isinstance(stmt, ir.If) and any(isinstance(each, ir.Jump) for each in ir.walk([stmt])):
+            if isinstance(stmt, ir.If) and ir.contains([stmt], ir.Jump):
                 earlier = in_loops
 
     visit(kernel.body, set(), set())
@@ -94,7 +94,7 @@ def _with_cleared(body: ir.Body, tile: ir.Buffer) -> ir.Body:
         if len(arms) == 1 and not all(map(is_plain, arms[0])):
             inside = ir.map_bodies(stmt, lambda arm: _with_cleared(arm, tile) if uses(arm) else arm)
             return *body[:first], inside, *body[first + 1 :]
-    leaves = (at for at in range(first) if any(isinstance(each, ir.Jump) for each in ir.walk([body[at]])))
+    leaves = (at for at in range(first) if ir.contains([body[at]], ir.Jump))
     first = next(leaves, first)
     return *body[:first], *_clear(tile), *body[first:]
 
@@ -107,7 +107,7 @@ def clear_unwritten_tiles(kernel: ir.Kernel, warns: bool) -> ir.Kernel:
         if tile.scope != "local":
             body = _with_cleared(body, tile)
         else:
-            declared = (s for s in ir.walk(body) if isinstance(s, ir.Declare) and s.buffer is tile)
+            declared = (s for s in ir.find(body, ir.Declare) if s.buffer is tile)
             afresh: dict[ir.Stmt, ir.Body] = {stmt: (stmt, *_clear(tile)) for stmt in declared}
             body = ir.rewrite(body, afresh.get) if afresh else (*_clear(tile), *body)
     return replace(kernel, body=body)

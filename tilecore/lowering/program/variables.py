@@ -46,10 +46,9 @@ def name_settled_variables(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 def name_assumed_elements(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Names `rows[k]` in `T.assume(rows[k] < n)`, for a local array. The analyzer takes no facts about loads."""
-    if not any(isinstance(stmt, ir.Assume) and ir.loads_in(stmt.condition) for stmt in ir.walk(kernel.body)):
+    if not any(ir.loads_in(stmt.condition) for stmt in ir.find(kernel.body, ir.Assume)):
         return kernel
-    operands = (operand for stmt in ir.walk(kernel.body) for operand in ir.operands_of(stmt))
-    lent = {operand.buffer.root for operand in operands if isinstance(operand, ir.Ref)}  # any call may write these
+    lent = {ref.buffer.root for ref in ir.find_operands(kernel.body, ir.Ref)}  # any call may write these
 
     def is_element(expr: ir.Expr) -> bool:
         if ir.op_of(expr) != "load" or not all(map(ir.is_index_arithmetic, ir.operands(expr))):

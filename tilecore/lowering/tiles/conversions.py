@@ -124,9 +124,7 @@ class _Converter:
         if not self._stored or not isinstance(loop, ir.For | ir.While):
             return []
         inside = units(loop.body)
-        if self._context.memory_pressure >= MemoryPressure.SHORT_LIVES or any(
-            isinstance(stmt, ir.Role) for stmt in ir.walk(loop.body)
-        ):
+        if self._context.memory_pressure >= MemoryPressure.SHORT_LIVES or ir.contains(loop.body, ir.Role):
             return []
 
         def is_all_moved(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:

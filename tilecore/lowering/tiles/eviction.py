@@ -57,7 +57,7 @@ def _read_once(kernel: ir.Kernel, written: set[ir.Buffer], context: Context) -> 
 
 def choose_evictions(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Marks tensors evict-first: as a copy's `eviction_policy` says or, if it has none, as `_read_once` finds."""
-    copies = [stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.src.buffer.scope == "global"]
+    copies = [stmt for stmt in ir.find(kernel.body, ir.Copy) if stmt.src.buffer.scope == "global"]
     asked = {copy.src.buffer.root: policy for copy in copies if (policy := copy.hints.get("eviction_policy"))}
     written = ir.roots_written(kernel.body)
     found = _read_once(kernel, written, context) - asked.keys() - written

@@ -54,7 +54,7 @@ class _Reach:
         inside, acts = math.inf, 0.0
         for stmt in body:
             inside = min([inside, *self._limits(stmt, is_outermost)])
-            if any(isinstance(each, ir.Jump) for each in ir.walk([stmt])) and not isinstance(stmt, ir.For | ir.While):
+            if ir.contains([stmt], ir.Jump) and not isinstance(stmt, ir.For | ir.While):
                 return inside  # what follows may be skipped
             if not isinstance(stmt, ir.Let | ir.Declare | ir.Assume):
                 acts = max(acts, max(map(self.of, ir.bodies_of(stmt)), default=math.inf))

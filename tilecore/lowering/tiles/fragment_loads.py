@@ -37,7 +37,7 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Sends the load through a new shared tile, which the planner pipelines along with the loop's other tiles."""
     engines = from_plugins(context, "tilecore_load_engines")
     queue = next((each for each in engines if isinstance(each, QueueEngine)), None)
-    loops = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.For) and stmt.stages > 1)
+    loops = (stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages > 1)
     loads: dict[ir.Stmt, ir.For] = {copy: loop for loop in loops for copy in fragment_loads(loop, kernel)}
     if not queue or not loads or context.memory_pressure or context.queues_by_hand:
         return kernel

@@ -230,10 +230,8 @@ def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
     def indexes(loop: ir.For) -> bool:
         """Whether the loop's variable indexes a register array, or bounds an inner loop whose variable does."""
         indices = (i for a in ir.accesses(loop.body) if a.buffer in arrays for i in a.indices or ())
-        inner = (each for each in ir.walk(loop.body) if isinstance(each, ir.For))
-        return loop.var in ir.free_vars_of_all(indices) or any(
-            loop.var in ir.free_vars(each.extent) and indexes(each) for each in inner
-        )
+        bounded = (inner for inner in ir.find(loop.body, ir.For) if loop.var in ir.free_vars(inner.extent))
+        return loop.var in ir.free_vars_of_all(indices) or any(map(indexes, bounded))
 
     def visit(body: ir.Body, unrolled: SerialLoops) -> Iterator[ir.Stmt]:
         for stmt in body:
@@ -250,10 +248,10 @@ def unroll_register_loops(body: ir.Body, context: Context) -> ir.Body:
 
 def _has_few_loads(loop: ir.For) -> bool:
     """Whether a short loop with no branch loads from a tensor. Unrolled, its trips wait for memory together."""
-    trips, obstacles = ir.value_of(loop.extent) or 0, ir.Block | ir.Barrier | ir.If | ir.While | ir.Jump
-    if not 1 < trips <= _FEW_TRIPS or any(isinstance(stmt, obstacles) for stmt in ir.walk(loop.body)):
+    trips = ir.value_of(loop.extent) or 0
+    if not 1 < trips <= _FEW_TRIPS or ir.contains(loop.body, ir.Block, ir.Barrier, ir.If, ir.While, ir.Jump):
         return False
-    if any(isinstance(stmt, ir.For) and ir.value_of(stmt.extent) is None for stmt in ir.walk(loop.body)):
+    if any(ir.value_of(stmt.extent) is None for stmt in ir.find(loop.body, ir.For)):
         return False
     accesses = list(counted_accesses(loop.body))
     tensors = [access for access, _ in accesses if access.buffer.scope == "global"]
@@ -264,8 +262,6 @@ def _has_few_loads(loop: ir.For) -> bool:
 def _is_worth_unrolling(loop: ir.For, trips: int) -> bool:
     if trips <= _MOST_UNROLLED_CHUNKS or trips > MOST_UNROLLED_SLOTS:
         return trips <= _MOST_UNROLLED_CHUNKS
-    is_asynchronous = any(isinstance(stmt, ir.Block) and stmt.token for stmt in ir.walk(loop.body))
-    return (
-        not is_asynchronous
-        and trips * sum(count for _, count in counted_accesses(loop.body)) <= _MOST_UNROLLED_ACCESSES
-    )
+    if any(block.token for block in ir.find(loop.body, ir.Block)):
+        return False
+    return trips * sum(count for _, count in counted_accesses(loop.body)) <= _MOST_UNROLLED_ACCESSES

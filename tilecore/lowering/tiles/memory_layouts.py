@@ -11,17 +11,18 @@ from ...errors import ProgramError
 from ...layout.fragment import element_numbers
 from ...layout.shared import SharedLayout
 from ..context import Context
+from ..redirect import key_of_place
 
 
 def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Swizzle shared tiles, unless the user gave a layout or can see their addresses."""
     accesses = list(ir.accesses(kernel.body))
     exposed = {access.buffer.root for access in accesses if access.indices is None and access.region is None}
-    multiplied = ir.roots_read(stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
-    refs = (arg for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Call) for arg in stmt.args)
-    multiplied |= {ref.buffer.root for ref in refs if isinstance(ref, ir.Ref) and ref.span and ref.mode == "r"}
+    multiplied = ir.roots_read(ir.find(kernel.body, ir.Gemm))
+    refs = ir.find_operands(ir.find(kernel.body, ir.Call), ir.Ref)
+    multiplied |= {ref.buffer.root for ref in refs if ref.span and ref.mode == "r"}
     # A swizzle repeats every 8 rows, and a copy engine that the program asks for can only copy whole repeats.
-    started = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Copy) and stmt.strategy)
+    started = (stmt for stmt in ir.find(kernel.body, ir.Copy) if stmt.strategy)
     sides = (side for copy in started for side in (copy.src, copy.dst))
     exposed |= {side.buffer.root for side in sides if math.prod(side.shape[:-1]) % 8} - multiplied
     for view, mapping in kernel.layouts.items():
@@ -33,11 +34,7 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         elif others:
             message = f"{view.name} has a T.Layout, so it cannot also be used with another element width"
             raise ProgramError(f"{message}, as {others[0].name} does", others[0].location or kernel.location)
-        elif (
-            view.scope == "shared"
-            and all(map(ir.same, mapping.indices, mapping.position))
-            and len(mapping.indices) == len(mapping.position)
-        ):
+        elif view.scope == "shared" and key_of_place(view, mapping.indices) == key_of_place(view, mapping.position):
             exposed.add(view.root)  # row-major
         else:
             context.index_maps[view.root] = view, mapping, _mapped_shape(view, mapping, context)
@@ -82,8 +79,10 @@ def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tu
 
 def _greatest(part: ir.Expr, last: dict[ir.Var, ir.Expr], facts: ir.Facts) -> ir.Expr:
     """The maximum of `part`, whose terms each grow with an index (greatest at `last`) or wrap by `%` at a constant."""
-    if ir.op_of(part) == "floormod" or not ir.free_vars(part) & last.keys():
-        return ir.as_expr(facts.bounds(part)[1]) if ir.op_of(part) == "floormod" else part
+    if ir.op_of(part) == "floormod":
+        return ir.as_expr(facts.bounds(part)[1])
+    if not ir.free_vars(part) & last.keys():
+        return part
     if ir.op_of(part) == "var":
         return ir.as_expr(last[part])
     if ir.op_of(part) not in ("add", "mul", "floordiv"):

@@ -20,7 +20,7 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     supplied = from_plugins(context, "tilecore_copy_strategies")
     allows = context.options.allows
     strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
-    declared = (stmt for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Declare) and stmt.address is not None)
+    declared = (stmt for stmt in ir.find(kernel.body, ir.Declare) if stmt.address is not None)
     context.raw_addresses = {each.buffer: each.address for each in declared if ir.is_index_arithmetic(each.address)}
     loops_around = {unit: serial_loops(holders) for unit, holders in units(kernel.body).items()}
 

@@ -52,14 +52,8 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
         context.note("product", f"the operands are scaled into bfloat16 tiles first{declined}", gemm.location)
         *scaling, plain = _scaled_first(gemm, context)
         return [*scaling, *_choose(plain, strategies, context)]
-    name = min(
-        offers,
-        key=lambda name: (
-            name != gemm.strategy,
-            offers[name].cycles + _staging_cycles(gemm, offers[name], context),
-            name,
-        ),
-    )
+    cycles = {name: offer.cycles + _staging_cycles(gemm, offer, context) for name, offer in offers.items()}
+    name = min(offers, key=lambda name: (name != gemm.strategy, cycles[name], name))
     offer = offers[name]
     layouts = (offer.a.layout, offer.b.layout, offer.c.layout, offer.metadata)
     if (threads := max((layout.threads for layout in layouts if layout), default=0)) > context.threads:
@@ -121,15 +115,9 @@ def _has_form(region: ir.Region, transposed: bool, need: Operand, context: Conte
 
 
 def _staging_cycles(gemm: ir.Gemm, offer: ProductOffer, context: Context) -> float:
-    cycles = 0.0
-    for region, transposed, need in (
-        (gemm.a, gemm.transpose_a, offer.a),
-        (gemm.b, gemm.transpose_b, offer.b),
-        (gemm.c, False, offer.c),
-    ):
-        if not _has_form(region, transposed, need, context):
-            cycles += 60 + math.prod(region.shape) / 16
-    return cycles
+    operands = (gemm.a, gemm.transpose_a, offer.a), (gemm.b, gemm.transpose_b, offer.b), (gemm.c, False, offer.c)
+    staged = (region for region, transposed, need in operands if not _has_form(region, transposed, need, context))
+    return sum(60 + math.prod(region.shape) / 16 for region in staged)
 
 
 def _staged(

@@ -51,15 +51,16 @@ def _hoisted(body: ir.Body, reducer: ir.Buffer) -> ir.Body:
     def folds_in(part: Sequence[ir.Stmt]) -> list[ir.Stmt]:
         return [stmt for stmt in ir.walk(part) if _tally_of(stmt, "r") and reducer in ir.roots_written([stmt])]
 
+    def mentions(part: Sequence[ir.Stmt]) -> int:
+        return sum(access.buffer.root is reducer for access in ir.accesses(part))
+
     def is_in_the_way(stmt: ir.Stmt) -> bool:
         if escapes(stmt) and not isinstance(stmt, ir.Parallel):
             return True
         folds = folds_in([stmt])
-        if folds and any(isinstance(each, ir.Role) for each in ir.walk([stmt])):
+        if folds and ir.contains([stmt], ir.Role):
             return True
-        return sum(a.buffer.root is reducer for a in ir.accesses([stmt])) > sum(
-            a.buffer.root is reducer for a in ir.accesses(folds)
-        )
+        return mentions([stmt]) > mentions(folds)
 
     result: list[ir.Stmt] = []
     for is_blocked, group in groupby(body, is_in_the_way):
