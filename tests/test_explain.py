@@ -11,7 +11,7 @@ import pytest
 import tilecore
 import tilecore.language as T
 from tilecore.errors import ArgumentError, TilecoreWarning
-from tilecore_conformance.kernels import attention, matmul, softmax
+from tilecore_conformance.kernels import attention, matmul, softmax, weighted_rows
 
 
 @pytest.mark.parametrize(("stride", "ways"), [(1, None), (2, 2), (3, None), (8, 8), (32, 32), (0, None)])
@@ -146,3 +146,13 @@ def test_the_notes_of_variants_are_labelled_and_not_repeated():
     for line in report.split("\n\n")[1:]:
         notes = re.sub(r"in up_to_[\w, ]+: ", "", line).splitlines()
         assert len(set(notes)) == len(notes)
+
+
+@pytest.mark.parametrize(
+    ("disabled", "outcome"),
+    [([], "runs one iteration ahead"), (["fragments_ahead"], "does not run ahead: it is turned off")],
+)
+def test_a_load_into_a_fragment_has_one_note(disabled, outcome):
+    report = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": disabled}).explain()
+    (note,) = re.findall(r"schedule: copy \w+ to weights (.*)", report)
+    assert note.startswith(outcome)
