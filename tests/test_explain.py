@@ -11,7 +11,7 @@ import pytest
 import tilecore
 import tilecore.language as T
 from tilecore.errors import ArgumentError, TilecoreWarning
-from tilecore_conformance.kernels import attention, matmul, softmax
+from tilecore_conformance.kernels import attention, matmul, softmax, weighted_rows
 
 
 @pytest.mark.parametrize(("stride", "ways"), [(1, None), (2, 2), (3, None), (8, 8), (32, 32), (0, None)])
@@ -136,3 +136,23 @@ def test_ptx_names_the_users_lines(tmp_path):
     number = re.search(r'\.file\s+(\d+) ".*odd ', kernel.get_ptx())[1]
     assert re.search(rf"(\.loc\s+|inlined_at ){number} 5 ", kernel.get_ptx())
     assert "#line" not in kernel.get_kernel_source()
+
+
+def test_the_notes_of_variants_are_labelled_and_not_repeated():
+    report = tilecore.compile(matmul(T.dynamic("rows"), 1024, 4096), target="sm_90").explain()
+    variants = re.findall(r"kernel (up_to_\d+)_", report)
+    labels = re.findall(r"product: in ([\w, ]+): \S+ by wgmma", report)
+    assert variants and sorted(", ".join(labels).split(", ")) == sorted(variants)
+    for line in report.split("\n\n")[1:]:
+        notes = re.sub(r"in up_to_[\w, ]+: ", "", line).splitlines()
+        assert len(set(notes)) == len(notes)
+
+
+@pytest.mark.parametrize(
+    ("disabled", "outcome"),
+    [([], "runs one iteration ahead"), (["fragments_ahead"], "does not run ahead: it is turned off")],
+)
+def test_a_load_into_a_fragment_has_one_note(disabled, outcome):
+    report = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": disabled}).explain()
+    (note,) = re.findall(r"schedule: copy \w+ to weights (.*)", report)
+    assert note.startswith(outcome)

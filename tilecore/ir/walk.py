@@ -12,6 +12,7 @@ from .expr import Expr, Var, free_vars_of_all, is_expr, substitute
 from .stmt import PENDING, Atomic, Body, Call, For, Let, Parallel, Stmt, TileLoop
 
 S = TypeVar("S", bound=Stmt)
+T = TypeVar("T")
 
 _BODY_FIELDS = ("body", "then", "otherwise")
 _DESCRIPTIVE_FIELDS = ("location", "constants", "hints", "layout", "offer", "orders", "frees")
@@ -47,6 +48,15 @@ def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
             ahead += reversed(getattr(stmt, name))
 
 
+def find(body: Iterable[Stmt], *kinds: type[S]) -> list[S]:
+    """The statements of these classes, at any depth, in source order."""
+    return [stmt for stmt in walk(body) if isinstance(stmt, kinds)]
+
+
+def contains(body: Iterable[Stmt], *kinds: type[Stmt]) -> bool:
+    return any(isinstance(stmt, kinds) for stmt in walk(body))
+
+
 def rewrite(body: Iterable[Stmt], change: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
     """Replace statements, outermost first. If `change` returns None, the statement stays and its bodies are visited."""
     result: list[Stmt] = []
@@ -64,6 +74,11 @@ def operands_of(stmt: Stmt) -> Iterator[Any]:
             yield from value
         elif value is not None:
             yield value
+
+
+def find_operands(body: Iterable[Stmt], kind: type[T]) -> list[T]:
+    """The operands of this class, such as Refs or Tokens, at any depth, in source order."""
+    return [operand for stmt in walk(body) for operand in operands_of(stmt) if isinstance(operand, kind)]
 
 
 def named_operands(stmt: Stmt) -> Iterator[tuple[str, Any]]:
@@ -135,6 +150,10 @@ def defined_by(stmt: Stmt) -> tuple[Var, ...]:
     if isinstance(stmt, TileLoop):
         return (*stmt.vars, *stmt.part)
     return stmt.vars if isinstance(stmt, Parallel) else ()
+
+
+def vars_defined(body: Iterable[Stmt]) -> set[Var]:
+    return {variable for stmt in walk(body) for variable in defined_by(stmt)}
 
 
 def vars_used(body: Iterable[Stmt]) -> set[Var]:

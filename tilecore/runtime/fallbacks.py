@@ -36,6 +36,7 @@ def best_build(
                 assembled = assemble(other)
             finally:
                 is_repeating.reset(token)
-            if _cost(assembled.shortfalls()[kernel]) <= _cost(found) * (1 - _LEAST_GAIN):
+            is_alike = len(other.fallbacks) == len(lowered.fallbacks)  # another plan may have other variants
+            if is_alike and _cost(assembled.shortfalls()[kernel]) <= _cost(found) * (1 - _LEAST_GAIN):
                 lowered, module = other, assembled
     return lowered, module

@@ -42,7 +42,7 @@ def _is_zero(value: ir.Expr) -> bool:
 class _Finder:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._kernel, self._context, self.facts = kernel, context, context.facts(kernel)
-        self._sums = {stmt.c.buffer for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm)}
+        self._sums = {stmt.c.buffer for stmt in ir.find(kernel.body, ir.Gemm)}
         engines = from_plugins(context, "tilecore_load_engines")
         self._can_gather = any(getattr(each, "gathers", False) for each in engines)
 
@@ -88,7 +88,7 @@ class _Finder:
             condition, chosen, _ = ir.operands(choice)
             given, wide = ir.dtype_of(load), ir.dtype_of(choice)  # a choice between narrow numbers is made in 32 bits
             if given == wide or (given.is_float == wide.is_float and given.bits < wide.bits == 32):
-                conditions, load = list(split(condition, "and")), chosen if given == wide else uncast(chosen)
+                conditions, load = split(condition, "and"), chosen if given == wide else uncast(chosen)
         if ir.op_of(load) != "load" or (tensor := ir.buffer_of(load)).scope != "global" or not loop.vars:
             return None
         indices, extents = ir.operands(load), dict(zip(loop.vars, map(int, loop.extents), strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from ... import ir
 from ...errors import Location, ProgramError
@@ -68,7 +69,7 @@ def _shifted(number: int | ir.Expr, first: int) -> int | ir.Expr:
 
 def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     allocator, warp = _Allocator(), context.target.warp_size
-    has_names = any(isinstance(s, ir.Barrier) and s.threads and not s.ids for s in ir.walk(kernel.body))
+    has_names = any(barrier.threads and not barrier.ids for barrier in ir.find(kernel.body, ir.Barrier))
     shifts = _shifts(kernel, context, allocator) if has_names else {}
 
     def numbered(barrier: ir.Barrier, team: ir.Team) -> ir.Body:
@@ -84,12 +85,9 @@ def allocate_barrier_ids(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return (replace(call("sync_warp", lanes), location=barrier.location),) * (team.size > 1)
         return (replace(barrier, number=allocator.first_of(team, 1, barrier.location), threads=team.size),)
 
-    def visit(body: ir.Body, team: ir.Team) -> ir.Body:
-        def change(stmt: ir.Stmt) -> ir.Body | None:
-            if isinstance(stmt, ir.Role):
-                return (replace(stmt, body=visit(stmt.body, stmt.team)),)
-            return numbered(stmt, team) if isinstance(stmt, ir.Barrier) else None
+    def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
+        if isinstance(stmt, ir.Role):
+            return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        return numbered(stmt, team) if isinstance(stmt, ir.Barrier) else None
 
-        return ir.rewrite(body, change)
-
-    return replace(kernel, body=visit(kernel.body, ir.Team.span(0, kernel.threads)))
+    return replace(kernel, body=ir.rewrite(kernel.body, partial(change, team=ir.Team.span(0, kernel.threads))))

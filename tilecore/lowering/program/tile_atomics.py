@@ -19,11 +19,9 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
     """The values from outside the loop that decide the atomic's operand and, for a single element, its address."""
     if not is_single and loop.label != f"atomic {atomic.op} to {atomic.buffer.name}":
         return []
-    inside = list(ir.walk([loop]))
-    exprs = [expr for stmt in inside for expr in ir.exprs_of(stmt)] if is_single else [atomic.value]
-    own = {variable for stmt in inside for variable in ir.defined_by(stmt)}
+    exprs = [expr for stmt in ir.walk([loop]) for expr in ir.exprs_of(stmt)] if is_single else [atomic.value]
     private = [load for expr in exprs for load in ir.loads_in(expr) if ir.buffer_of(load).scope == "local"]
-    return [*(variable for expr in exprs for variable in ir.free_vars(expr) - own), *private]
+    return [*(ir.free_vars_of_all(exprs) - ir.vars_defined([loop])), *private]
 
 
 def check_tile_atomics(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -36,26 +34,21 @@ def check_tile_atomics(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     divergence = Divergence(kernel, context.facts())
 
-    def visit(body: ir.Body, team: ir.Team) -> ir.Body:
-        result: list[ir.Stmt] = []
-        for stmt in body:
-            if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
-                own = stmt.team if isinstance(stmt, ir.Role) else team
-                result.append(stmt if stmt in divergence.statements else ir.map_bodies(stmt, partial(visit, team=own)))
-                continue
-            atomic = next(inner for inner in ir.walk(stmt.body) if isinstance(inner, ir.Atomic))
-            is_single = all(ir.value_of(extent) == 1 for extent in stmt.extents)
-            if not any(divergence.varies(operand, team) for operand in _operands(stmt, atomic, is_single)):
-                result.append(stmt)
-            elif is_single and atomic.op != "add":
-                result += ir.substitute_in(stmt.body, dict.fromkeys(stmt.vars, 0))
-            else:
-                name = atomic.buffer.name
-                raise ProgramError(
-                    f"T.atomic_{atomic.op} on a tile of {name} is made once for all threads, but they may differ in "
-                    f"what it is given; for each thread to make its own, name an element, as in `{name}[0]`",
-                    stmt.location,
-                )
-        return tuple(result)
+    def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
+        if isinstance(stmt, ir.Role):
+            return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
+            return (stmt,) if stmt in divergence.statements else None
+        atomic, is_single = ir.find(stmt.body, ir.Atomic)[0], all(ir.value_of(extent) == 1 for extent in stmt.extents)
+        if not any(divergence.varies(operand, team) for operand in _operands(stmt, atomic, is_single)):
+            return (stmt,)
+        if is_single and atomic.op != "add":
+            return ir.substitute_in(stmt.body, dict.fromkeys(stmt.vars, 0))
+        name = atomic.buffer.name
+        raise ProgramError(
+            f"T.atomic_{atomic.op} on a tile of {name} is made once for all threads, but they may differ in "
+            f"what it is given; for each thread to make its own, name an element, as in `{name}[0]`",
+            stmt.location,
+        )
 
-    return replace(kernel, body=visit(kernel.body, context.team))
+    return replace(kernel, body=ir.rewrite(kernel.body, partial(change, team=context.team)))

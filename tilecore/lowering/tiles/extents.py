@@ -9,7 +9,7 @@ from dataclasses import replace
 from ... import ir
 from ...errors import ProgramError
 from ...ir.expr import loads_with_certainty
-from ..build import when
+from ..build import counters_of, when
 
 _MOST_ITERATIONS = 1 << 20  # along one axis
 
@@ -44,8 +44,7 @@ class _Reach:
     def __init__(self, loop: ir.Parallel, variable: ir.Var, facts: ir.Facts) -> None:
         self._variable, self._facts = variable, facts
         statements = list(ir.walk(loop.body))
-        counted = [(stmt.var, stmt.extent) for stmt in statements if isinstance(stmt, ir.For)]
-        for counter, extent in (*zip(loop.vars, loop.extents, strict=True), *counted):
+        for counter, extent in (each for stmt in (loop, *statements) for each in counters_of(stmt)):
             if ir.value_of(extent) is None or ir.value_of(extent) > 0:
                 facts.bind_range(counter, extent)
         named = (stmt for stmt in statements if not isinstance(stmt, ir.For))
@@ -55,7 +54,7 @@ class _Reach:
         inside, acts = math.inf, 0.0
         for stmt in body:
             inside = min([inside, *self._limits(stmt, is_outermost)])
-            if any(isinstance(each, ir.Jump) for each in ir.walk([stmt])) and not isinstance(stmt, ir.For | ir.While):
+            if ir.contains([stmt], ir.Jump) and not isinstance(stmt, ir.For | ir.While):
                 return inside  # what follows may be skipped
             if not isinstance(stmt, ir.Let | ir.Declare | ir.Assume):
                 acts = max(acts, max(map(self.of, ir.bodies_of(stmt)), default=math.inf))
