@@ -119,7 +119,7 @@ def test_each_engine_pipelines_the_same_loop(target, text):
     ("old", "new", "program", "sign"),
     [
         ("relay", "stream_k", lambda: matmul(8192, 8192, 8192, tile=WIDE), "with stream-K"),
-        ("clusters", "multicast", lambda: matmul(4096, 4096, 16384, tile=WIDE), "that multicast"),
+        ("clusters", "multicast", lambda: matmul(4096, 4096, 4096, tile=WIDE), "that multicast"),
         ("panels", "rasterization", lambda: matmul(4096, 4096, 512), "panels of 16 rows"),
         ("stand_ins", "cluster_padding", lambda: matmul(7296, 7424, 1032, tile=WIDE), "that multicast"),
         ("turns", "ping_pong", lambda: attention(1, 256, 64, False), "ping-pong"),
@@ -250,10 +250,17 @@ def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
     assert "the loop is not pipelined" in report
 
 
-def test_one_wave_or_a_short_product_is_not_paired():
+def test_one_wave_is_not_paired():
     assert "multicast declined: the tiles are one wave" in said(matmul(2048, 2048, 2048, tile=WIDE))
-    assert "multicast declined: the product is short" in said(matmul(4096, 4096, 2048, tile=WIDE))
-    assert "that multicast" in said(matmul(4096, 4096, 16384, tile=WIDE))
+    assert "that multicast" in said(matmul(4096, 4096, 2048, tile=WIDE))
+
+
+def test_narrow_tiles_are_not_paired_along_a_row():
+    def report(columns):
+        return said(matmul(7 * 128, 36 * columns, 2048, tile=(128, columns, 64)), disabled=frozenset(["retile"]))
+
+    assert "that multicast xs" in report(256)
+    assert "; neighbours in a row would share too little" in report(144)
 
 
 def test_stream_k_is_for_a_last_wave_that_is_mostly_idle():

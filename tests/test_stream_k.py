@@ -13,7 +13,7 @@ from tilecore_conformance.kernels import check_layer, check_matmul, layer, matmu
 @pytest.fixture(autouse=True)
 def always(monkeypatch):
     monkeypatch.setattr(stream_k, "_LEAST_IDLE_CYCLES", 1)
-    monkeypatch.setattr(stream_k, "HARMLESS_IDLE_SHARE", 0)
+    monkeypatch.setattr(stream_k, "_HARMLESS_IDLE_SHARE", 0)
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)  # its key does not know of that change
 
 

@@ -41,7 +41,11 @@ class QueueEngine(ABC):
 
 
 class BulkLoad(Protocol):
-    """A `BulkEngine`'s way to make one copy. If its size varies, it also has `bytes_now`, an expression."""
+    """A `BulkEngine`'s way to make one copy.
+
+    If its size varies, it also has `bytes_now`, an expression. It may have `prefetch()`, the code with which one thread
+    starts to fetch its data into the cache.
+    """
 
     @property
     def bytes(self) -> int: ...

@@ -12,7 +12,7 @@ from unittest import mock
 
 _PLANNER = "tilecore.lowering.planner"
 POLICIES = {
-    "stream_k": (f"{_PLANNER}.stream_k", {"_LEAST_IDLE_CYCLES": 1, "HARMLESS_IDLE_SHARE": 0}),
+    "stream_k": (f"{_PLANNER}.stream_k", {"_LEAST_IDLE_CYCLES": 1, "_HARMLESS_IDLE_SHARE": 0}),
     "multicast": (f"{_PLANNER}.persistence", {"_EASY_BYTES_A_CYCLE": 0, "_ALWAYS_PAIRS": True}),
     "cluster_padding": (f"{_PLANNER}.persistence", {"_LEAST_ODD_EXTENT": 1}),
     "staggered_finish": (f"{_PLANNER}.producer", {"likely_waves": lambda *_: 1}),

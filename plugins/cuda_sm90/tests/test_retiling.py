@@ -1,6 +1,8 @@
 """Every tiling that may be chosen for a product gives the program's values. Other programs keep their tiles."""
 
+import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -69,7 +71,8 @@ def layer(batch, M, N, K, dtype="float16", start="clear", end="plain", turned=(F
             for i, j in T.Parallel(64, 128):
                 if end == "triangle":
                     acc[i, j] = T.if_then_else(top + i < col * 128 + j, acc[i, j], z)
-                term = {"place in tile": j, "tile": col, "first of tile": shift[0]}.get(end, 0)
+                terms = {"place in tile": i + j, "tile": row + col, "column of tile": j + col, "row of tile": i + row}
+                term = shift[0] if end == "first of tile" else terms.get(end, 0)
                 acc[i, j] = T.max(acc[i, j] + shift[j] + term, 0)
             if end == "loop":
                 for j, i in T.Parallel(128, 64):
@@ -89,7 +92,9 @@ def check_layer(
     expected = x.double() @ w.double() + old * (start == "in place")
     if end == "triangle":
         expected = torch.where(torch.arange(M)[:, None] < columns, expected, torch.arange(batch)[:, None, None])
-    terms = {"place in tile": columns % 128, "tile": columns // 128, "first of tile": bias[columns // 128 * 128]}
+    (row, i), (col, j) = divmod(torch.arange(M)[:, None].numpy(), 64), divmod(columns.numpy(), 128)
+    terms = {"place in tile": i + j, "tile": row + col, "column of tile": j + col, "row of tile": i + row}
+    terms = {name: torch.tensor(term) for name, term in terms.items()} | {"first of tile": bias[columns // 128 * 128]}
     expected = (expected + bias + terms.get(end, 0)).relu()
     if covered:
         expected[:, covered:] = old[:, covered:]
@@ -134,7 +139,7 @@ def test_other_operands(build, kind, case):
         ({"end": "place in tile"}, "depends on where the tiles begin"),
         ({"end": "tile"}, "depends on where the tiles begin"),
         ({"end": "first of tile"}, "does not work element by element"),
-        ({"covered": 64}, "do not cover all of out"),
+        ({"covered": 64, "end": "column of tile"}, "depends on where the tiles begin"),
     ],
 )
 def test_a_program_that_can_tell_keeps_its_tiles(build, case, reason):
@@ -142,6 +147,57 @@ def test_a_program_that_can_tell_keeps_its_tiles(build, case, reason):
     kernel = build(layer(**case))
     assert "retile declined" in kernel.explain() and reason in kernel.explain()
     check_layer(kernel, **case)
+
+
+@pytest.mark.parametrize("kind", ["plain", "swapped", "swapped and split"])
+@pytest.mark.parametrize(
+    ("case", "axis"), [({"end": "row of tile"}, 0), ({"end": "column of tile"}, 1), ({"covered": 128}, 0)]
+)
+def test_tiles_are_only_divided_along_an_axis_that_can_tell(build, kind, case, axis):
+    case = {"batch": 1, "M": 150, "N": 200, "K": 256} | case
+    kernel = build(layer(**case), kind, str(case))
+    sides = re.search(r"retile: the tiles are (\d+)x(\d+)", kernel.explain())
+    assert (64, 128)[axis] % int(sides[1 + axis]) == 0
+    check_layer(kernel, **case)
+
+
+@pytest.mark.parametrize("kind", ["plain", "swapped", "split"])
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns):
+    @T.prim_func
+    def by_expert(
+        x: T.Tensor((300, 256), "float16"),
+        w: T.Tensor((2, 136, 256), "float16"),
+        table: T.Tensor((4, 2), "int32"),
+        out: T.Tensor((300, 136)),
+    ):
+        with T.Kernel(2, 4, threads=128) as (col, tile):
+            xs, ws = T.alloc_shared((64, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            acc = T.alloc_fragment((64, 128), "float32")
+            expert, first = table[tile, 0], table[tile, 1]
+            if returns and expert < 0:
+                return
+            if returns or expert >= 0:
+                T.clear(acc)
+                for step in T.Pipelined(4, num_stages=2):
+                    T.copy(x[first, step * 64], xs)
+                    T.copy(w[expert, col * 128, step * 64], ws)
+                    T.gemm(xs, ws, acc, transpose_B=True)
+                T.copy(acc, out[first, col * 128])
+
+    kernel = build(by_expert, kind, returns)
+    assert "retile: the tiles are" in kernel.explain() and "a producer warp" in kernel.explain()
+    x, w, table = (
+        whole((300, 256), "float16", 2),
+        whole((2, 136, 256), "float16", 2, seed=1),
+        [1, 3, -1, 70, 0, 270, 1, 140],
+    )
+    expected = whole((300, 136), "float32", 9, seed=2)
+    out = guarded(expected, DEVICE)
+    kernel(*(guarded(each, DEVICE) for each in (x, w, torch.tensor(table).view(4, 2).int())), out)
+    for expert, first in (1, 3), (0, 270), (1, 140):
+        expected[first : first + 64] = x[first : first + 64].double() @ w[expert].double().T
+    assert_exact(out, expected)
 
 
 def test_a_tensor_that_is_both_operand_and_output_keeps_its_tiles(build):
@@ -185,21 +241,34 @@ def test_each_range_of_a_dynamic_size_has_its_tiling(monkeypatch, dynamic, case)
         128: cost.Tiling(128, 80, 64, 256, 4),
     }
     monkeypatch.setattr(cost, "choose_by_size", lambda *_: chosen)
+    monkeypatch.setattr(cost, "choose_by_waves", lambda *_: {cost.Tiling(64, 48, 64, 128, 3): [(130, 200), (256, 300)]})
     case = {"batch": 1, "M": 40, "N": 104, "K": 328} | case
     kernel = tilecore.compile(layer(**case | {dynamic: T.dynamic(dynamic)}), target="sm_90")
     assert f"where {dynamic} is 17 to 64, the tiles are 64x48x64" in kernel.explain()
-    assert kernel.get_kernel_source().count("__global__") == 4
-    for size in 1, 16, 17, 64, 65, 128, 129:  # a sum in place would show a size that two kernels serve
+    assert kernel.get_kernel_source().count("__global__") == 5
+    for size in 1, 16, 17, 64, 65, 128, 130, 131, 200, 201, 257:  # a sum in place shows a size that two kernels serve
         check_layer(kernel, **case | {dynamic: size})
 
 
+def test_larger_dynamic_sizes_get_tiles_that_fill_their_last_wave():
+    explained = tilecore.compile(matmul(T.dynamic("M"), 14336, 4096, tile=(128, 256, 64)), target="sm_90").explain()
+    ends = [
+        int(end)
+        for line in re.findall(r"retile: where M is (.*), the tiles", explained)
+        for end in re.findall(r"\d+", line)
+    ]
+    ranges = sorted(zip(ends[::2], ends[1::2], strict=True))
+    assert all(before[1] < after[0] for before, after in itertools.pairwise(ranges)) and ranges[-1][1] > 1024
+
+
 def test_a_dynamic_grid_that_leaves_rows_out_keeps_its_tiles():
+    """A constant one may still have its columns retiled."""
     rows = T.dynamic("rows")
     case = {"batch": 1, "N": 128, "K": 4096}
     assert "where rows is 1 to " in tilecore.compile(layer(M=rows, **case), target="sm_90").explain()
     for covered in rows // 2, 64, T.min(rows, 128), 640 // (rows % 2), rows * rows * rows:
         explained = tilecore.compile(layer(M=rows, covered=covered, **case), target="sm_90").explain()
-        assert "retile declined" in explained and "where rows is" not in explained
+        assert ("retile declined" in explained or isinstance(covered, int)) and "where rows is" not in explained
 
 
 def test_each_rank_gives_another_tiling():

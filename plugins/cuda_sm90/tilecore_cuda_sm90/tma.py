@@ -123,6 +123,9 @@ class TmaLoad:
         half = self.transfer.bands // 2
         return self.transfer.load(barrier, self.eviction, context, PAIR, (rank * half, half))
 
+    def prefetch(self) -> ir.Body:
+        return self.transfer.each_box(lambda _, at: call("tma_prefetch", self.transfer.map, *at, constants=[len(at)]))
+
 
 def _coordinate(index: ir.Expr) -> ir.Expr:
     """The index as an int32 TMA coordinate. Other dtypes are clamped to +-2^30, which is outside any tensor."""

@@ -25,10 +25,6 @@ from .tile_scheduler import cluster_of, count_units
 
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
-_LEAST_PAIRED_CYCLES = 600_000  # of a whole product: about 400 us
-# Stream-K gains nothing while a last wave leaves this share of the SMs idle: idle SMs save power, and CTAs at different
-# places in K share few loads.
-HARMLESS_IDLE_SHARE = 1 / 3
 _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
@@ -119,22 +115,13 @@ def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
     return None
 
 
-def _strains_the_cache(channels: Sequence[Channel]) -> bool:
+def _strains_the_cache(channels: Sequence[Channel], saved_bytes: int = 0) -> bool:
     """Whether L2 bandwidth limits the loop. If not, multicast gains nothing, and makes CTAs wait for each other."""
     streams = _looped(channels)
     products = {stmt for stream in streams for stmt in ir.walk(stream.readers) if isinstance(stmt, ir.Gemm)}
     cycles = sum(gemm.offer.background.busy_cycles for gemm in products if gemm.offer.background)
     tiles = [stream.copy.dst.buffer for stream in streams]
-    return bool(sum(tile.size * tile.dtype.bits // 8 for tile in tiles) > _EASY_BYTES_A_CYCLE * cycles)
-
-
-def _is_brief(kernel: ir.Kernel, main: MainLoop | None, context: Context) -> bool:
-    """Whether this is a short product on the whole GPU, whose last wave is too full for stream-K."""
-    tiles = math.prod(ir.value_of(extent) or 0 for extent in kernel.grid)
-    if not main or context.options.persistent_blocks:
-        return False
-    waves = tiles / context.target.sm_count
-    return 0 < waves * main.cycles < _LEAST_PAIRED_CYCLES and math.ceil(waves) - waves <= HARMLESS_IDLE_SHARE
+    return bool(sum(tile.size * tile.dtype.bits // 8 for tile in tiles) - saved_bytes > _EASY_BYTES_A_CYCLE * cycles)
 
 
 def _why_no_padding(
@@ -168,14 +155,11 @@ def _choose_multicast(
     streams = _looped([channel for channel in channels if channel.is_read_by_warps])
     answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
     halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}
-    # The GPU merges nearby SMs' loads of one line by itself, and pairs can upset that. With aligned rows they made
-    # short products 1% slower as a rule and some 25%, and one wave of small tiles up to 45%.
+    # In one wave, pairs were never faster with aligned rows, and with small tiles they took up to 45% longer.
     is_costly = any(half.is_costly for half in halves.values())
-    if not (is_costly or _ALWAYS_PAIRS):
-        if is_one_wave(kernel, context):
-            return Decline("the tiles are one wave, which it would slow")
-        if _is_brief(kernel, main, context):
-            return Decline("the product is short, and it would slow it")
+    if is_one_wave(kernel, context) and not (is_costly or _ALWAYS_PAIRS):
+        return Decline("the tiles are one wave, which it would slow")
+    is_sensitive = main is not None and not (is_costly or context.options.persistent_blocks)
     most, best, refusals = 0, None, []
     for axis in (axis for axis in (1, 0) if axis not in apart):
         common = {stream: half for stream, half in halves.items() if axis not in _axes_behind([stream.copy], kernel)}
@@ -190,7 +174,11 @@ def _choose_multicast(
             for channel in channels
         ]
         extent, why = ir.value_of(kernel.grid[axis]) or 1, None
-        if extent % 2:
+        # The GPU merges nearby SMs' loads of one line by itself, and pairs along x upset that. Products that then still
+        # strained L2 took 7% to 35% longer than unpaired ones.
+        if axis == 0 and is_sensitive and _strains_the_cache(channels, saved // 2):
+            why = Decline("neighbours in a row would share too little")
+        elif extent % 2:
             why = Decline("the number of neighbours is odd, or not known")
             # A padding CTA's products are wasted, which pays only where the loads are slow.
             if extent >= _LEAST_ODD_EXTENT and is_costly:
@@ -200,7 +188,8 @@ def _choose_multicast(
             best, most = (axis, paired), saved
         else:
             refusals.append(why)
-    return best or next(iter(refusals), Decline("no tile that only products read is the same for two neighbours"))
+    reasons = dict.fromkeys(why.reason for why in refusals)
+    return best or Decline("; ".join(reasons) or "no tile that only products read is the same for two neighbours")
 
 
 def _best_panel(kernel: ir.Kernel, channels: Sequence[Channel], wave: int) -> tuple[int, Literal["row"]] | None:

@@ -29,6 +29,7 @@ class Channel:
     depth: int
     multicast: tuple[Stream, ...] = ()  # of these, each CTA of a pair loads one half for both
     queue: QueueEngine | None = None  # with this, all the producer's threads gather the rows that `engine` cannot
+    prefetched: tuple[Stream, ...] = ()  # these are fetched into the cache while the producer waits for their stage
 
     @property
     def gathered(self) -> list[Stream]:
@@ -70,7 +71,8 @@ class Channel:
                 f"a producer warpgroup loads {self.name}, {self.depth} deep, and gathers {rows} by {self.queue.queue}"
             )
         if isinstance(self.engine, BulkEngine):
-            return f"a producer warp loads {self.name} by {self.engine.name}, {self.depth} deep"
+            early = ", and fetches the next into the cache" * bool(self.prefetched)
+            return f"a producer warp loads {self.name} by {self.engine.name}, {self.depth} deep{early}"
         return f"{self.engine.queue} loads {self.name}, {self.depth} deep"
 
 

@@ -76,6 +76,14 @@ def _deepened(
     return [replace(channel, depth=depth) for channel, depth in depths.items()]
 
 
+def _prefetching(channel: Channel, context: Context) -> Channel:
+    """A load that comes once per tile, into one stage, waits for the last tile's end. Meanwhile it fills the cache."""
+    if channel.loop or channel.depth > 1 or channel.queue or not context.options.allows("cache_prefetch"):
+        return channel
+    boxes = (stream for stream, load in channel.loads.items() if stream.copy.var is None and hasattr(load, "prefetch"))
+    return replace(channel, prefetched=tuple(boxes))
+
+
 def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], context: Context) -> Plan:
     has_queues = bool(channels) and all(isinstance(channel.engine, QueueEngine) for channel in channels)
     if not has_queues or context.memory_pressure >= MemoryPressure.NO_EXTRAS or not context.options.allows("deepen"):
@@ -131,6 +139,8 @@ def plan_with_producer(
             )
             context.note("schedule", f"deepen declined: {why}", kernel.location)
         channels = deeper
+    if has_next_tile:
+        channels = [_prefetching(channel, context) for channel in channels]
     if scheduler and scheduler.uneven_axis is not None:
         scheduler = replace(scheduler, workers=likely_workers(scheduler, context, 1 if resources.is_alone else 2))
     backgrounds = (stmt.offer.background for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))

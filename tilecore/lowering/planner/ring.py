@@ -113,6 +113,7 @@ class Ring:
             return in_version(code, stream.copy.dst.buffer.root, tiles[stream], slot)
 
         wait = *self._advance("filled", "round"), ir.Await(ref(self._empty, [slot], ""), self._value("round"))
+        early = tuple(stmt for stream in channel.prefetched for stmt in channel.loads[stream].prefetch())
         expected = sum(getattr(load, "bytes_now", load.bytes) for load in bulk.values())
         starts: ir.Body = (ir.Arrive(full, ir.as_expr(expected) if bulk else None),)
         for stream, load in bulk.items():
@@ -121,5 +122,5 @@ class Ring:
             rows = (stmt for stream in channel.gathered for stmt in into_slot(stream, channel.loads[stream]))
             body = *wait, *by_one(starts), *rows, self._engine.arrive_after_copies(full)
         else:
-            body = by_one((*wait, *starts))
+            body = by_one((*early, *wait, *starts))
         return ir.Block(f"load {channel.name}", body, fence=self._engine.fence, location=channel.first.copy.location)

@@ -16,11 +16,13 @@ from ..build import call, local, ref, store, when
 from ..context import Context
 from .deadlock import why_unanswered
 from .main_loop import MainLoop
-from .persistence import HARMLESS_IDLE_SHARE, likely_workers
+from .persistence import likely_workers
 from .plan import Plan
 from .tile_scheduler import cluster_of, count_units
 
-_LEAST_IDLE_CYCLES = 12_000  # as measured, stream-K costs about 8 us
+# As measured, stream-K costs about 8 us. And it gains only as far as the last wave leaves more than a third of the SMs
+# idle, since idle SMs save power, and CTAs at different places in K share few loads.
+_LEAST_IDLE_CYCLES, _HARMLESS_IDLE_SHARE = 12_000, 1 / 3
 _MOST_UNPAIRED_BYTES = 512 << 20  # that a wave loads
 
 
@@ -57,7 +59,8 @@ def with_stream_k(plan: Plan, kernel: ir.Kernel, context: Context) -> Plan:
     scheduler, main = plan.scheduler, plan.main_loop
     assert scheduler and main
     iterations, workers = ir.value_of(main.loop.extent) or 0, likely_workers(scheduler, context)
-    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / max(main.cycles, 1)) + int(HARMLESS_IDLE_SHARE * workers)
+    cycles = max(iterations * sum(gemm.offer.background.busy_cycles for gemm in main.products), 1)
+    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / cycles) + int(_HARMLESS_IDLE_SHARE * workers)
     scheduler = replace(scheduler, policy="stream_k", iterations=iterations, workers=workers, least_idle=least_idle)
     if why := _why_not(plan, scheduler, main, ir.value_of(count_units(scheduler, kernel.grid)), context):
         context.note("schedule", f"stream_k declined: {why.reason}", main.loop.location)

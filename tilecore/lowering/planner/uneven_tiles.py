@@ -20,6 +20,7 @@ from typing import Any
 
 from ... import ir
 
+_SHORT_FIRST = 0
 _MOST_IDLE = 25  # pairs alone may leave one turn in this many idle
 
 
@@ -79,7 +80,9 @@ class UnevenTiles:
         lap = ir.make("max", turn - paired_turns, 0)
         is_single = select(self.has_singles, select(self._paired_lines > 0, turn >= paired_turns, True), False)
         number = select(
-            is_single, lap * workers + _seat(lap, worker, workers), (turn // 2 * workers + worker) * 2 + turn % 2
+            is_single,
+            lap * workers + _seat(lap, worker, workers),
+            (turn // 2 * workers + worker) * 2 + (turn + _SHORT_FIRST) % 2,
         )
         # A line's ranks come as 0, 4, 1, 3, 2. The next line's come backwards, so that the two middle tiles pair up.
         step = select(_is_even(count // length * length), count % length, length - 1 - count % length)

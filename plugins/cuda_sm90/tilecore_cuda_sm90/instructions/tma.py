@@ -142,6 +142,15 @@ def tma_load_multicast(rank: int, eviction: str | None = None) -> DeviceFunction
     return tma_load(rank, eviction, multicast=True)
 
 
+def tma_prefetch(rank: int) -> DeviceFunction:
+    """(map, coordinates...) starts to fetch a box into the L2 cache"""
+    names = [f"c{axis}" for axis in range(rank)]
+    ptx = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {{{', '.join(f'%{1 + n}' for n in range(rank))}}}];"
+    inputs = ", ".join(['"l"(&map)', *(f'"r"({name})' for name in names)])
+    head = f"void tma_prefetch_{rank}d(const TensorMap& map, {', '.join(f'int {name}' for name in names)})"
+    return _define(head, f'asm volatile("{ptx}"\n  :: {inputs});', "", [TENSOR_MAP])
+
+
 def tma_store(rank: int) -> DeviceFunction:
     """(tile, map, coordinates...)"""
     ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group BOX, [%0]"
@@ -186,5 +195,13 @@ _PREFETCH = _define(
 )
 
 INSTRUCTIONS = by_name(
-    tma_load, tma_load_multicast, tma_store, tma_add, _COMMIT, tma_store_wait, _PREFETCH, fence_proxy_async
+    tma_load,
+    tma_load_multicast,
+    tma_prefetch,
+    tma_store,
+    tma_add,
+    _COMMIT,
+    tma_store_wait,
+    _PREFETCH,
+    fence_proxy_async,
 )

@@ -10,13 +10,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Literal
 
 from tilecore import ir
 from tilecore.plugin import Context, Decline, MemoryPressure, Variant
 
 from . import cost
-from .product import Product, find_product
+from .product import MOST_DYNAMIC, Product, find_product
 from .rewrite import with_clipped_loads, with_tiling
 
 _NEEDED = "tensor_cores", "wgmma", "tma", "copy_strategies", "warp_specialization", "persistent"
@@ -37,14 +38,14 @@ class Retile:
             limit, tiling, room = context.variant.choice
             return with_tiling(product.up_to(limit), tiling, context, room)
         if product.dynamic and not product.gemm.metadata:
-            context.variants += _variants(product, product.dynamic[1], context)
+            context.variants += _variants(product, *product.dynamic, context)
         if product.dynamic or product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
             return with_clipped_loads(kernel, product)
         _explain(product, tiling, "", context)
         return with_tiling(product, tiling, context)
 
 
-def _variants(product: Product, size: ir.Var, context: Context) -> Iterator[Variant]:
+def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> Iterator[Variant]:
     name, below, acc = ir.name_of(size), 0, product.gemm.c.buffer
     chosen = cost.choose_by_size(product, context)
     # Every workspace costs each call host time, so those that split K share one.
@@ -54,6 +55,12 @@ def _variants(product: Product, size: ir.Var, context: Context) -> Iterator[Vari
         _explain(product, tiling, f"where {name} is {below + 1} to {limit}, ", context)
         yield Variant(f"up_to_{limit}", ir.all_of([size > below, size <= limit]), (limit, tiling, room))
         below = limit
+    for tiling, ranges in cost.choose_by_waves(product, axis, below, context).items():
+        _explain(
+            product, tiling, f"where {name} is {', '.join(f'{low + 1} to {high}' for low, high in ranges)}, ", context
+        )
+        condition = reduce(partial(ir.make, "or"), (ir.all_of([size > low, size <= high]) for low, high in ranges))
+        yield Variant(f"by_{tiling.rows}x{tiling.columns}", condition, (MOST_DYNAMIC, tiling, room))
 
 
 def _explain(product: Product, tiling: cost.Tiling, where: str, context: Context) -> None:

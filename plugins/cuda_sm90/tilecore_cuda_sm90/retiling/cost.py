@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
+
+import numpy as np
 
 from tilecore import ir
 from tilecore.plugin import Context
@@ -21,7 +25,9 @@ from .product import MOST_DYNAMIC, MOST_SIDE, Product
 # The program's own tiles stay unless others are better by more than the estimates' error.
 _LEAST_GAIN, _LEAST_GAIN_US = 0.02, 1.0
 _VARIANT_GAIN = 0.1  # for a dynamic size each tiling is one more kernel to compile
-_LIMITS = MOST_DYNAMIC, 1536, 1024, 768, 512, 384, 256, 192, 128, 64, 32, 16
+_LIMITS = 2048, 1536, 1024, 768, 512, 384, 256, 192, 128, 64, 32, 16
+_STEP = 128  # of the larger dynamic sizes that are estimated
+_MOST_SPARE_TILINGS, _SPARE_GAIN = 2, 0.01  # for those sizes, and what each must save on average
 _STRADDLING_ROW = 3  # a row that crosses a cache line takes as long as this many others
 _MOST_UNPAIRED_BYTES = 512 << 20  # that a wave may load for the planner to use stream-K without multicast
 _PANEL_BYTES = 128  # of K: the width of a TMA box
@@ -88,11 +94,13 @@ def _blend(*limits: float) -> float:
 
 def _multicast_rows(product: Product, tiling: Tiling) -> int:
     """The rows of a panel that a CTA would not load itself if it were one of a pair."""
-    down, across = tiling.counts(product)
-    return max(
-        span // 2 * (span % 16 == 0 and count % 2 == 0)
-        for span, count in zip(tiling.shape, (across, down), strict=True)
-    )
+    rows, columns = tiling.shape
+    can_pair = [count % 2 == 0 for count in tiling.counts(product)]
+    if product.dynamic:
+        can_pair[product.dynamic[0]] = False
+    # The planner pairs tiles along a row only if each then loads 40 bytes a cycle or less.
+    can_pair[1] &= (rows / 2 + columns) * 4096 <= 40 * rows * columns or product.straddles_lines
+    return max(columns // 2 * (columns % 16 == 0 and can_pair[0]), rows // 2 * (rows % 16 == 0 and can_pair[1]))
 
 
 def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
@@ -114,8 +122,7 @@ def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figu
     idle = idle_share * tile * (1 - figures.busy_share)
     if waves > 1 and (saved or sms * panels * sum(spans) * _PANEL_BYTES <= _MOST_UNPAIRED_BYTES):
         idle = min(idle, figures.stream_k + figures.stream_k_share * (1 - idle_share) * tile)
-    moved = batch * sum(product.extents) * product.length * element_bytes + product.output_bytes
-    loop = _blend(waves * tile + idle, figures.memory_byte * moved)
+    loop = _blend(waves * tile + idle, figures.memory_byte * (product.operand_bytes + product.output_bytes))
     pieces = width / piece_columns(width, 16, tiling.is_swapped)
     hidden = area * figures.hidden_result + pieces * figures.hidden_piece
     ends = (hidden + max(pieces - steps / 2, 0) * figures.crowded_piece) * (math.ceil(waves) - 1)
@@ -168,6 +175,8 @@ def tilings(product: Product, context: Context) -> Iterator[Tiling]:
         tiling = replace(shape, parts=parts)
         if max(tiling.counts(product)[0], math.prod(product.batch.values())) > _MOST_GRID:
             continue
+        if product.pinned is not None and product.extents[product.pinned] % tiling.shape[product.pinned]:
+            continue
         if not ends_with_k and product.length % (tiling.depth * parts):
             continue
         if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:
@@ -201,16 +210,42 @@ def choose(product: Product, context: Context) -> Tiling | None:
 
 
 def choose_by_size(product: Product, context: Context) -> dict[int, Tiling]:
-    """Tilings for the dynamic size, by the greatest size that each serves. Above all of them, the program's own.
-
-    Each launches the tiles of its limit, whatever the size. None takes stream-K, whose workspaces cost every call time.
-    """
-    sms, chosen, plain = context.target.sm_count, dict[int, Tiling](), Figures(stream_k=math.inf)
+    """Tilings of one wave for small values of the dynamic size, by the greatest value that each serves."""
+    sms, chosen = context.target.sm_count, dict[int, Tiling]()
     for limit, below in zip(_LIMITS, (*_LIMITS[1:], 0), strict=True):
         small = product.up_to(limit)
-        times = {tiling: estimate(small, tiling, sms, plain) for tiling in tilings(small, context)}
+        one_wave = (each for each in tilings(small, context) if each.tiles(small) * each.parts <= sms)
+        times = {tiling: estimate(small, tiling, sms) for tiling in one_wave}
         covered, serving = min(chosen.items(), default=((below + limit) // 2, _own(product)))
         before = estimate(product.up_to(covered), serving, sms)
         if (best := _ranked(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, _LEAST_GAIN_US):
             chosen[limit] = best
     return dict(sorted(chosen.items()))
+
+
+def choose_by_waves(product: Product, axis: int, above: int, context: Context) -> dict[Tiling, list[tuple[int, int]]]:
+    """Tilings for those larger sizes at which the program's own would leave a last wave partly idle.
+
+    Each has its ranges of the size along `axis`, as (above, up to). The planner gives them no stream-K.
+    """
+    sms, plain = context.target.sm_count, Figures(stream_k=math.inf)
+    sizes = np.arange(above // _STEP + 1, MOST_DYNAMIC // _STEP + 1) * _STEP
+    products, weights = [product.up_to(int(size)) for size in sizes], 1 / sizes  # each doubling counts the same
+    own = np.array([estimate(each, _own(product), sms) for each in products])
+    margin = np.maximum(_LEAST_GAIN * own, _LEAST_GAIN_US)
+    times = {
+        tiling: margin + [estimate(each, tiling, sms, plain) for each in products]
+        for tiling in tilings(product, context)
+        if tiling.shape[axis] % _STEP == 0 and tiling.tiles(product) > sms and not tiling.is_swapped
+    }
+    best, serving = own, np.full(len(sizes), None)
+    for _ in range(_MOST_SPARE_TILINGS * bool(times)):
+        gains = {each: np.average(np.maximum(best - time, 0) / own, weights=weights) for each, time in times.items()}
+        if gains[winner := max(gains, key=gains.__getitem__)] >= _SPARE_GAIN:
+            serving[times[winner] < best], best = winner, np.minimum(best, times[winner])
+    ranges = defaultdict(list)
+    for tiling, run in itertools.groupby(zip(serving, sizes.tolist(), strict=True), itemgetter(0)):
+        first, *_ = ends = [size for _, size in run]
+        if tiling:
+            ranges[tiling].append((max(first - _STEP, above), ends[-1]))
+    return ranges

@@ -3,6 +3,9 @@
 Each dimension of an on-chip tile, and each variable of a parallel loop, must run along the product's rows or its
 columns: its *axis*, 0 or 1. A block index may appear only as in `row * 128 + i`. Each element of an output then depends
 on its own coordinates alone, and any tiles that cover the outputs give the same values.
+
+Where that holds along only one axis, the other is *pinned*. A mixture of experts looks up each row of tiles in a table,
+for example. The pinned axis's block index then counts as a batch, whose tiles may be divided, but not merged.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from tilecore.plugin import Context, Decline, is_same, with_names_written_out
 from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
-MOST_DYNAMIC = 2048  # a dynamic size is retiled only up to this value
+MOST_DYNAMIC = 8192  # a dynamic size is retiled only up to this value
 _SIZES = np.arange(1, MOST_DYNAMIC + 1)
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
@@ -56,6 +59,8 @@ class Product:
     axes: dict[Place, int]
     extents: tuple[int, int] = (0, 0)  # the rows and columns that the outputs have
     dynamic: tuple[int, ir.Var] | None = None  # an axis whose size is dynamic, and that size; `extents` has a limit
+    pinned: int | None = None  # along this axis, `extents` is that of the program's tile
+    guard: ir.Let | None = None  # in `before`, after nothing but Lets: what follows it runs only if it is true
 
     def up_to(self, limit: int) -> Product:
         """The product of the calls whose dynamic size is `limit` or less."""
@@ -66,6 +71,13 @@ class Product:
     def length(self) -> int:
         """The extent of K that the loop covers."""
         return int(ir.value_of(self.loop.extent) * self.gemm.mnk[2])
+
+    @cached_property
+    def operand_bytes(self) -> float:
+        """The bytes of A and B that are read. A batch may use one tensor many times."""
+        used = (math.prod(self.batch.values()) * extent * self.length for extent in self.extents)
+        whole = (math.prod(ir.value_of(n) or math.inf for n in side.copy.src.buffer.shape) for side in self.sides)
+        return float(sum(map(min, used, whole)) * self.gemm.a.buffer.dtype.bytes)
 
     @cached_property
     def output_bytes(self) -> int:
@@ -185,7 +197,8 @@ class _Coordinates:
     def suffice_for(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> bool:
         """Whether `expr` depends on the tile and on the place in it only through those coordinates."""
         blocks, grid = self._product.blocks, _grid(self._product.kernel)
-        if ir.free_vars(expr).isdisjoint([*blocks, *axes]):
+        moving = [var for var, axis in axes.items() if axis != self._product.pinned]
+        if ir.free_vars(expr).isdisjoint([*blocks, *moving]):
             return True
         if ir.op_of(expr) == "load" and ir.buffer_of(expr).scope != "global":
             return True
@@ -220,7 +233,7 @@ def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int
         size = next(sizes, 0)
         if product.dynamic and product.dynamic[0] == axis:  # the tensor's end stops the blocks that were added
             size = MOST_DYNAMIC if _equal(product.dynamic[1], size) else 0
-        size = ir.value_of(size)
+        size = coordinates.covered[axis] if axis == product.pinned else ir.value_of(size)
         if not size or size > coordinates.covered[axis] or tensor.strides or tensor.base:
             return Decline(f"the tiles do not cover all of {tensor.name}")
         extents[axis] = max(extents[axis], size)
@@ -270,15 +283,40 @@ def _dynamic_axis(product: Product, extents: dict[ir.Var, ir.Expr]) -> tuple[int
     return (axis, size) if np.all(_by_size(extent) == -(-_SIZES // product.gemm.mnk[axis])) else None
 
 
+def _unguarded(body: ir.Body) -> tuple[ir.Body, ir.Let | None]:
+    """Takes the body out of an `if` that skips whole tiles, and names the condition."""
+    match body:
+        case (*names, ir.If(otherwise=()) as branch) if all(isinstance(stmt, ir.Let | ir.Assume) for stmt in names):
+            guard = ir.Let(ir.var("is_wanted", "bool"), branch.condition, location=branch.location)
+            return (*names, guard, *branch.then), guard
+    return body, None
+
+
+def _with_extents(product: Product, loops: Sequence[ir.Parallel], dynamic: dict[ir.Var, ir.Expr]) -> Product | Decline:
+    """The product with its extents, and with an axis pinned if it must be."""
+    refusals = []
+    for pinned in None, 0, 1:
+        down, across = (ir.var("only") if axis == pinned else var for axis, var in enumerate(product.blocks))
+        tried = replace(product, blocks=(down, across), pinned=pinned)
+        if dynamic and not (tried := replace(tried, dynamic=_dynamic_axis(tried, dynamic))).dynamic:
+            refusals.append(Decline(_NEEDS_SIZES))
+        elif isinstance(extents := _output_extents(tried, loops), Decline):
+            refusals.append(extents)
+        else:
+            return replace(tried, extents=extents)
+    return refusals[0]
+
+
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
     """None for a kernel that is not one pipelined loop of a product and the loads of its operands."""
-    loops = [stmt for stmt in kernel.body if isinstance(stmt, ir.For) and stmt.stages]
+    loops = [stmt for stmt in _unguarded(kernel.body)[0] if isinstance(stmt, ir.For) and stmt.stages]
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
     kernel, dynamic = _with_constant_grid(kernel)
     single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1}
     body = with_names_written_out(ir.substitute_in(kernel.body, single), _MOST_NODES)
     body = ir.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Assume) else None)  # may hold only for its own tiles
+    body, guard = _unguarded(body)
     at, loop = next((at, stmt) for at, stmt in enumerate(body) if isinstance(stmt, ir.For) and stmt.stages)
     *copies, gemm = loop.body or (None,)
     loads = {copy.dst.buffer: copy for copy in copies if isinstance(copy, ir.Copy)}
@@ -317,7 +355,4 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     if not is_plain or has_early_output or blocks[0] is blocks[1] or (axes := _find_axes(elementwise, acc)) is None:
         return Decline("the code around the loop does not work element by element")
     product = Product(replace(kernel, body=body), before, loop, sides, gemm, after, (blocks[0], blocks[1]), axes)
-    if dynamic and not (product := replace(product, dynamic=_dynamic_axis(product, dynamic))).dynamic:
-        return Decline(_NEEDS_SIZES)
-    extents = _output_extents(product, elementwise)
-    return extents if isinstance(extents, Decline) else replace(product, extents=extents)
+    return _with_extents(replace(product, guard=guard), elementwise, dynamic)

@@ -109,7 +109,10 @@ def _main_loop(
 
 
 def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buffer | None = None) -> ir.Kernel:
-    """The parts of split-K go to a workspace of their own, or to the start of `room`."""
+    """The parts of split-K go to a workspace of their own, or to the start of `room`.
+
+    With a dynamic size, a grid of one wave has the tiles of the greatest size, so that the planner knows their count.
+    """
     kernel, parts, location = product.kernel, tiling.parts, product.loop.location
     x, y, z = ir.var("col"), ir.var("row"), ir.var("batch")
     (down, across), batch = tiling.counts(product), product.batch
@@ -154,12 +157,20 @@ def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buf
         body = [*before, *[start] * adds, loop, end]
     else:
         body = [*before, loop]
+    body += after
+    if product.guard:
+        at = product.before.index(product.guard)
+        body[at + 1 :] = [ir.If(product.guard.var, tuple(body[at + 1 :]), location=product.guard.location)]
+    extents = [*map(ir.const, grid)]
+    if product.dynamic and tiling.tiles(product) > context.target.sm_count:
+        axis, size = product.dynamic
+        extents[1 - axis] = ir.cast((size + tiling.shape[axis] - 1) // tiling.shape[axis], "int32")
     return replace(
         kernel,
-        grid=(ir.const(grid[0]), ir.const(grid[1]), ir.const(grid[2])),
+        grid=(extents[0], extents[1], extents[2]),
         block_vars=(x, y, z),
         threads=tiling.threads,
-        body=(*body, *after),
+        body=tuple(body),
         layouts={},
         panel=None,
         cluster=(parts, 1, 1),
