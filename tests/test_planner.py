@@ -1,9 +1,12 @@
 """What the planner decides, what it tells the user, and what it takes from the target."""
 
+import itertools
+import math
 import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +15,7 @@ import tilecore.language as T
 from tilecore import ir, plugin
 from tilecore.errors import InternalError
 from tilecore.lowering import lower
+from tilecore.lowering.planner.uneven_tiles import UnevenTiles
 from tilecore.runtime.plugins import registry
 from tilecore.target import Options
 from tilecore_conformance.harness import assert_exact, poisoned, whole
@@ -253,11 +257,40 @@ def test_no_load_is_planned_ahead_of_the_wait_for_the_previous_kernel():
 def test_one_wave_is_not_paired():
     assert "multicast declined: the tiles are one wave" in said(matmul(2048, 2048, 2048, tile=WIDE))
     assert "that multicast" in said(matmul(4096, 4096, 2048, tile=WIDE))
+    assert "multicast declined: the product is short" in said(matmul(4096, 4096, 512, tile=WIDE))
+
+
+def test_attention_that_outgrows_the_cache_keeps_its_keys_there():
+    def plan(heads, length):
+        made = lowered(attention(heads, length, 256, True))
+        (kernel,) = dict(made.history)["plan"].kernels
+        loop, *_ = ir.find(kernel.body, ir.TileLoop)
+        return loop.scheduler.short_first, "q leaves the cache first, once it is read" in {n.text for n in made.notes}
+
+    assert [plan(1024, 512), plan(128, 4096), plan(40, 512)] == [(True, True), (False, True), (False, False)]
+
+
+@pytest.mark.parametrize("short_first", [False, True])
+@pytest.mark.parametrize("shrinks", [False, True])
+def test_each_uneven_tile_is_dealt_once(shrinks, short_first):
+    sizes = length, across, others, worker, workers, turn = [*map(ir.var, ("length", "y", "z", "worker", "n", "turn"))]
+    scheduler = ir.TileScheduler(
+        "persistent", uneven_axis=0, workers=7, starts_longest=shrinks, short_first=short_first
+    )
+    tiles = UnevenTiles(scheduler, [length, across, others])
+    turns, (names, place) = tiles.turns(worker, workers), tiles.place(turn, worker, workers)
+    for *grid, count in itertools.product((1, 2, 3, 6, 9), (1, 3, 14), (1, 2), (1, 4, 7)):
+        values = dict(zip(sizes, (*grid, np.arange(count)[:, None], count, np.arange(math.prod(grid))), strict=True))
+        for name in ir.find(names, ir.Let):
+            values[name.var] = ir.evaluate(name.value, values)
+        is_taken = values[turn] < ir.evaluate(turns, values)
+        taken = zip(*(ir.evaluate(index, values)[is_taken].tolist() for index in place), strict=True)
+        assert sorted(taken) == list(itertools.product(*map(range, grid)))
 
 
 def test_narrow_tiles_are_not_paired_along_a_row():
     def report(columns):
-        return said(matmul(7 * 128, 36 * columns, 2048, tile=(128, columns, 64)), disabled=frozenset(["retile"]))
+        return said(matmul(7 * 128, 36 * columns, 8192, tile=(128, columns, 64)), disabled=frozenset(["retile"]))
 
     assert "that multicast xs" in report(256)
     assert "; neighbours in a row would share too little" in report(144)

@@ -93,6 +93,15 @@ def test_causal_tiles_are_dealt_in_pairs_and_singly(build, device, heads, tiles,
     assert "the tile scheduler is persistent" in kernel.explain()
 
 
+@pytest.mark.needs("wgmma")
+def test_causal_tiles_of_a_dynamic_length_with_one_stage_for_their_queries(build, device):
+    program = attention(3, T.dynamic("length"), 64, True, tq=64, threads=128)
+    kernel = build(program, pass_configs={"tilecore.persistent_blocks": 4, "tilecore.disable": ["deepen"]})
+    for length in 50, 128, 190:
+        check_attention(kernel, device, 3, length, 64, True)
+    assert "pairing long tiles" in kernel.explain() and "fetches the next into the cache" in kernel.explain()
+
+
 @pytest.mark.parametrize("period", [1, 2])
 def test_a_loop_clears_sums_that_it_never_reads(build, device, period):
     """The assembler must not lend out their registers while the product that is thrown away still runs."""

@@ -59,6 +59,11 @@ class MainLoop:
     def products(self) -> list[ir.Gemm]:
         return [stmt for stmt in self.loop.body if isinstance(stmt, ir.Gemm)]
 
+    @property
+    def cycles(self) -> int:
+        """How long the loop keeps the tensor cores busy, or 0 if its length is dynamic."""
+        return (ir.value_of(self.loop.extent) or 0) * sum(gemm.offer.background.busy_cycles for gemm in self.products)
+
     def why_not_repeatable(self) -> Decline | None:
         """Why a second CTA may not also run the code before the loop, or None if that code has no side effects."""
         has_effects = ir.contains(self.before, ir.Call, ir.Atomic)

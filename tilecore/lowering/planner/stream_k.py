@@ -59,8 +59,7 @@ def with_stream_k(plan: Plan, kernel: ir.Kernel, context: Context) -> Plan:
     scheduler, main = plan.scheduler, plan.main_loop
     assert scheduler and main
     iterations, workers = ir.value_of(main.loop.extent) or 0, likely_workers(scheduler, context)
-    cycles = max(iterations * sum(gemm.offer.background.busy_cycles for gemm in main.products), 1)
-    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / cycles) + int(_HARMLESS_IDLE_SHARE * workers)
+    least_idle = math.ceil(_LEAST_IDLE_CYCLES * workers / max(main.cycles, 1)) + int(_HARMLESS_IDLE_SHARE * workers)
     scheduler = replace(scheduler, policy="stream_k", iterations=iterations, workers=workers, least_idle=least_idle)
     if why := _why_not(plan, scheduler, main, ir.value_of(count_units(scheduler, kernel.grid)), context):
         context.note("schedule", f"stream_k declined: {why.reason}", main.loop.location)

@@ -20,7 +20,6 @@ from typing import Any
 
 from ... import ir
 
-_SHORT_FIRST = 0
 _MOST_IDLE = 25  # pairs alone may leave one turn in this many idle
 
 
@@ -47,6 +46,7 @@ class UnevenTiles:
     def __init__(self, scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> None:
         assert scheduler.uneven_axis is not None
         self._axis, self._shrinks = scheduler.uneven_axis, scheduler.starts_longest
+        self._first_side = int(scheduler.short_first)
         self._across, others = (extent for axis, extent in enumerate(grid) if axis != self._axis)
         lines, length, likely = self._across * others, grid[self._axis], max(scheduler.workers, 1)
         self._length = _divisor(length)
@@ -82,7 +82,7 @@ class UnevenTiles:
         number = select(
             is_single,
             lap * workers + _seat(lap, worker, workers),
-            (turn // 2 * workers + worker) * 2 + (turn + _SHORT_FIRST) % 2,
+            (turn // 2 * workers + worker) * 2 + (turn + self._first_side) % 2,
         )
         # A line's ranks come as 0, 4, 1, 3, 2. The next line's come backwards, so that the two middle tiles pair up.
         step = select(_is_even(count // length * length), count % length, length - 1 - count % length)

@@ -39,19 +39,22 @@ def _reads(body: ir.Body, times: float, threads: int) -> Iterator[tuple[ir.Buffe
 
 
 def _read_once(kernel: ir.Kernel, written: set[ir.Buffer], context: Context) -> set[ir.Buffer]:
-    """The inputs that are larger than the cache and read about once, if the kernel's outputs fit in half the cache.
+    """The inputs that are larger than the cache and read about once, if the cache has better things to keep.
 
-    Evicting those inputs first keeps the outputs cached: they are not written back between the reads, and the next
-    kernel finds them. Where the outputs are as large as the inputs, the hint costs about 1% instead.
+    Those are outputs that fit in half of it: they are then not written back between the reads, and the next kernel
+    finds them. Or they are large operands that products read again, such as attention's keys. With neither, the hint
+    costs about 1%.
     """
     cache = context.target.cache_bytes
     if not context.options.allows("read_once") or not cache:
         return set()
-    if sum(_bytes(root) for root in written if root.scope == "global") > cache / 2:
-        return set()
     totals: dict[ir.Buffer, float] = defaultdict(float)
     for tensor, size in _reads(kernel.body, _count(*kernel.grid), kernel.threads):
         totals[tensor] += size
+    rereads = any(cache / 2 < _bytes(tensor) < size / 1.5 for tensor, size in totals.items())
+    has_small_outputs = sum(_bytes(root) for root in written if root.scope == "global") <= cache / 2
+    if not (has_small_outputs or (rereads and ir.contains(kernel.body, ir.Gemm))):
+        return set()
     return {tensor for tensor, size in totals.items() if cache < size < 1.5 * _bytes(tensor)}
 
 
