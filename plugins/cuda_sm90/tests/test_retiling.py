@@ -200,6 +200,48 @@ def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns):
     assert_exact(out, expected)
 
 
+@pytest.mark.parametrize("use", ["count", "read back", "scatter"])
+def test_a_tile_whose_rows_share_elements_of_an_output_is_not_divided(build, use):
+    @T.prim_func
+    def with_side(
+        x: T.Tensor((128, 256), "float16"),
+        w: T.Tensor((128, 256), "float16"),
+        bias: T.Tensor(128),
+        out: T.Tensor((128, 128)),
+        side: T.Tensor((2, 128)),
+    ):
+        with T.Kernel(2, threads=128) as row:
+            xs, ws = T.alloc_shared((64, 64), "float16"), T.alloc_shared((128, 64), "float16")
+            acc, shift = T.alloc_fragment((64, 128), "float32"), T.alloc_shared(128, "float32")
+            T.copy(bias, shift)
+            for i, j in T.Parallel(64, 128):
+                acc[i, j] = shift[j]
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(x[row * 64, step * 64], xs)
+                T.copy(w[0, step * 64], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            if use == "count":
+                for j in T.Parallel(128):
+                    side[row, j] += shift[j]
+            else:
+                for i, j in T.Parallel(64, 128):
+                    if i == 63:
+                        side[row, j] = acc[i, j]
+            if use == "read back":
+                for i, j in T.Parallel(64, 128):
+                    acc[i, j] -= side[row, j]
+            T.copy(acc, out[row * 64, 0])
+
+    kernel = build(with_side, "split")
+    x, w, bias = whole((128, 256), "float16"), whole((128, 256), "float16", seed=1), whole((128,), "float32", seed=2)
+    out, side = poisoned((128, 128), "float32", DEVICE), guarded(torch.zeros(2, 128), DEVICE)
+    kernel(*(guarded(each, DEVICE) for each in (x, w, bias)), out, side)
+    sums = x.double() @ w.double().T + bias
+    assert_exact(side, bias.expand(2, 128) if use == "count" else sums[63::64])
+    assert_exact(out, sums - sums[63::64].repeat_interleave(64, 0) * (use == "read back"))
+    assert ("retile: the tiles are" in kernel.explain()) == (use == "scatter")
+
+
 def test_a_tensor_that_is_both_operand_and_output_keeps_its_tiles(build):
     kernel = build(matmul(100, 128, 128), "split")
     x, w = whole((100, 128), "float16", 1), whole((128, 128), "float16", 1, seed=1)

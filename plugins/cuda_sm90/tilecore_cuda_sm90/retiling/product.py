@@ -211,6 +211,12 @@ class _Coordinates:
         return ir.op_of(expr) != "var" and all(self.suffice_for(each, axes) for each in ir.operands(expr))
 
 
+def _is_only_scattered(tensor: ir.Buffer, axis: int, product: Product, loops: Sequence[ir.Parallel]) -> bool:
+    """Whether nothing reads the tensor, and only one loop writes it, which runs along that axis."""
+    loop, *others = (each for each in loops if tensor.root in ir.roots_written([each]))
+    return not others and axis in map(product.axes.get, loop.vars) and tensor.root not in ir.roots_read(loops)
+
+
 def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int, int] | Decline:
     """The rows and columns of the outputs, if the tiles cover them, and nothing shows where one tile ends."""
     coordinates, written = _Coordinates(product), ir.roots_written(product.kernel.body)
@@ -233,7 +239,12 @@ def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int
         size = next(sizes, 0)
         if product.dynamic and product.dynamic[0] == axis:  # the tensor's end stops the blocks that were added
             size = MOST_DYNAMIC if _equal(product.dynamic[1], size) else 0
-        size = coordinates.covered[axis] if axis == product.pinned else ir.value_of(size)
+        if axis == product.pinned:  # the CTAs that divide a tile must not meet at one element
+            size, along = coordinates.covered[axis], coordinates.whole[axis]
+            is_own = any(_equal(at, ir.substitute(at, {along: 0}) + along) for at in indices)
+            if not (is_own or _is_only_scattered(tensor, axis, product, loops)):
+                return Decline(f"the rows or columns of a tile share elements of {tensor.name}")
+        size = ir.value_of(size)
         if not size or size > coordinates.covered[axis] or tensor.strides or tensor.base:
             return Decline(f"the tiles do not cover all of {tensor.name}")
         extents[axis] = max(extents[axis], size)
