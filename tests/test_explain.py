@@ -140,11 +140,11 @@ def test_ptx_names_the_users_lines(tmp_path):
 
 def test_the_notes_of_variants_are_labelled_and_not_repeated():
     report = tilecore.compile(matmul(T.dynamic("rows"), 1024, 4096), target="sm_90").explain()
-    variants = re.findall(r"kernel (up_to_\d+)_", report)
+    variants = re.findall(r"kernel (up_to_\d+|by_\d+x\d+)_", report)
     labels = re.findall(r"product: in ([\w, ]+): \S+ by wgmma", report)
     assert variants and sorted(", ".join(labels).split(", ")) == sorted(variants)
     for line in report.split("\n\n")[1:]:
-        notes = re.sub(r"in up_to_[\w, ]+: ", "", line).splitlines()
+        notes = re.sub(r"in (up_to|by)_[\w, ]+: ", "", line).splitlines()
         assert len(set(notes)) == len(notes)
 
 

@@ -171,7 +171,7 @@ def _choose_multicast(
     is_costly = any(half.is_costly for half in halves.values())
     if is_one_wave(kernel, context) and not (is_costly or _ALWAYS_PAIRS):
         return Decline("the tiles are one wave, which it would slow")
-    is_sensitive = main is not None and not (is_costly or context.options.persistent_blocks)
+    is_sensitive = main is not None and not (is_costly or _ALWAYS_PAIRS or context.options.persistent_blocks)
     tiles = math.prod(ir.value_of(extent) or 0 for extent in kernel.grid)
     if main and is_sensitive and 0 < main.cycles * tiles < _LEAST_PAIRED_CYCLES * context.target.sm_count:
         return Decline("the product is short, and it would slow it")

@@ -1,7 +1,7 @@
 """Lists the tilings of a product that fit an SM, and estimates how long each takes.
 
-The figures are a least-squares fit to times on an H100 and an H200, and `memory_byte` is the H200's:
-`benchmarks/tilings.py` takes the times and fits them.
+The figures are a least-squares fit to times on an H100 and an H200, and `memory_byte` is the H200's. The last four are
+rounded from times of several waves on an H100. `benchmarks/tilings.py` takes the times and fits them.
 """
 
 from __future__ import annotations
