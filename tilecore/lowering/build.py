@@ -47,6 +47,13 @@ def when(conditions: Sequence[ir.Expr], body: Iterable[ir.Stmt]) -> ir.Body:
     return (ir.If(ir.all_of(open_ones), tuple(body)),) if open_ones else tuple(body)
 
 
+def select(condition: Any, chosen: Any, otherwise: Any) -> ir.Expr:
+    """A choice between two values, made now if the condition is constant."""
+    if (known := ir.value_of(condition)) is not None:
+        return ir.as_expr(chosen if known else otherwise)
+    return ir.make("select", condition, chosen, otherwise)
+
+
 def repeat(name: str, extent: int, body: Callable[[Any], Iterable[ir.Stmt]], kind: LoopKind = "unroll") -> ir.Body:
     """A loop whose body is made from its counter. With one iteration there is no loop, and the counter is 0."""
     if extent == 1:

@@ -249,12 +249,10 @@ def choose_scheduler(
         else:
             paired, channels = choice
     if uneven is not None:
-        scheduler = ir.TileScheduler("persistent", None, paired, uneven)
-        shrinks, is_large = (
-            _starts_longest(kernel, channels, uneven),
-            _outgrows_the_cache(kernel, channels, uneven, context),
-        )
-        return replace(scheduler, starts_longest=shrinks, short_first=is_large), channels
+        shrinks = _starts_longest(kernel, channels, uneven)
+        is_big = _outgrows_the_cache(kernel, channels, uneven, context)
+        scheduler = ir.TileScheduler("persistent", None, paired, uneven, starts_longest=shrinks, short_first=is_big)
+        return scheduler, channels
     if guarded - {2}:  # take a row's tiles consecutively, so that CTAs stay balanced however many rows are skipped
         panel = (1, "column") if 0 in guarded else None
     elif context.options.allows("rasterization"):

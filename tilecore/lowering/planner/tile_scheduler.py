@@ -21,8 +21,9 @@ from dataclasses import replace
 from typing import Any
 
 from ... import ir
+from ..build import select
 from ..context import Context
-from .uneven_tiles import UnevenTiles, select
+from .uneven_tiles import UnevenTiles
 
 
 def panel_coordinates(number: ir.Expr, grid: Sequence[ir.Expr], panel: tuple[int, str] | None) -> list[ir.Expr]:

@@ -16,17 +16,11 @@ workers in one order and then in the reverse. Here four workers take five lines,
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ... import ir
+from ..build import select
 
 _MOST_IDLE = 25  # pairs alone may leave one turn in this many idle
-
-
-def select(condition: Any, chosen: Any, otherwise: Any) -> ir.Expr:
-    if (known := ir.value_of(condition)) is not None:
-        return ir.as_expr(chosen if known else otherwise)
-    return ir.make("select", condition, chosen, otherwise)
 
 
 def _divisor(number: ir.Expr) -> ir.Expr:

@@ -56,9 +56,8 @@ def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> It
         yield Variant(f"up_to_{limit}", ir.all_of([size > below, size <= limit]), (limit, tiling, room))
         below = limit
     for tiling, ranges in cost.choose_by_waves(product, axis, below, context).items():
-        _explain(
-            product, tiling, f"where {name} is {', '.join(f'{low + 1} to {high}' for low, high in ranges)}, ", context
-        )
+        spans = ", ".join(f"{low + 1} to {high}" for low, high in ranges)
+        _explain(product, tiling, f"where {name} is {spans}, ", context)
         condition = reduce(partial(ir.make, "or"), (ir.all_of([size > low, size <= high]) for low, high in ranges))
         yield Variant(f"by_{tiling.rows}x{tiling.columns}", condition, (MOST_DYNAMIC, tiling, room))
 
