@@ -423,6 +423,9 @@ class TileLoop(Stmt):
     `vars` are the tile's coordinates in `grid`. `part` is (first iteration to run, number of iterations, whether a
     later CTA finishes the tile, whether the tile is real). A tile is not real in the CTA that pads a cluster at the end
     of a row of odd length: that CTA repeats its peer's tile.
+
+    Under stream-K, `ticket` replaces the cluster's number from the last full wave on. It is read again for each tile if
+    the body changes it.
     """
 
     scheduler: TileScheduler
@@ -432,6 +435,7 @@ class TileLoop(Stmt):
     vars: tuple[Var, ...]
     body: Body
     part: tuple[Var, Var, Var, Var] | tuple[()] = ()
+    ticket: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

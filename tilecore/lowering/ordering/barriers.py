@@ -92,6 +92,8 @@ class _Placer:
         self._self_ordered = {
             a for block in blocks if block.orders for a in ir.accesses([block]) if a.buffer.root in block.orders
         }
+        # These flags order only their own Block's data, so no other access need be fenced from them.
+        self._own_flags = {access for access in self._self_ordered if access.acquires or access.releases}
         self._fences = {
             access: fence
             for block in blocks
@@ -156,13 +158,16 @@ class _Placer:
         in_roles = min(len(earlier.teams), len(later.teams)) > len(self._roles)
         return in_roles and self._signals.order(earlier.access, later.access)
 
+    def _is_fenced(self, earlier: Footprint, later: Footprint) -> bool:
+        return earlier.is_fenced_from(later) and self._own_flags.isdisjoint((earlier.access, later.access))
+
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         is_implicit = later.root.is_implicit or later.root in self._context.movable
         if not self._context.options.automatic_barriers and not is_implicit:
             return False  # tiles that the compiler added are still ordered, since the program cannot see them
         if earlier in self._originals and _is_within(later, self._originals[earlier][1]):
             return False
-        if earlier.is_fenced_from(later) and not self._clashes.are_by_one_thread(earlier, later):
+        if self._is_fenced(earlier, later) and not self._clashes.are_by_one_thread(earlier, later):
             if not self._is_signalled(earlier, later) and not self._is_left_to_a_role(earlier, later):
                 return True
         if earlier.root is not later.root:
@@ -179,7 +184,8 @@ class _Placer:
     def _payment(self, debt: _Debt, later: Footprint) -> ir.Body:
         """The fence or wait that the debt's team must run before the access `later`, if any."""
         if debt.token:
-            return debt.token.lands if later.root is debt.root or later.access.releases else ()
+            publishes = later.access.releases and later.access not in self._own_flags
+            return debt.token.lands if later.root is debt.root or publishes else ()
         clashes = debt.writes or (later.access.writes and debt.root.scope == "shared")
         is_due = clashes and later.access in self._fences and self._share_bytes(debt.root, later.root)
         return (self._fences[later.access],) if is_due else ()

@@ -16,7 +16,7 @@ from .main_loop import MainLoop
 from .plan import Channel, Plan, Producer
 from .ring import Ring
 from .stream_k import Handover
-from .tile_scheduler import cluster_of, count_launched, has_padding, is_shared_out, name_coordinates
+from .tile_scheduler import cluster_of, count_launched, count_units, has_padding, is_shared_out, name_coordinates
 from .trailing import TrailingStore
 
 
@@ -76,12 +76,10 @@ class _PersistentGrid:
         assert plan.scheduler is not None
         self._kernel, self._plan, self._scheduler, self._engine = kernel, plan, plan.scheduler, engine
         self._cta, self._cluster, self._handover = ir.var("cta"), cluster_of(plan.scheduler), None
-        self._launched, self._is_shared_out = self._cta, is_shared_out(plan.scheduler, kernel.grid)
+        self._is_shared_out = is_shared_out(plan.scheduler, kernel.grid)
         if plan.scheduler.policy == "stream_k":
-            assert plan.main_loop and plan.most_ctas
-            self._handover = Handover(plan.main_loop, plan.most_ctas, engine, context)
-            self._launched = ir.var("launched_cta")
-        self.rank = self._launched % self._cluster
+            self._handover = Handover(plan, self._cta, self._is_shared_out, engine, context)
+        self.rank = self._cta % self._cluster
 
     def around(self, body: ir.Body, *, holds_accumulator: bool) -> ir.Body:
         """Wraps a role's code for one tile in the loop over this CTA's tiles (or parts of tiles, under stream-K)."""
@@ -90,31 +88,37 @@ class _PersistentGrid:
         first, count, only_begins, is_real = part
         if main and has_padding(self._scheduler, kernel.grid):
             body = MainLoop.around(main.loop, body).ending_if(is_real)
+        before, after, ticket = [self._engine.count_ctas(ctas)], list[ir.Stmt](), None
         if main and self._handover:
             own = MainLoop.around(main.loop, body)
             numbered = name_coordinates([main.loop.var], [first + index], [main.loop.extent])
             loop = replace(own.loop, var=index, extent=count, body=(*numbered, *own.loop.body))
-            if holds_accumulator:
-                take, give = self._handover.take(self._cta), self._handover.give(self._cta + self._cluster)
+            start, wait, ticket = self._handover.read_ticket()
+            before += ir.Assume(self._cta < self._plan.most_ctas), start
+            if holds_accumulator:  # these threads have nothing else to do until the first loads land
+                named = name_coordinates([name := ir.var("ticket")], [ticket], [ir.const(self._scheduler.workers)])
+                before += self._handover.draw_ticket(ctas), wait, *named
+                take, give, ticket = self._handover.take(name), self._handover.give(name), name
                 body = *own.before, *when([first > 0], [take]), loop, ir.If(only_begins, (give,), own.after)
-            else:
-                body = replace(own, loop=loop).ending_if(ir.make("not", only_begins))
-        body = _guarded(body, self._plan)
-        tiles = ir.TileLoop(self._scheduler, kernel.grid, self._cta, ctas, kernel.block_vars, body, part)
-        return self._engine.count_ctas(ctas), tiles
+            else:  # with two full waves, the first tile is a whole one, and its loads can go first
+                before += when([count_units(self._scheduler, kernel.grid) < ctas // self._cluster * 2], [wait])
+                body, after = replace(own, loop=loop).ending_if(ir.make("not", only_begins)), [replace(wait)]
+        body = *_guarded(body, self._plan), *after
+        return *before, ir.TileLoop(
+            self._scheduler, kernel.grid, self._cta, ctas, kernel.block_vars, body, part, ticket
+        )
 
     def launched(self, kernel: ir.Kernel) -> ir.Kernel:
         resident = ir.var("resident_ctas")
         most = ir.make("min", resident, self._plan.most_ctas) if self._plan.most_ctas else resident
         if self._handover:
-            ticket = self._handover.number(self._launched, self._cluster, self._is_shared_out, self._cta)
             zeroed_if = None if ir.value_of(self._is_shared_out) else self._is_shared_out
-            flags, body = self._handover.arrived, (*ticket, *kernel.body)
+            flags, body = self._handover.arrived, (*kernel.body, *self._handover.return_ticket())
             kernel = replace(kernel, body=body, zeroed=(flags,), zeroed_if=zeroed_if, left_zeroed=flags)
         return replace(
             kernel,
             grid=(count_launched(self._scheduler, self._kernel.grid, most), ir.const(1), ir.const(1)),
-            block_vars=(self._launched, ir.var("block_y"), ir.var("block_z")),
+            block_vars=(self._cta, ir.var("block_y"), ir.var("block_z")),
             resident_blocks=resident,
             cluster=(self._cluster, 1, 1),
             panel=None,

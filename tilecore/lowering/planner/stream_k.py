@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 from ... import ir
 from ...engines import BulkEngine
 from ...strategy import Decline
-from ..build import call, local, ref, store, when
+from ..build import local, ref, select, store, when
 from ..context import Context
 from .deadlock import why_unanswered
 from .main_loop import MainLoop
@@ -67,44 +68,72 @@ def with_stream_k(plan: Plan, kernel: ir.Kernel, context: Context) -> Plan:
     return replace(plan, scheduler=scheduler, most_ctas=workers * cluster_of(scheduler))
 
 
+def _await_nonzero(
+    seen: ir.Buffer, flags: ir.Buffer, at: tuple[ir.Expr, ...], order: Literal["relaxed", "acquire"]
+) -> ir.Stmt:
+    flag = ir.var("flag")
+    poll = ir.Atomic("load", flags, at, None, flag, order)
+    return ir.While(ir.make("eq", ir.load(seen, []), 0), (poll, store(seen, [], flag)))
+
+
 class Handover:
     """Passes an accumulator from one CTA to the next through two workspaces in global memory.
 
+    "Next" goes by tickets, which the clusters draw as they start, since CUDA promises no order for block indices. Only
+    the last tiles need the ticket, so the first loads do not wait for it.
+
     `_handed` is indexed [receiving CTA, 16-byte vector, thread, element]. `arrived` has a flag for each [receiving CTA,
-    warp], then a row for the ticket counter, then a row for each CTA's ticket (see `number`). Whoever is last to use an
+    warp], then a row for the ticket counter, then a row for each cluster's ticket plus 1. Whoever is last to use an
     element sets it back to 0, so that the next launch needs no fill.
     """
 
-    def __init__(self, main: MainLoop, ctas: int, engine: BulkEngine, context: Context) -> None:
+    def __init__(self, plan: Plan, cta: ir.Var, is_used: ir.Expr, engine: BulkEngine, context: Context) -> None:
+        main, ctas = plan.main_loop, plan.most_ctas
+        assert main and ctas and plan.scheduler
         fragment, self._lanes = main.products[0].c.buffer, context.target.warp_size
         self._held, self._engine, self._context = context.registers(fragment), engine, context
+        self._cta, self._cluster, self._is_used = cta, cluster_of(plan.scheduler), is_used
         vector = 16 // self._held.dtype.bytes
         shape = ctas, self._held.size // vector, context.layouts[fragment].threads, vector
         self._handed = ir.Buffer(f"{fragment.name}_handed", shape, self._held.dtype, "global")
         self.arrived = ir.Buffer("arrived", (2 * ctas + 1, context.threads // self._lanes), ir.dtype("int32"), "global")
+        self._counter, self._posted = (ir.const(ctas), ir.const(0)), (ctas + 1 + cta // self._cluster, ir.const(0))
         self._location = main.loop.location
         context.workspaces += self._handed, self.arrived
         size = self._handed.size * self._held.dtype.bytes
         context.note("memory", f"CTAs hand accumulators on through a workspace of {size:,} bytes", self._location)
 
-    def number(self, launched: ir.Var, cluster: int, is_used: ir.Expr, result: ir.Var) -> ir.Body:
-        """Numbers the CTAs in starting order, by an atomic ticket. CUDA does not promise that order for `launched`."""
-        ctas, drawn, count, zero = self._handed.static_shape[0], ir.var("ticket"), ir.var("ctas"), ir.const(0)
-        counter, kept, rank = (ir.const(ctas), zero), [ctas + 1 + launched, zero], launched % cluster
-        draw = (
-            ir.Atomic("add", self.arrived, counter, ir.const(1), drawn),
-            *(store(self.arrived, [kept[0] + peer, zero], drawn) for peer in range(cluster)),
-            self._engine.count_ctas(count),
-            *when([ir.make("eq", drawn, count // cluster - 1)], [ir.Atomic("store", self.arrived, counter, zero)]),
+    def _by_one(self, label: str, body: ir.Body) -> ir.Block:
+        is_first = [self._is_used, ir.make("eq", self._context.thread, 0), ir.make("eq", self._cta % self._cluster, 0)]
+        return self._block(label, when(is_first, body))
+
+    def draw_ticket(self, ctas: ir.Expr) -> ir.Block:
+        drawn = ir.var("drawn")
+        reset = ir.Atomic("store", self.arrived, self._counter, ir.const(0))
+        body = (
+            ir.Atomic("add", self.arrived, self._counter, ir.const(1), drawn),
+            ir.Atomic("store", self.arrived, self._posted, drawn + 1),
+            *when([ir.make("eq", drawn + 1, ctas // self._cluster)], [reset]),
         )
-        first = [ir.make("eq", self._context.thread, 0), ir.make("eq", rank, 0)]
-        number = local("number", "int32")
-        meet = (call("cluster_arrive", constants=[False]), call("cluster_wait")) if cluster > 1 else (ir.Barrier(),)
-        steps = *when(first, draw), *meet, store(number, [], ir.load(self.arrived, kept) * cluster + rank)
-        steps += ir.Barrier(), *when(first[:1], [store(self.arrived, kept, 0)])
-        body = ir.Assume(launched < ctas), store(number, [], launched), *when([is_used], steps)
-        named = ir.Let(result, ir.load(number, [])), ir.Assume(ir.make("and", result >= 0, result < ctas))
-        return self._block("take a ticket", body), *named
+        return self._by_one("draw a ticket", body)
+
+    def read_ticket(self) -> tuple[ir.Stmt, ir.Block, ir.Expr]:
+        """For one role: its set-up, a wait that may be repeated, and the ticket, which is 0 until that wait.
+
+        In a launch that splits no tiles, the cluster's own number serves as the ticket.
+        """
+        posted = local("ticket_posted", "int32")
+        start = store(posted, [], select(self._is_used, 0, self._cta // self._cluster + 1))
+        wait = self._block("read the ticket", (_await_nonzero(posted, self.arrived, self._posted, "relaxed"),))
+        return start, wait, ir.make("max", ir.load(posted, []) - 1, 0)
+
+    def return_ticket(self) -> ir.Body:
+        """Ends the kernel. A cluster of two has already met at a barrier."""
+        clear = self._by_one("return the ticket", (ir.Atomic("store", self.arrived, self._posted, ir.const(0)),))
+        return *[ir.Barrier()] * (self._cluster == 1), clear
+
+    def _receiver(self, ticket: ir.Expr) -> ir.Expr:
+        return ticket * self._cluster + self._cta % self._cluster
 
     def _moves(self, receiver: ir.Expr, inwards: bool) -> ir.Body:
         ctas, _, threads, _ = self._handed.static_shape
@@ -113,18 +142,18 @@ class Handover:
         move = self._engine.move_accumulator(held, stored, threads * 16)
         return ir.Assume(receiver < ctas), *when(self._context.among_first(threads), [move])
 
-    def give(self, receiver: ir.Expr) -> ir.Block:
+    def give(self, ticket: ir.Expr) -> ir.Block:
         warp, lane = self._context.thread // self._lanes, self._context.thread % self._lanes
+        receiver = self._receiver(ticket + 1)
         signal = ir.Atomic("store", self.arrived, (receiver, warp), ir.const(1), order="release")
         body = *self._moves(receiver, False), self._engine.sync_warp(), *when([ir.make("eq", lane, 0)], [signal])
         return self._block("hand the accumulator on to the next CTA", body)
 
-    def take(self, receiver: ir.Expr) -> ir.Block:
-        seen, flag = local("seen", "int32"), ir.var("flag")
+    def take(self, ticket: ir.Expr) -> ir.Block:
+        seen, receiver = local("seen", "int32"), self._receiver(ticket)
         own, lane = (receiver, self._context.thread // self._lanes), self._context.thread % self._lanes
-        poll = ir.Atomic("load", self.arrived, own, None, flag, "acquire")
         clear = when([ir.make("eq", lane, 0)], [ir.Atomic("store", self.arrived, own, ir.const(0))])
-        waiting = store(seen, [], 0), ir.While(ir.make("eq", ir.load(seen, []), 0), (poll, store(seen, [], flag)))
+        waiting = store(seen, [], 0), _await_nonzero(seen, self.arrived, own, "acquire")
         body = *waiting, self._engine.sync_warp(), *self._moves(receiver, True), *clear
         return self._block("take over the accumulator of the CTA before", body)
 

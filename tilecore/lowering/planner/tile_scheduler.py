@@ -9,8 +9,8 @@ six iterations each, like this, with time running to the right:
     worker 2    d0 d1 d2 d3 d4 d5 c4 c5
 
 A worker first runs the opening iterations of the tile that the next worker finishes. So it waits only for the previous
-worker, and only for iterations that wait for no other worker. Workers are numbered in the order in which they start, so
-the previous worker is already running.
+worker, and only for iterations that wait for no other worker. For these tiles the workers are numbered by tickets, in
+the order in which they start, so the previous worker is already running.
 """
 
 from __future__ import annotations
@@ -147,24 +147,25 @@ def _split_tiles(loop: ir.TileLoop, worker: ir.Expr, workers: ir.Expr) -> ir.Bod
         ir.const(loop.scheduler.iterations),
         ir.var("turn"),
     )
-    once: list[ir.Stmt] = []
+    waves, ticket = ir.var("full_waves"), ir.var("place")
+    share = [*name_coordinates([ticket], [worker if loop.ticket is None else loop.ticket], [workers])]
 
     def let(name: str, value: Any) -> ir.Var:
         variable = ir.var(name, ir.dtype_of(value))
-        once.append(ir.Let(variable, value))
+        share.append(ir.Let(variable, value))
         return variable
 
     # The units beyond the full waves have `spare` iterations in all, of which the earlier workers run `behind`.
-    waves, spare = let("full_waves", units // workers), units % workers * iterations
+    spare = units % workers * iterations
     is_even = is_shared_out(loop.scheduler, loop.grid)  # else the first workers each take one of those units whole
     behind, through = (
         let(name, select(is_even, count * spare // workers, ir.make("min", count * iterations, spare)))
-        for name, count in (("behind", worker), ("through", worker + 1))
+        for name, count in (("behind", ticket), ("through", ticket + 1))
     )
     gives = let("gives", through % iterations > 0)
     turns = let("turns", waves + ir.cast(gives, "int32") + through // iterations - behind // iterations)
 
-    is_last, own = ir.var("is_last", "bool"), (waves - 1) * workers + worker
+    is_last, own = ir.var("is_last", "bool"), (waves - 1) * workers + ticket
     whole = select(turn < waves - 1, turn * workers + worker, waves * workers + behind // iterations)
     bindings = (
         ir.Let(is_last, ir.make("eq", turn, turns - 1)),
@@ -174,7 +175,10 @@ def _split_tiles(loop: ir.TileLoop, worker: ir.Expr, workers: ir.Expr) -> ir.Bod
     )
     # Unless the assembler can see that the loop runs at least once, it serialises the products.
     length = ir.make("max", select(only_begins, through % iterations, iterations) - first, 1)
-    return *once, ir.For(turn, turns, (*bindings, *ir.substitute_in(loop.body, {count: length})), "rolled")
+    body, counted = (*bindings, *ir.substitute_in(loop.body, {count: length})), ir.Let(waves, units // workers)
+    if ir.roots_read(share).isdisjoint(ir.roots_written(body)):
+        return counted, *share, ir.For(turn, turns, body, "rolled")
+    return counted, ir.For(turn, waves + 2, (*share, ir.If(turn < turns, body)), "rolled")
 
 
 def _lowered(loop: ir.Stmt) -> ir.Body | None:
