@@ -6,10 +6,13 @@ import pytest
 
 import tilecore
 import tilecore.language as T
+from tilecore.runtime.plugins import registry
 from tilecore_conformance.harness import assert_exact, guarded, poisoned, whole
-from tilecore_cuda_common.targets import cuda_target
 
-SMALL_CACHE = replace(cuda_target("sm_90"), cache_bytes=16384)
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setattr(registry().backends["cuda"], "fitted", lambda target: replace(target, cache_bytes=16384))
 
 
 def row_sums(rows, width=1, repeats=1, policy=None):
@@ -38,9 +41,7 @@ def row_sums(rows, width=1, repeats=1, policy=None):
     ],
 )
 def test_only_a_large_input_that_is_read_once(rows, options, disabled, is_hinted):
-    kernel = tilecore.compile(
-        row_sums(rows, **options), target=SMALL_CACHE, pass_configs={"tilecore.disable": disabled}
-    )
+    kernel = tilecore.compile(row_sums(rows, **options), target="sm_90", pass_configs={"tilecore.disable": disabled})
     shape = options.get("repeats", 1), rows, options.get("width", 1)
     x, out = whole((rows, 256), "float32"), poisoned(shape, "float32", kernel.device)
     kernel(guarded(x, kernel.device), out)

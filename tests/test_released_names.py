@@ -5,6 +5,7 @@ function only passes its `*args` on, the record may spell them out.
 """
 
 import dataclasses
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -50,6 +51,8 @@ def signature(value):
         return each.replace(annotation=each.empty, default=each.default if is_literal else ...)
 
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isclass(value)) or not is_ours(value):
+        return ""
+    if isinstance(value, enum.EnumMeta):  # its constructor is Python's, and differs from version to version
         return ""
     try:
         parameters = inspect.signature(value).parameters.values()
