@@ -296,6 +296,14 @@ def test_narrow_tiles_are_not_paired_along_a_row():
     assert "; neighbours in a row would share too little" in report(144)
 
 
+def test_the_paired_axis_runs_fastest_in_a_panel():
+    def report(rows):
+        return said(matmul(rows, 4096, 4096, tile=WIDE), disabled=frozenset(["retile"]))
+
+    assert "panels of 16 rows, in clusters of 2" in report(32 * 128)
+    assert "panels of 8 columns, in clusters of 2" in report(31 * 128)
+
+
 def test_stream_k_is_for_a_last_wave_that_is_mostly_idle():
     def report(rows):
         return said(matmul(rows * 128, 22 * 256, 16384, tile=WIDE), disabled=frozenset(["retile"]))

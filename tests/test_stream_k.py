@@ -1,12 +1,15 @@
 """Stream-K of every kind, on products far too short for it to pay."""
 
+import itertools
 import random
 
 import pytest
+import torch
 
 import tilecore
 import tilecore.language as T
 from tilecore.lowering.planner import stream_k
+from tilecore_conformance.harness import assert_exact, guarded, whole
 from tilecore_conformance.kernels import check_layer, check_matmul, layer, matmul
 
 
@@ -51,3 +54,47 @@ def test_each_call_decides_whether_to_share_tiles(blocks, columns, monkeypatch):
     for rows in range(1, 64 * 10, 63):
         check_matmul(kernel, kernel.device, rows, columns, 320)
     assert "with stream-K" in kernel.explain() and ("in clusters of 2" in kernel.explain()) == (columns == 128)
+
+
+@pytest.mark.parametrize(("gathers", "blocks"), [(False, 3), (False, 6), (True, 3)])
+def test_the_producer_learns_its_ticket_whichever_tiles_are_skipped(gathers, blocks, monkeypatch):
+    """With one full wave it needs the ticket at once, and with more only after its first tile."""
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def linear(
+        x: T.Tensor((rows, 192), "float16"),
+        w: T.Tensor((128, 192), "float16"),
+        table: T.Tensor((rows,), "int32"),
+        out: T.Tensor((rows, 128), "float32"),
+    ):
+        with T.Kernel(2, T.ceildiv(rows, 64), threads=128) as (col, row):
+            xs, ws = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            if table[row * 64] >= 0:
+                T.clear(acc)
+                for step in T.Pipelined(3, num_stages=8):
+                    for i, k in T.Parallel(64, 64):
+                        xs[i, k] = x[table[row * 64 + i] if gathers else row * 64 + i, step * 64 + k]
+                    T.copy(w[col * 64, step * 64], ws)
+                    T.gemm(xs, ws, acc, transpose_B=True)
+                T.copy(acc, out[row * 64, col * 64])
+
+    config = {"tilecore.persistent_blocks": blocks, "tilecore.disable": ["multicast"] * (blocks % 2)}
+    kernel = tilecore.compile(linear, target="sm_90", pass_configs=config)
+    for seed, (tiles, kept) in enumerate(itertools.product([2, 4, 7, 11], [0, 0.5, 1])):
+        monkeypatch.setenv("TILECORE_EMULATOR_SEED", str(seed))
+        x, w = whole((tiles * 64, 192), "float16", 2), whole((128, 192), "float16", 2, seed=1)
+        is_kept = (torch.rand(tiles, generator=torch.manual_seed(seed)) < kept).repeat_interleave(64)
+        table, out = torch.where(is_kept, torch.randperm(len(x)), -1).int(), torch.full((len(x), 128), -1e9)
+        kernel(*(guarded(each, kernel.device) for each in (x, w, table)), out := guarded(out, kernel.device))
+        assert_exact(out, torch.where(is_kept[:, None], (x[table] if gathers else x).double() @ w.double().T, -1e9))
+    report = kernel.explain()
+    assert "with stream-K" in report and ("gathers xs" in report, "clusters of 2" in report) == (gathers, blocks == 6)
+
+
+def test_the_flags_make_no_warpgroup_wait_for_another():
+    program = matmul(384, 256, 512, tile=(128, 256, 64), threads=256)
+    kernel = tilecore.compile(program, target="sm_90", pass_configs={"tilecore.persistent_blocks": 2})
+    check_matmul(kernel, kernel.device, 384, 256, 512)
+    assert "with stream-K" in kernel.explain() and " barrier_sync(" not in kernel.get_kernel_source()
