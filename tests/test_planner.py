@@ -261,22 +261,23 @@ def test_one_wave_is_not_paired():
 
 
 def test_attention_that_outgrows_the_cache_keeps_its_keys_there():
-    def plan(heads, length):
-        made = lowered(attention(heads, length, 256, True))
-        (kernel,) = dict(made.history)["plan"].kernels
-        loop, *_ = ir.find(kernel.body, ir.TileLoop)
-        return loop.scheduler.short_first, "q leaves the cache first, once it is read" in {n.text for n in made.notes}
-
-    assert [plan(1024, 512), plan(128, 4096), plan(40, 512)] == [(True, True), (False, True), (False, False)]
+    hint = "q leaves the cache first, once it is read"
+    assert hint in said(attention(1024, 512, 256, True)) and hint not in said(attention(40, 512, 256, True))
 
 
-@pytest.mark.parametrize("short_first", [False, True])
+def test_the_tiles_of_a_line_are_taken_in_one_turn():
+    tiles = UnevenTiles(ir.TileScheduler("persistent", uneven_axis=0, workers=8), [*map(ir.const, (4, 8, 1))])
+    turn, worker = ir.var("turn"), ir.var("worker")
+    (names, (_, line, _)), values = tiles.place(turn, worker, ir.const(8)), {turn: np.c_[:4], worker: np.arange(8)}
+    for name in ir.find(names, ir.Let):
+        values[name.var] = ir.evaluate(name.value, values)
+    assert ir.evaluate(line, values).tolist() == [[first] * 4 + [first + 2] * 4 for first in (0, 1, 4, 5)]
+
+
 @pytest.mark.parametrize("shrinks", [False, True])
-def test_each_uneven_tile_is_dealt_once(shrinks, short_first):
+def test_each_uneven_tile_is_dealt_once(shrinks):
     sizes = length, across, others, worker, workers, turn = [*map(ir.var, ("length", "y", "z", "worker", "n", "turn"))]
-    scheduler = ir.TileScheduler(
-        "persistent", uneven_axis=0, workers=7, starts_longest=shrinks, short_first=short_first
-    )
+    scheduler = ir.TileScheduler("persistent", uneven_axis=0, workers=7, starts_longest=shrinks)
     tiles = UnevenTiles(scheduler, [length, across, others])
     turns, (names, place) = tiles.turns(worker, workers), tiles.place(turn, worker, workers)
     for *grid, count in itertools.product((1, 2, 3, 6, 9), (1, 3, 14), (1, 2), (1, 4, 7)):

@@ -413,7 +413,6 @@ class TileScheduler:
     workers: int = 0
     least_idle: int = 0
     starts_longest: bool = False  # along `uneven_axis`, the first tile has the most work, and not the last
-    short_first: bool = False  # of a long tile and a short one, a CTA takes the short one first
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,6 @@ from .tile_scheduler import cluster_of, count_units
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
 _LEAST_PAIRED_CYCLES = 75_000  # about 50 us: pairs cost half a microsecond, and save a few percent at the power limit
-_MOST_REREAD_TILES = 8  # in a longer line, products hide the time to read the first keys again
 _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
@@ -86,16 +85,6 @@ def _starts_longest(kernel: ir.Kernel, channels: Sequence[Channel], axis: int) -
     first, last = (ir.substitute(work, {kernel.block_vars[axis]: at}) for at in (0, kernel.grid[axis] - 1))
     with np.errstate(divide="ignore"):
         return bool(ir.evaluate(first > last, dict.fromkeys(ir.free_vars(first > last), np.int64(_TYPICAL_SIZE))))
-
-
-def _outgrows_the_cache(kernel: ir.Kernel, channels: Sequence[Channel], axis: int, context: Context) -> bool:
-    """Whether a wave of long tiles would push out of L2 what the short tiles after them read again."""
-    length = ir.value_of(kernel.grid[axis]) or math.inf
-    tensors = {stream.copy.src.buffer.root for stream in _looped(channels)}
-    total = sum(math.prod(ir.value_of(size) or 0 for size in each.shape) * each.dtype.bits // 8 for each in tensors)
-    tiles = math.prod(ir.value_of(extent) or math.inf for extent in kernel.grid)
-    in_a_wave = total * min(2 * context.target.sm_count / tiles, 1)
-    return length <= _MOST_REREAD_TILES and in_a_wave > (context.target.cache_bytes or math.inf) / 2
 
 
 def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
@@ -256,9 +245,7 @@ def choose_scheduler(
             paired, channels = choice
     if uneven is not None:
         shrinks = _starts_longest(kernel, channels, uneven)
-        is_big = _outgrows_the_cache(kernel, channels, uneven, context)
-        scheduler = ir.TileScheduler("persistent", None, paired, uneven, starts_longest=shrinks, short_first=is_big)
-        return scheduler, channels
+        return ir.TileScheduler("persistent", None, paired, uneven, starts_longest=shrinks), channels
     if guarded - {2}:  # take a row's tiles consecutively, so that CTAs stay balanced however many rows are skipped
         panel = (1, "column") if 0 in guarded else None
     elif context.options.allows("rasterization"):

@@ -1,16 +1,18 @@
 """Deals tiles of different lengths to a persistent grid's workers, so that all end at about the same time.
 
 The tiles along the uneven axis form a *line*, such as one head of causal attention. Most lines are taken in *pairs* of
-a long tile and a short one, which all take equally long, and keep the workers on few lines at a time. Where the last
-wave of pairs would leave workers idle, the last lines go out as *singles* instead: the longest tiles first, to the
-workers in one order and then in the reverse. Here four workers take five lines, a to e, of tiles with the lengths 4 to
-1, and end at 13 where pairs alone would end at 15:
+a long tile and a short one, which all take equally long. A pair's tiles come from two lines, so that all the tiles of a
+line run at about the same time, and find each other's keys in L2.
+
+Where the last wave of pairs would leave workers idle, the last lines go out as *singles* instead: the longest tiles
+first, to the workers in one order and then in the reverse. Here four workers take five lines, a to e, of tiles with the
+lengths 4 to 1, and end at 13 where pairs alone would end at 15:
 
                 pairs   singles
-    worker 0    a4 a1   c3 d3 e1
-    worker 1    a3 a2   e4 e3 d1
-    worker 2    b4 b1   d4 c2 c1
-    worker 3    b3 b2   c4 d2 e2
+    worker 0    a4 b1   c3 d3 e1
+    worker 1    a3 b2   e4 e3 d1
+    worker 2    a2 b3   d4 c2 c1
+    worker 3    a1 b4   c4 d2 e2
 """
 
 from __future__ import annotations
@@ -40,7 +42,6 @@ class UnevenTiles:
     def __init__(self, scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> None:
         assert scheduler.uneven_axis is not None
         self._axis, self._shrinks = scheduler.uneven_axis, scheduler.starts_longest
-        self._first_side = int(scheduler.short_first)
         self._across, others = (extent for axis, extent in enumerate(grid) if axis != self._axis)
         lines, length, likely = self._across * others, grid[self._axis], max(scheduler.workers, 1)
         self._length = _divisor(length)
@@ -51,7 +52,7 @@ class UnevenTiles:
             idle * _MOST_IDLE <= pairs + idle, lines, ir.make("max", full_waves - 1, 0) * (2 * likely) // self._length
         )
         facts = ir.Facts()
-        self._paired_lines = facts.simplify(paired - paired * length % 2)  # two lines of odd length share a pair
+        self._paired_lines = facts.simplify(paired - paired * length % 2)  # pairs take an even number of tiles
         self._single_lines = facts.simplify(lines - self._paired_lines)
         self.has_singles = facts.simplify(self._single_lines > 0)
 
@@ -73,18 +74,15 @@ class UnevenTiles:
         paired_turns, width = self._paired_turns(worker, workers), _divisor(self._single_lines)
         lap = ir.make("max", turn - paired_turns, 0)
         is_single = select(self.has_singles, select(self._paired_lines > 0, turn >= paired_turns, True), False)
-        number = select(
-            is_single,
-            lap * workers + _seat(lap, worker, workers),
-            (turn // 2 * workers + worker) * 2 + (turn + self._first_side) % 2,
-        )
-        # A line's ranks come as 0, 4, 1, 3, 2. The next line's come backwards, so that the two middle tiles pair up.
-        step = select(_is_even(count // length * length), count % length, length - 1 - count % length)
+        number = select(is_single, lap * workers + _seat(lap, worker, workers), turn // 2 * workers + worker)
+        # With an odd number of lines, the last one's tiles pair with each other.
+        paired_line = ir.make("min", count // length * 2 + turn % 2, self._paired_lines - 1)
+        paired_rank = select(_is_even(turn), count % length, length - 1 - count % length)
         names = (
             ir.Let(count, number),
             ir.Assume(count >= 0),
-            ir.Let(line, select(is_single, self._paired_lines + count % width, count // length)),
-            ir.Let(rank, select(is_single, count // width, select(_is_even(step), step // 2, length - 1 - step // 2))),
+            ir.Let(line, select(is_single, self._paired_lines + count % width, paired_line)),
+            ir.Let(rank, select(is_single, count // width, paired_rank)),
             ir.Assume(line >= 0),
         )
         place = [line % self._across, line // self._across]
