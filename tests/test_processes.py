@@ -108,6 +108,12 @@ def test_a_child_emulates_while_its_parent_compiles_for_the_emulator(monkeypatch
         thread.join()
 
 
+def test_a_child_compiles_after_its_parent_used_the_gpu():
+    """Only a machine with a GPU can fail this."""
+    doubler("sm_80")()
+    in_a_child(lambda: doubler("sm_90")())
+
+
 def test_a_child_keeps_the_lock_of_the_thread_that_forked():
     with (lock := fork_safe(threading.RLock())):
         in_a_child(lock.release)

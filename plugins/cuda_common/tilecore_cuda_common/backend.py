@@ -45,8 +45,12 @@ _WITHOUT_A_GPU = "sm_90"
 
 
 def _capability(device: torch.device | None = None) -> Version | None:
-    """The compute capability of that GPU, or of torch's current one. None if there is no NVIDIA GPU."""
-    return torch.cuda.get_device_capability(device) if torch.version.cuda and torch.cuda.is_available() else None
+    """The compute capability of that GPU, or of torch's current one. None if there is no NVIDIA GPU.
+
+    A child that was forked after CUDA started has none, and torch would raise if it were asked.
+    """
+    has_gpu = torch.version.cuda and torch.cuda.is_available() and not torch.cuda._is_in_bad_fork()
+    return torch.cuda.get_device_capability(device) if has_gpu else None
 
 
 def _runs_on(target: Target, device: torch.device | None = None) -> Version | None:

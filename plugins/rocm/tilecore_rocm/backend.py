@@ -25,7 +25,7 @@ from .dialect import HipDialect
 
 def _architecture(device: torch.device | None = None) -> str | None:
     """The gfx name of the device, or of torch's current one; None without an AMD GPU. ROCm's torch says "cuda"."""
-    if not (torch.version.hip and torch.cuda.is_available()):
+    if not (torch.version.hip and torch.cuda.is_available()) or torch.cuda._is_in_bad_fork():
         return None
     return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
 
