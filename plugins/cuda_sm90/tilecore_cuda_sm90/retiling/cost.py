@@ -1,7 +1,7 @@
 """Lists the tilings of a product that fit an SM, and estimates how long each takes.
 
-The figures are a least-squares fit to times on an H100 and an H200, and `memory_byte` is the H200's. The last four are
-rounded from times of several waves on an H100. `benchmarks/tilings.py` takes the times and fits them.
+The figures are a least-squares fit to times on an H100 and an H200, and `memory_byte` is the H200's. `reread_byte` and
+the last four are rounded from times on an H100. `benchmarks/tilings.py` takes the times and fits them.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Figures:
     hidden_result: float = 1.09e-05  # for each element of an earlier tile
     split: float = 0.161
     part: float = 0.000192  # for each element of a tile whose K is split
-    reread_byte: float = 4.76e-08  # of B, for each further row of tiles whose K is split
+    reread_byte: float = 7e-08  # of B, for each further row of tiles whose K is split
     stream_k: float = 10.1
     stream_k_share: float = 0.5  # by which the iterations that it shares out run slower, as they share few loads
     exchanged_result: float = 2.4e-05  # for each element of the last tile, whose stores then have short rows
@@ -141,7 +141,8 @@ def _shapes(product: Product) -> Iterator[Tiling]:
     step = 16 if product.gemm.a.buffer.dtype.is_integer else 8  # between the widths that WGMMA has
     for height, width in itertools.product(range(ROWS, MOST_SIDE + 1, ROWS), range(16, MOST_SIDE + 1, step)):
         threads = WARPGROUP * {4: 2}.get(height // ROWS, height // ROWS)
-        depth = panel * (2 if height + width <= 176 else 1)
+        # Stages of two panels halve the waits. Larger tiles would have too few of them, and measured up to 20% slower.
+        depth = panel * (2 if height + width <= (160 if width <= 32 else 144) else 1)
         if width % 16 == 0:  # the widths between gain only where they are the output's rows
             yield Tiling(height, width, depth, threads)
         # Three warpgroups have registers for instructions of 192 columns. 208 takes two, but 200 would take five.
