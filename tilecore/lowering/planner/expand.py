@@ -83,30 +83,34 @@ class _PersistentGrid:
 
     def around(self, body: ir.Body, *, holds_accumulator: bool) -> ir.Body:
         """Wraps a role's code for one tile in the loop over this CTA's tiles (or parts of tiles, under stream-K)."""
-        kernel, main, ctas, index = self._kernel, self._plan.main_loop, ir.var("ctas"), ir.var("n")
+        kernel, main, ctas = self._kernel, self._plan.main_loop, ir.var("ctas")
         part = ir.var("first_iteration"), ir.var("iterations"), ir.var("only_begins", "bool"), ir.var("is_real", "bool")
-        first, count, only_begins, is_real = part
         if main and has_padding(self._scheduler, kernel.grid):
-            body = MainLoop.around(main.loop, body).ending_if(is_real)
-        before, after, ticket = [self._engine.count_ctas(ctas)], list[ir.Stmt](), None
-        if main and self._handover:
-            own = MainLoop.around(main.loop, body)
-            numbered = name_coordinates([main.loop.var], [first + index], [main.loop.extent])
-            loop = replace(own.loop, var=index, extent=count, body=(*numbered, *own.loop.body))
-            start, wait, ticket = self._handover.read_ticket()
-            before += ir.Assume(self._cta < self._plan.most_ctas), start
-            if holds_accumulator:  # these threads have nothing else to do until the first loads land
-                named = name_coordinates([name := ir.var("ticket")], [ticket], [ir.const(self._scheduler.workers)])
-                before += self._handover.draw_ticket(ctas), wait, *named
-                take, give, ticket = self._handover.take(name), self._handover.give(name), name
-                body = *own.before, *when([first > 0], [take]), loop, ir.If(only_begins, (give,), own.after)
-            else:  # with two full waves, the first tile is a whole one, and its loads can go first
-                before += when([count_units(self._scheduler, kernel.grid) < ctas // self._cluster * 2], [wait])
-                body, after = replace(own, loop=loop).ending_if(ir.make("not", only_begins)), [replace(wait)]
-        body = *_guarded(body, self._plan), *after
-        return *before, ir.TileLoop(
-            self._scheduler, kernel.grid, self._cta, ctas, kernel.block_vars, body, part, ticket
-        )
+            body = MainLoop.around(main.loop, body).ending_if(part[3])
+        tiles = ir.TileLoop(self._scheduler, kernel.grid, self._cta, ctas, kernel.block_vars, body, part)
+        if self._handover is None:
+            return self._engine.count_ctas(ctas), replace(tiles, body=_guarded(body, self._plan))
+        return self._engine.count_ctas(ctas), *self._under_stream_k(tiles, self._handover, holds_accumulator)
+
+    def _under_stream_k(self, tiles: ir.TileLoop, handover: Handover, holds_accumulator: bool) -> ir.Body:
+        """The tile loop with its ticket, and with a main loop that may run only some of a tile's iterations."""
+        assert self._plan.main_loop and tiles.part
+        (first, count, only_begins, _), whole, index = tiles.part, self._plan.main_loop.loop, ir.var("n")
+        own = MainLoop.around(whole, tiles.body)
+        numbered = name_coordinates([whole.var], [first + index], [whole.extent])
+        loop = replace(own.loop, var=index, extent=count, body=(*numbered, *own.loop.body))
+        start, wait, posted = handover.read_ticket()
+        setup = ir.Assume(self._cta < self._plan.most_ctas), start
+        if not holds_accumulator:  # with two full waves, the first tile is a whole one, and its loads can go first
+            is_urgent = count_units(self._scheduler, tiles.grid) < tiles.ctas // self._cluster * 2
+            body = _guarded(replace(own, loop=loop).ending_if(ir.make("not", only_begins)), self._plan)
+            return *setup, *when([is_urgent], [wait]), replace(tiles, body=(*body, replace(wait)), ticket=posted)
+        # The consumers draw the ticket, since they have nothing else to do until the first loads land.
+        ticket = ir.var("ticket")
+        named = name_coordinates([ticket], [posted], [ir.const(self._scheduler.workers)])
+        take, give = when([first > 0], [handover.take(ticket)]), (handover.give(ticket),)
+        body = _guarded((*own.before, *take, loop, ir.If(only_begins, give, own.after)), self._plan)
+        return *setup, handover.draw_ticket(tiles.ctas), wait, *named, replace(tiles, body=body, ticket=ticket)
 
     def launched(self, kernel: ir.Kernel) -> ir.Kernel:
         resident = ir.var("resident_ctas")
