@@ -90,6 +90,29 @@ def check_attention(kernel, device, heads, length, dim, causal):
     assert_close(out, expected, rtol=4e-3, atol=4e-3)
 
 
+def chained(depth, width, steps, stages):
+    """out = the sum over the steps of (q k^T) v, where q stays in registers through the loop."""
+    Keys, Values = (T.Tensor((steps * width, each), "float16") for each in (depth, width))
+
+    @T.prim_func
+    def chain(q: T.Tensor((64, depth), "float16"), k: Keys, v: Values, out: T.Tensor((64, width), "float32")):
+        with T.Kernel(1, threads=128):
+            queries, weights = (T.alloc_fragment((64, each), "float16") for each in (depth, width))
+            ks, vs = (T.alloc_shared((width, each), "float16") for each in (depth, width))
+            scores, acc = (T.alloc_fragment((64, width), "float32") for _ in range(2))
+            T.copy(q, queries)
+            T.clear(acc)
+            for step in T.Pipelined(steps, num_stages=stages):
+                T.copy(k[step * width, 0], ks)
+                T.copy(v[step * width, 0], vs)
+                T.gemm(queries, ks, scores, transpose_B=True, clear_accum=True)
+                T.copy(scores, weights)
+                T.gemm(weights, vs, acc)
+            T.copy(acc, out)
+
+    return chain
+
+
 def softmax(rows, width, threads=128):
     @T.prim_func
     def soften(x: T.Tensor((rows, width), "bfloat16"), out: T.Tensor((rows, width), "float32")):

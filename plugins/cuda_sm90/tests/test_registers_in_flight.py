@@ -1,4 +1,4 @@
-"""The machine code leaves an accumulator alone while a WGMMA writes it. The emulator cannot see what ptxas does."""
+"""The machine code leaves a WGMMA's registers alone while they are needed. The emulator cannot see what ptxas does."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import pytest
 
 import tilecore
 from tilecore_conformance.generator.policies import forcing
-from tilecore_conformance.kernels import attention, discarded_sums, layer
+from tilecore_conformance.kernels import attention, chained, discarded_sums, layer
 from tilecore_cuda_common.nvrtc import disassembler
 
 pytestmark = pytest.mark.skipif(not disassembler() and not os.environ.get("CI"), reason="needs a disassembler")
@@ -67,3 +67,11 @@ def test_ordinary_loops_need_no_disguise(program):
     kernel = tilecore.compile(program(), target="sm_90")
     assert not touched_in_flight(kernel.get_sass())
     assert "any_warp" not in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_an_operand_that_the_loop_needs_again_keeps_its_registers(size):
+    kernel = tilecore.compile(chained(size, size, 8, 2), target="sm_90", pass_configs={"tilecore.disable": ["overlap"]})
+    operands = re.findall(r"GMMA\S* R\d+, (R\d+), gdesc", kernel.get_sass())
+    assert len(operands) == len(set(operands)) == 2 * size // 16
+    assert "one at a time" not in kernel.explain()

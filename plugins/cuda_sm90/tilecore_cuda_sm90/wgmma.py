@@ -186,6 +186,16 @@ def _may_clear_in_flight(gemm: ir.Gemm, body: ir.Body, context: Context, loops: 
     return False
 
 
+def _may_lose_register_operands(context: Context) -> bool:
+    """Whether the kernel may have two products with register operands, which ptxas before CUDA 13.1 can mix up.
+
+    Where one WGMMA is the only reader of an operand, ptxas gives its registers to the next product of the same shape,
+    even if a loop needs them again. With Q in registers, attention then multiplies P by K from the second step on.
+    """
+    products = ir.find(context.source.body, ir.Gemm)
+    return sum(each.a.buffer.scope == "fragment" or each.metadata is not None for each in products) > 1
+
+
 def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     a_type, b_type = gemm.a.buffer.dtype, gemm.b.buffer.dtype
     depth, acc = DEPTH_BYTES // a_type.bytes, context.registers(gemm.c.buffer)
@@ -205,6 +215,7 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
     if ir.value_of(clear) != 0 and _may_clear_in_flight(gemm, context.source.body, context):
         clear, disguise = ir.make("and", clear, warp < 32), [call("warp_index", result=warp)]
 
+    reserves = _may_lose_register_operands(context)
     flags = bool(left and not left.k_major), not right.k_major, metadata is not None
 
     def high_word(matrix: SharedMatrix | None) -> int | None:
@@ -221,7 +232,9 @@ def _lower(tiling: Tiling, gemm: ir.Gemm, context: Context) -> ir.Body:
         constants = tiling.width, a_type, b_type, acc.dtype, high_word(left), high_word(right), *flags
         first = (band * tiling.columns + piece * tiling.width) // 2
         places = [ref(metadata, [(band * steps + step) * 2], "r")] if metadata else []
-        return [call("wgmma", ref(acc, [first], "rw"), a, b, accumulates, *places, constants=constants)]
+        in_registers = [(a, 4)] * (held is not None) + [(place, 1) for place in places]
+        readers = [call("wgmma_reserve", operand, constants=[words]) for operand, words in in_registers if reserves]
+        return [*readers, call("wgmma", ref(acc, [first], "rw"), a, b, accumulates, *places, constants=constants)]
 
     def every_instruction(step: Any) -> ir.Body:
         pieces = tiling.columns // tiling.width

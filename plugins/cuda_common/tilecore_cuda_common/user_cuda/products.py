@@ -46,6 +46,9 @@ __forceinline__ __device__ void wgmma_rs(const uint32_t* a, uint64_t b, uint32_t
                 "tl::wgmma_rs sums in float32, with M = 64 and N a multiple of 8 up to 256");
   static_assert(!kTransposeA && (K == 16 || !kTransposeB), "tl::wgmma_rs transposes only a B of 16 bits");
   float* d = reinterpret_cast<float*>(c);
+  // This store never runs. With no second reader, ptxas before 13.1 may reuse the registers of A too early.
+  asm volatile("{{ .reg .pred never; setp.eq.u32 never, %0, 0; @never st.shared.v4.u32 [%0], {{%1, %2, %3, %4}}; }}"
+    :: "r"(gridDim.z), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 {instructions}
 }}
 #undef WGMMA_INPUTS

@@ -226,8 +226,21 @@ def wgmma_wait(pending: int) -> DeviceFunction:
     return without_operands(f"wgmma_wait_{pending}", ptx, f'emu::wait("WGMMA", {pending});')
 
 
+def wgmma_reserve(words: int) -> DeviceFunction:
+    """(Ref to a register operand of 1 or 4 words) a store that never runs, so that ptxas sees a second reader"""
+    kind, values = ("v4.u32", "{%1, %2, %3, %4}") if words == 4 else ("u32", "%1")
+    inputs = ", ".join(f'"r"(held[{i}])' for i in range(words))
+    body = f"""\
+unsigned held[{words}];
+read_words<{4 * words}>(held, operand);
+asm volatile("{{ .reg .pred never; setp.eq.u32 never, %0, 0; @never st.shared.{kind} [%0], {values}; }}"
+  :: "r"(gridDim.z), {inputs});"""
+    return _define(f"void wgmma_reserve_{words}(Address operand)", body, "", [READ_WORDS])
+
+
 INSTRUCTIONS = by_name(
     wgmma,
+    wgmma_reserve,
     # Must come between any other access to a register and a WGMMA that uses that register.
     without_operands("wgmma_fence", "wgmma.fence.sync.aligned", "emu::fence_registers();"),
     # Closes a group of products.
