@@ -117,6 +117,7 @@ class BulkEngine(ABC):
     name: str  # as `explain()` spells it
     fence: ir.Call | None = None  # as in `ir.Block`, for the Blocks that load
     gathering_threads: int  # the producer's thread count when it gathers rows with a `QueueEngine`
+    schedule_fence: ir.Call | None = None  # does nothing, but the assembler moves no wait above the code before it
     multicasts: bool = False  # whether multicasting loads to a cluster of two CTAs pays off
 
     @abstractmethod

@@ -25,6 +25,7 @@ class Fallback:
 FALLBACKS = {
     "one_cta": Fallback("one CTA has all the registers of an SM", True, True),
     "fragments_in_place": Fallback("no fragment is loaded an iteration ahead", True, False),
+    "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),
     "more_threads": Fallback("the fragments are spread over more threads", True, False),
     "early_waits": Fallback("each product is waited for before any other work", False, True),

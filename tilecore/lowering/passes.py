@@ -44,6 +44,7 @@ from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_t
 from .tiles.operations import lower_tile_operations
 from .tiles.products import choose_products
 from .tiles.reducers import hoist_tallies
+from .tiles.running_sums import defer_running_sums
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
@@ -117,6 +118,7 @@ PASSES: dict[str, Pass] = {
     "rasterize_grid": rasterize_grid,
     "order_tiles": lower_tile_loops,
     "load_fragments_ahead": load_fragments_ahead,
+    "defer_running_sums": defer_running_sums,
     "lower_tile_operations": lower_tile_operations,
     "order_loops": order_loops,
     "place_waits": place_waits,

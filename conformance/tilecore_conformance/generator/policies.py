@@ -25,6 +25,7 @@ _NOTES = {
     "multicast": "that multicast",
     "stream_k": "with stream-K",
     "ping_pong": "ping-pong:",
+    "next_tile": "runs under the epilogue",
     "trailing_stores": "trail under the next tile's products",
     "staggered_finish": "iterations early",
 }

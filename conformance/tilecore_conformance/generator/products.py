@@ -138,6 +138,8 @@ class Products(Writer):
         if self.chance(0.4):
             self.write("T.reduce_max(s, top, dim=1)")
             self.each("s[i, j] = s[i, j] - top[i] + 3")
+        if self.chance(0.5):
+            self.each(f"{self.accumulator('c0')}[i, j] = T.min(c0[i, j], 9) - {self.pick('1', step, 's[i, j]')}")
         if chained := self.chance(0.7):
             self.each("p[i, j] = T.max(T.min(s[i, j], 3), -3)")
         else:

@@ -78,6 +78,7 @@ def _edge(transfer: Transfer, used: Any, parts: int) -> tuple[Transfer, ...]:
 class TmaEngine(BulkEngine):
     name = "TMA"
     fence = ASYNC_PROXY_FENCE
+    schedule_fence = call("schedule_fence")
     gathering_threads = WARPGROUP
 
     def __init__(self, *, multicasts: bool) -> None:

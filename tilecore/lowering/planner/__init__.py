@@ -5,7 +5,7 @@
 | plan | What a plan holds |
 | main_loop, guard | Find a GEMM's main loop, and a branch around it that skips whole tiles |
 | choose, channels, producer, persistence, stream_k, epilogue, trailing | The policies that fill the plan in |
-| ordering, pacing | The policies that reorder a loop, once its tile operations are lowered |
+| ordering, next_tile, pacing, steps | The policies that reorder a loop, once its tile operations are lowered |
 | deadlock | Checks that what a policy proposes cannot deadlock |
 | expand, ring, lookahead | The expander, which writes the plan out as IR |
 | tile_scheduler, uneven_tiles | Lower the loop over tiles that the expander writes |

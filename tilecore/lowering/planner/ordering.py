@@ -2,55 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 
 from ... import ir
 from ...strategy import Decline
-from ..build import when
+from ..build import descend_knowing, rewrite_knowing
 from ..context import Context
 from ..ordering.waits import interfere
-from .deadlock import Order, Step, Tiles, why_stuck
+from .deadlock import Order, Tiles, why_stuck
+from .next_tile import with_next_tile_started
 from .plan import Plan
+from .steps import is_product, is_signal, rescales, stays_in_registers, steps_of, synchronises
+
+_Cuts = tuple[int, int] | Decline | None
 
 _LEAST_DEFERRED_TRIPS = 3  # with fewer, the remaining loop becomes a branch, and no product stays in flight over one
 
 
-def is_product(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.chains and not stmt.token.by_hand
-
-
-def is_signal(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Block) and bool(stmt.acquires or stmt.releases)
-
-
-def _steps(body: ir.Body, unordered: set[ir.Buffer], is_nested: bool = False) -> Iterator[Step]:
-    """The body's steps. Barriers are placed later, so one is assumed before each access to an `unordered` buffer."""
-    for stmt in body:
-        if isinstance(stmt, ir.Block) and is_signal(stmt):
-            yield Step("acquire" if stmt.acquires else "release", stmt.acquires or stmt.releases, is_nested=is_nested)
-            continue
-        accesses = ir.accesses([stmt]) if isinstance(stmt, ir.Block) else ir.own_accesses(stmt)
-        if isinstance(stmt, ir.Barrier) or any(access.buffer.root in unordered for access in accesses):
-            yield Step("barrier")
-        if isinstance(stmt, ir.Block):
-            yield from [Step("issue", token=stmt.token)] * is_product(stmt)
-        else:
-            for inner in ir.bodies_of(stmt):
-                yield from _steps(inner, unordered, is_nested or isinstance(stmt, ir.For))
-
-
-def _synchronises(stmt: ir.Stmt) -> bool:
-    """Whether `stmt` holds a jump or hand-written synchronisation. No product may be moved past those."""
-    if is_signal(stmt):
-        return False
-    if isinstance(stmt, ir.Jump | ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Role):
-        return True
-    is_by_hand = isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.by_hand
-    return is_by_hand or any(_synchronises(each) for body in ir.bodies_of(stmt) for each in body)
-
-
-def _cuts(loop: ir.For, context: Context) -> tuple[int, int] | Decline | None:
+def _cuts(loop: ir.For, context: Context) -> _Cuts:
     """Cuts the body into head, middle and tail: gives the index after the first product, and the tail's first index.
 
     The tail, with the last product, is deferred until after the next iteration's head, so both products overlap the
@@ -66,7 +37,7 @@ def _cuts(loop: ir.For, context: Context) -> tuple[int, int] | Decline | None:
     head, middle, tail = body[:end], body[end:start], body[start:]
     if all(is_signal(stmt) or (isinstance(stmt, ir.Block) and stmt.token) for stmt in middle):
         return None
-    if any(map(_synchronises, body)):
+    if any(map(synchronises, body)):
         return Decline("the loop holds a jump, a barrier or a wait")
     if not all(isinstance(stmt, ir.Block) and stmt.releases for stmt in body[issues[-1] + 1 :]):
         return Decline("other work follows the last product")
@@ -81,13 +52,34 @@ def _cuts(loop: ir.For, context: Context) -> tuple[int, int] | Decline | None:
     return Decline("the assembler could not follow it") if context.falls_back("products_in_order") else (end, start)
 
 
-def _deferred(loop: ir.For, end: int, start: int) -> ir.Body:
+def _with_rescale_in_tail(loop: ir.For, end: int, start: int, context: Context) -> tuple[ir.For, int]:
+    """Moves the middle's last update of the accumulator to the tail, where it runs under the next first product.
+
+    Also gives the tail's new first index.
+    """
+    body, product = loop.body, next(filter(is_product, loop.body[start:]))
+    at = max((n for n in range(end, start) if rescales(body[n], product)), default=None)
+    if at is None or ir.vars_used([body[at]]) & {variable for stmt in body for variable in ir.defined_by(stmt)}:
+        return loop, start
+    if interfere(ir.accesses([body[at]]), ir.accesses((*body[:end], *body[at + 1 : start]))):
+        return loop, start
+    context.note("schedule", "this update runs under the next iteration's first product", body[at].location)
+    return replace(loop, body=(*body[:at], *body[at + 1 : start], body[at], *body[start:])), start - 1
+
+
+def _deferred(loop: ir.For, end: int, start: int, releases: ir.Body, context: Context) -> ir.Body:
+    """The loop with its tail deferred. Of the `releases` that follow it, those that can go before the last tail do."""
+
     def at(statements: ir.Body, index: ir.Expr | int) -> ir.Body:
         return ir.substitute_in(statements, {loop.var: index})
 
     head, middle, tail = loop.body[:end], loop.body[end:start], loop.body[start:]
     steady = replace(loop, extent=loop.extent - 1, body=(*at(head, loop.var + 1), *tail, *at(middle, loop.var + 1)))
-    return when([loop.extent > 0], [*at((*head, *middle), 0), steady, *at(tail, loop.extent - 1)])
+    used = {buffer.root for buffer in ir.buffers_in(tail)}
+    early = [stmt for stmt in releases if isinstance(stmt, ir.Block) and used.isdisjoint(stmt.releases)]
+    late = [stmt for stmt in releases if stmt not in early]
+    body = *at((*head, *middle), 0), steady, *early, *at(tail, loop.extent - 1), *late
+    return body if context.known.proves(loop.extent > 0) else (ir.If(loop.extent > 0, body, releases),)
 
 
 def _with_late_releases(order: Order) -> tuple[Order, dict[Tiles, Tiles]]:
@@ -128,56 +120,106 @@ def _with_fences_shared(loop: ir.For, unordered: set[ir.Buffer]) -> ir.For:
         return bool(tiles) and tiles[0].static_shape[0] > 1 and multiplied.isdisjoint(tiles)
 
     moved = [stmt for stmt in loop.body[:last] if may_wait(stmt)]
-    if not moved or any(map(_synchronises, loop.body)):
+    if not moved or any(map(synchronises, loop.body)):
         return loop
     body = *(stmt for stmt in loop.body[: last + 1] if stmt not in moved), *moved, *loop.body[last + 1 :]
-    return loop if why_stuck(Order.of(list(_steps(body, unordered)))) else replace(loop, body=body)
+    return loop if why_stuck(Order.of(list(steps_of(body, unordered)))) else replace(loop, body=body)
+
+
+def _releases_after_loops(body: ir.Body) -> dict[ir.Var, ir.Body]:
+    """For each pipelined loop's variable, the releases that follow the loop with only work on registers between."""
+
+    def is_release(stmt: ir.Stmt) -> bool:
+        return isinstance(stmt, ir.Block) and bool(stmt.releases)
+
+    found = {}
+    for stmts in (body, *(inner for stmt in ir.walk(body) for inner in ir.bodies_of(stmt))):
+        for n, loop in enumerate(stmts):
+            if isinstance(loop, ir.For) and loop.stages:
+                following = takewhile(lambda stmt: is_release(stmt) or stays_in_registers(stmt), stmts[n + 1 :])
+                found[loop.var] = tuple(filter(is_release, following))
+    return found
+
+
+class _Orderer:
+    def __init__(self, body: ir.Body, context: Context) -> None:
+        self._context, self._releases_after = context, _releases_after_loops(body)
+        rings = {tile for block in ir.find(body, ir.Block) for tile in block.acquires}
+        self._unordered = {root for root in ir.roots_written(body) if root.scope != "local"} - rings
+        self._deferred: set[ir.Var] = set()
+        self._moved: set[ir.Stmt] = set()  # releases that a deferred loop has taken in
+        self.orders: dict[ir.Var, Order] = {}
+        self.tile_endings: set[ir.Var] = set()
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether ping-pong is likely. A warpgroup's own latencies then set the pace, and not the tensor cores."""
+        producer = self._context.plan.producer if self._context.plan else None
+        has_groups = producer is not None and 0 < producer.group <= self._context.threads // 2
+        return has_groups and self._context.options.allows("ping_pong")
+
+    def change(self, stmt: ir.Stmt, may_defer: bool = True) -> ir.Body | None:
+        if isinstance(stmt, ir.Block) and stmt.label:  # one tile operation, or one step of the producer's
+            return () if stmt in self._moved else (stmt,)
+        return self._ordered(stmt, may_defer) if isinstance(stmt, ir.For) else None
+
+    def _with_order(self, loop: ir.For, cuts: _Cuts) -> tuple[ir.For, _Cuts]:
+        """Records the order of the loop's steps, and marks its acquires. Declines the cuts if they could deadlock."""
+        has_rings = any(map(is_signal, ir.walk(loop.body)))
+        order = Order.of(list(steps_of(loop.body, self._unordered)) if has_rings else [])
+        if isinstance(cuts, tuple) and has_rings:
+            parts = loop.body[: cuts[0]], loop.body[slice(*cuts)], loop.body[cuts[1] :]
+            head, middle, tail = (steps_of(part, self._unordered) for part in parts)
+            proposed = replace(order, steps=(*head, *(replace(step, lag=1) for step in tail), *middle))
+            cuts, order = (why, order) if (why := why_stuck(proposed)) else (cuts, proposed)
+        self.orders[loop.var], needs = _with_late_releases(order)
+        body = (
+            replace(stmt, needs=needs[stmt.acquires]) if isinstance(stmt, ir.Block) and stmt.acquires in needs else stmt
+            for stmt in loop.body
+        )
+        return replace(loop, body=tuple(body)), cuts
+
+    def _ordered(self, loop: ir.For, may_defer: bool) -> ir.Body:
+        context = self._context
+        if may_defer and context.options.allows("overlap"):
+            loop = _with_fences_shared(loop, self._unordered)
+        loop, cuts = self._with_order(loop, _cuts(loop, context) if may_defer else None)
+        # The deadlock check of a deferred loop assumes that its inner loops are not reordered.
+        inner = partial(self.change, may_defer=may_defer and not isinstance(cuts, tuple))
+        loop = replace(loop, body=ir.bodies_of(descend_knowing(loop, context.known, inner))[0])
+        if isinstance(cuts, Decline):
+            context.note("schedule", f"overlap declined to put off the last product: {cuts.reason}", loop.location)
+        elif cuts and loop.body:
+            return self._defer(loop, *cuts)
+        has_deferred = any(isinstance(stmt, ir.For) and stmt.var in self._deferred for stmt in loop.body)
+        return self._across_tiles(loop) if has_deferred and not loop.stages and self._takes_turns else (loop,)
+
+    def _defer(self, loop: ir.For, end: int, start: int) -> ir.Body:
+        context, releases = self._context, self._releases_after[loop.var]
+        context.note("schedule", "each iteration's last product is issued after the next one's first", loop.location)
+        if self._takes_turns and context.options.allows("late_rescale"):
+            loop, start = _with_rescale_in_tail(loop, end, start, context)
+        self._deferred.add(loop.var)
+        self._moved.update(releases)
+        return _deferred(loop, end, start, releases, context)
+
+    def _across_tiles(self, loop: ir.For) -> ir.Body:
+        context, has_next = self._context, ir.var("has_next", "bool")
+        if not context.options.allows("next_tile"):
+            return (loop,)
+        if isinstance(body := with_next_tile_started(loop, has_next, context), Decline):
+            context.note("schedule", f"next_tile declined: {body.reason}", context.source.location)
+            return (loop,)
+        context.note("schedule", "the next tile's first product runs under the epilogue", context.source.location)
+        self.tile_endings.add(has_next)
+        return body
 
 
 def order_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    blocks, orders = ir.find(kernel.body, ir.Block), {}
-    if not any(block.token or block.acquires for block in blocks):
+    if not any(block.token or block.acquires for block in ir.find(kernel.body, ir.Block)):
         return kernel
-    rings = {tile for block in blocks for tile in block.acquires}
-    unordered = {root for root in ir.roots_written(kernel.body) if root.scope != "local"} - rings
-
-    def ordered(loop: ir.For, may_defer: bool) -> ir.Body:
-        if may_defer and context.options.allows("overlap"):
-            loop = _with_fences_shared(loop, unordered)
-        cuts, has_rings = _cuts(loop, context) if may_defer else None, any(map(is_signal, ir.walk(loop.body)))
-        order = Order.of(list(_steps(loop.body, unordered)) if has_rings else [])
-        if isinstance(cuts, tuple) and has_rings:
-            head, middle, tail = (
-                _steps(part, unordered)
-                for part in (loop.body[: cuts[0]], loop.body[slice(*cuts)], loop.body[cuts[1] :])
-            )
-            proposed = replace(order, steps=(*head, *(replace(step, lag=1) for step in tail), *middle))
-            cuts, order = (why, order) if (why := why_stuck(proposed)) else (cuts, proposed)
-        orders[loop.var], needs = _with_late_releases(order)
-        body: list[ir.Stmt] = []
-        for stmt in loop.body:
-            if isinstance(stmt, ir.Block) and stmt.acquires in needs:
-                body.append(replace(stmt, needs=needs[stmt.acquires]))
-            else:  # the deadlock check above assumes that inner loops are not reordered
-                body += visit((stmt,), may_defer and not isinstance(cuts, tuple))
-        loop = replace(loop, body=tuple(body))
-        if isinstance(cuts, Decline):
-            context.note("schedule", f"overlap declined to put off the last product: {cuts.reason}", loop.location)
-        elif cuts:
-            context.note(
-                "schedule", "each iteration's last product is issued after the next one's first", loop.location
-            )
-            return _deferred(loop, *cuts)
-        return (loop,)
-
-    def visit(body: ir.Body, may_defer: bool) -> ir.Body:
-        def change(stmt: ir.Stmt) -> ir.Body | None:
-            if isinstance(stmt, ir.Block) and stmt.label:  # one tile operation, or one step of the producer's
-                return (stmt,)
-            return ordered(stmt, may_defer) if isinstance(stmt, ir.For) else None
-
-        return ir.rewrite(body, change)
-
-    kernel = replace(kernel, body=visit(kernel.body, True))
-    context.plan = replace(context.plan or Plan(), orders={var: order for var, order in orders.items() if order.steps})
-    return kernel
+    orderer, context.known = _Orderer(kernel.body, context), context.facts(kernel)
+    body = rewrite_knowing(kernel.body, context.known, orderer.change)
+    orders = {var: order for var, order in orderer.orders.items() if order.steps}
+    context.plan = replace(context.plan or Plan(), orders=orders, tile_endings=frozenset(orderer.tile_endings))
+    return replace(kernel, body=body)

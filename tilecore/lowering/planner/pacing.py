@@ -13,8 +13,8 @@ Both run after `place_waits`, since no wait for a product may stand inside a tur
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ... import ir
 from ...engines import BulkEngine
@@ -22,7 +22,8 @@ from ...strategy import Decline
 from ..build import when
 from ..context import Context
 from .deadlock import Order, Step, why_stuck
-from .ordering import is_product, is_signal
+from .plan import Plan
+from .steps import is_product, is_signal, rescales, stays_in_registers
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def _turn(loop: ir.For, rings: set[ir.Buffer]) -> tuple[int, int] | Decline | No
     if len(issues) != 2:
         return Decline("it takes two products whose shared operands all come from the producer")
     first, last = issues
-    if not all(isinstance(stmt, ir.Block) and stmt.acquires for stmt in loop.body[first + 1 : last]):
+    between = loop.body[first + 1 : last]
+    if not all((isinstance(stmt, ir.Block) and stmt.acquires) or rescales(stmt, loop.body[last]) for stmt in between):
         return Decline("a wait or other work stands between the products")
     return (first, last) if max(work + products) > last else Decline("no work follows the products")
 
@@ -67,27 +69,60 @@ def _in_turns(order: Order, turn: ir.Body, groups: _Groups) -> Order:
     return order.with_step(end + 1, Step("signal")).with_step(start, Step("wait"))
 
 
-def _ping_pong(body: ir.Body, orders: Mapping[ir.Var, Order], groups: _Groups) -> ir.Body:
+def _with_wait_placed(work: ir.Body, product: ir.Stmt, groups: _Groups) -> ir.Body:
+    """Holds the wait for a turn's second product right after the first reduction of the work that follows.
+
+    A warpgroup issues a product nearly as slowly as it runs, so by then little of it is left. Left to itself, the
+    assembler often waits before the reduction, and idles. A later wait keeps it from mixing the conversion of the
+    weights with the exponentials, which costs more.
+    """
+    assert isinstance(product, ir.Block)
+    waits = [n for n, stmt in enumerate(work) if isinstance(stmt, ir.Wait) and stmt.token is product.token]
+    reductions = [n for n, s in enumerate(work) if any(call.name == "shuffle_xor" for call in ir.find([s], ir.Call))]
+    if not (waits and reductions and (fence := groups.engine.schedule_fence)):
+        return work
+    at, start = reductions[0] + 1, waits[0]
+    if at >= start or not all(map(stays_in_registers, work[at:start])):
+        return work
+    if not groups.context.options.allows("placed_wait"):
+        return work
+    groups.context.note("schedule", "its wait is held after the first reduction that follows", product.location)
+    landing = work[start], *takewhile(lambda s: isinstance(s, ir.Block) and s.releases, work[start + 1 :])
+    return *work[:at], fence, *landing, *work[at:start], *work[start + len(landing) :]
+
+
+def _ping_pong(body: ir.Body, plan: Plan, groups: _Groups) -> ir.Body:
     group, warp, ids = ir.var("group"), ir.var("warp"), ir.BarrierIds("turn", groups.count)
     rings = {tile for block in ir.find(body, ir.Block) for tile in block.acquires}
     await_turn = ir.Barrier(group, 2 * groups.size, ids)
     pass_turn = ir.Barrier(ir.make("select", group < groups.count - 1, group + 1, 0), 2 * groups.size, ids, waits=False)
 
     def change(loop: ir.Stmt) -> ir.Body | None:
-        if not isinstance(loop, ir.For) or not loop.stages or loop.var not in orders:
+        if not isinstance(loop, ir.For) or not loop.stages or loop.var not in plan.orders:
             return None
         if not isinstance(turn := _turn(loop, rings), tuple):
             if turn:
                 groups.context.note("schedule", f"ping_pong declined: {turn.reason}", loop.location)
             return None
         first, end, old = turn[0], turn[1] + 1, loop.body
-        if not groups.allow("ping_pong", _in_turns(orders[loop.var], old[first:end], groups), loop):
+        if not groups.allow("ping_pong", _in_turns(plan.orders[loop.var], old[first:end], groups), loop):
             return None
         groups.context.note("schedule", "ping-pong: the warpgroups take turns to issue their products", loop.location)
-        return (replace(loop, body=(*old[:first], await_turn, *old[first:end], pass_turn, *old[end:])),)
+        work = _with_wait_placed(old[end:], old[end - 1], groups)
+        return (replace(loop, body=(*old[:first], await_turn, *old[first:end], pass_turn, *work)),)
+
+    def end_in_turn(ending: ir.Stmt) -> ir.Body | None:
+        """A tile's last product and the next tile's first make a turn too. It needs no release of a later turn."""
+        if not isinstance(ending, ir.If) or not any(ending.condition.same_as(each) for each in plan.tile_endings):
+            return None
+        old, (first, last) = ending.then, (n for n, stmt in enumerate(ending.then) if is_product(stmt))
+        if not all(isinstance(stmt, ir.Block) and stmt.acquires for stmt in old[first + 1 : last]):
+            return None
+        return (replace(ending, then=(*old[:first], await_turn, *old[first : last + 1], pass_turn, *old[last + 1 :])),)
 
     if (paced := ir.rewrite(body, change)) == body:
         return body
+    paced = ir.rewrite(paced, end_in_turn)
     start = groups.engine.find_warp(warp), ir.Let(group, warp // groups.warps)
     return *start, *when([group >= groups.count - 1], [pass_turn]), *paced, *when([group < 1], [await_turn])
 
@@ -131,7 +166,7 @@ def pace_groups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return None
         if not any(map(is_product, ir.walk(role.body))):
             return (role,)
-        body = _ping_pong(role.body, plan.orders, groups)
+        body = _ping_pong(role.body, plan, groups)
         if plan.main_loop and plan.epilogue.lead:
             loop = plan.main_loop.loop
             if order := plan.orders.get(loop.var):

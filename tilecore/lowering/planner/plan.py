@@ -102,6 +102,7 @@ class Plan:
     main_loop: MainLoop | None = None
     epilogue: Epilogue = Epilogue()
     orders: Mapping[ir.Var, Order] = field(default_factory=dict)  # by a loop's variable, once its body is lowered
+    tile_endings: frozenset[ir.Var] = frozenset()  # the conditions of the branches that start a CTA's next tile
     guard: ir.Expr | None = None  # tiles for which this is false are skipped
 
     def notes(self) -> Iterator[Note]:

@@ -35,7 +35,9 @@ def _in_order(bits: ir.Expr) -> ir.Expr:
     return ir.make("bitxor", bits, ir.make("bitand", ir.make("shr", bits, 31), 0x7FFFFFFF))
 
 
-class _Reduction:
+class Reduction:
+    """The steps of one reduction, each as per-thread code."""
+
     def __init__(self, reduction: ir.Reduce, context: Context) -> None:
         self.stmt, self.context = reduction, context
         self.layout = context.layouts[reduction.src.buffer]
@@ -48,6 +50,23 @@ class _Reduction:
             for weight, digit in weighted(self.layout.thread)
             if digit.axis == reduction.axis
         ]
+
+    @property
+    def ends_with_shuffles(self) -> bool:
+        """Whether several lanes share each result, and all of them are in one warp."""
+        return any(size > 1 for _, size, _ in self.spread) and all(size == reach for _, size, reach in self.spread)
+
+    def block(self, label: str, body: ir.Body) -> ir.Block:
+        takes_part = self.context.among_first(self.layout.threads)
+        return ir.Block(label, when(takes_part, body), location=self.stmt.location)
+
+    def in_first_lane(self) -> ir.Body:
+        """Leaves each result to the first of the lanes that share it, and gives the others the identity."""
+        is_first = ir.all_of([ir.make("eq", self.context.thread // w % size, 0) for w, size, _ in self.spread])
+        nothing = identity(self.stmt.op, self.results.dtype)
+        return self.for_each_result(
+            lambda r: [store(self.results, [r], ir.make("select", is_first, ir.load(self.results, [r]), nothing))]
+        )
 
     def for_each_result(self, body: Callable[[Any], Iterable[ir.Stmt]]) -> ir.Body:
         return repeat("r", self.result_layout.slots, body, "unroll" if self.unroll else "rolled")
@@ -164,12 +183,8 @@ class _Reduction:
 
 
 def lower_reduction(reduction: ir.Reduce, context: Context) -> ir.Body:
-    plan = _Reduction(reduction, context)
-    takes_part = context.among_first(plan.layout.threads)
+    plan = Reduction(reduction, context)
     label = f"reduce_{reduction.op} of {reduction.src.buffer.name}"
     steps = [(*plan.within_threads(), *plan.by_shuffles()), *plan.through_memory()]
     labels = [label, f"{label}: share the parts", f"{label}: join the parts"]
-    return tuple(
-        ir.Block(text, when(takes_part, step), location=reduction.location)
-        for text, step in zip(labels, steps, strict=False)
-    )
+    return tuple(map(plan.block, labels, steps))

@@ -25,7 +25,7 @@ _FAMILIES: dict[str, dict[str, Callable[..., DeviceFunction]]] = {
     "setmaxnreg": by_name(threads.set_max_registers),
     "clusters": threads.CLUSTERS | remote.INSTRUCTIONS,
     "griddepcontrol": threads.DEPENDENT_LAUNCH,
-    "": by_name(wgmma.matrix_descriptor, threads.keep_registers, *threads.NAMED_BARRIERS),
+    "": by_name(wgmma.matrix_descriptor, threads.keep_registers, threads.SCHEDULE_FENCE, *threads.NAMED_BARRIERS),
 }
 
 

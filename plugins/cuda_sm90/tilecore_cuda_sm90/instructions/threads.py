@@ -64,6 +64,9 @@ template <class T> __device__ __forceinline__ void {name}(T* held) {{
     return DeviceFunction(name, device, host)
 
 
+# ptxas hoists a wait for a WGMMA as far as it can, but not over this. The instruction only bumps a profiler's counter.
+SCHEDULE_FENCE = without_operands("schedule_fence", "pmevent 1", "")
+
 # They are numbered as for `ir.Barrier`. Only "sync" waits.
 NAMED_BARRIERS = [
     _define(

@@ -1,0 +1,91 @@
+"""The policies for loops like attention's change its schedule, and never its result."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .generator.policies import forcing
+from .harness import assert_exact, guarded, poisoned, whole
+from .kernels import attention, check_attention
+
+FAST = {"tl.enable_fast_math": True}
+SIGNS = {
+    "running_sums": "to be summed after the loop",
+    "late_rescale": "runs under the next iteration's first product",
+    "placed_wait": "its wait is held",
+    "next_tile": "runs under the epilogue",
+}
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize("off", ["", *SIGNS])
+def test_attention_is_right_without_each(build, device, off):
+    configs = {**FAST, "tilecore.persistent_blocks": 2, "tilecore.disable": ["one_wave", *off.split()]}
+    kernel = build(attention(2, 330, 32, True), pass_configs=configs)
+    check_attention(kernel, device, 2, 330, 32, True)
+    assert [name for name, sign in SIGNS.items() if sign not in kernel.explain()] == off.split()
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(("stages", "rows", "forced"), [(1, 128, []), (2, 128, ["multicast"]), (2, 192, [])])
+def test_tiles_follow_one_another_at_any_length(build, device, stages, rows, forced):
+    program = attention(2, T.dynamic("length"), 32, False, tq=rows, stages=stages, threads=2 * rows)
+    with forcing(forced):
+        kernel = build(program, pass_configs={"tilecore.persistent_blocks": 2, "tilecore.disable": ["deepen"]})
+        for length in 30, 130, 400:
+            check_attention(kernel, device, 2, length, 32, False)
+
+
+def running_sum(use):
+    """total = total * scale + a tile's row sums, step by step. `use` names one more thing that the program does."""
+
+    @T.prim_func
+    def run(x: T.Tensor((3, 16, 64), "float32"), out: T.Tensor((2, 16), "float32"), steps: T.int32):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_fragment((16, 64), "float32")
+            scale, mass, total, other = (T.alloc_fragment(16, "float32") for _ in range(4))
+            T.fill(total, 5)
+            T.fill(other, 3)
+            for step in T.serial(steps):
+                T.copy(x[step, :, :], tile)
+                T.reduce_max(tile, scale, dim=1)
+                T.reduce_sum(tile, mass, dim=1)
+                for i in T.Parallel(16):
+                    total[i] = total[i] * scale[i] + (mass[i] + 1 if use == "offset" else mass[i])
+                    if use == "second total":
+                        other[i] -= 2 * total[i]
+                    elif use == "square":
+                        other[i] += mass[i] * mass[i]
+                    elif use == "maximum":
+                        other[i] = T.max(other[i], total[i])
+                    elif use == "last":
+                        other[i] = mass[i]
+                if use == "store":
+                    T.copy(total, out[1, :])
+            T.copy(total, out[0, :])
+            if use != "store":
+                T.copy(other, out[1, :])
+
+    return run
+
+
+@pytest.mark.parametrize("use", ["", "second total", "offset", "square", "maximum", "last", "store"])
+def test_a_running_sum_waits_only_if_it_is_linear(build, device, target, use):
+    kernel, x = build(running_sum(use), pass_configs=FAST), whole((3, 16, 64), "float32")
+    for steps in (3,) if use == "store" else (0, 3):
+        total, other = torch.full((16,), 5.0), torch.full((16,), 3.0)
+        for tile in x[:steps]:
+            mass = tile.sum(1)
+            total = total * tile.amax(1) + mass + (use == "offset")
+            others = {"second total": other - 2 * total, "square": other + mass**2, "maximum": other.maximum(total)}
+            other = {**others, "last": mass, "store": total}.get(use, other)
+        out = poisoned((2, 16), "float32", device)
+        kernel(guarded(x, device), out, steps)
+        assert_exact(out, torch.stack([total, other]))
+    if target.backend == "cuda":
+        assert (SIGNS["running_sums"] in kernel.explain()) == (use in ("", "second total"))
+
+
+def test_without_fast_math_a_running_sum_rounds_as_written(build):
+    assert SIGNS["running_sums"] not in build(running_sum("")).explain()
