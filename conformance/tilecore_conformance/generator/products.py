@@ -37,7 +37,7 @@ class Products(Writer):
         self.sum_type = "int32" if self.dtype == "int8" else "float32"
         self.grid = pick((1, 1), (2, 1), (1, 3), (3, 1), (2, 2), (1, 5), (2, 3), (1, 4))
         self.ctas = pick(None, 2, 2, 2, 3, 4)
-        if self.aim in ("stream_k", "cluster_padding"):  # the last wave, or the last pair, is not full
+        if self.aim and self.aim != "staggered_finish":  # several waves; the last, or its last pair, is not full
             self.grid, self.ctas = pick(((1, 3), 2), ((3, 1), 2), ((1, 5), 4), ((1, 5), 3), ((2, 3), 4))
         self.size = self.grid[1] * self.m - pick(0, 0, 5), self.grid[0] * self.n - pick(0, 0, 8)
         self.transposed = self.chance(0.6)
@@ -113,6 +113,8 @@ class Products(Writer):
         trips, stages = self.pick(1, 2, 3, 4, _MOST_TRIPS, _MOST_TRIPS), self.pick(1, 2, 3, 4)
         if self.aim == "staggered_finish":  # the loop outlasts its ring, to which two stages may be added
             trips, stages = _MOST_TRIPS, self.pick(2, 3)
+        elif self.aim == "ping_pong":  # a shorter loop is not reordered
+            trips = max(trips, 3)
         extent = self.pick(*[str(trips)] * (16 if self.aim else 3), "n", "by + 1")
         depth = (trips if extent.isdigit() else _MOST_TRIPS) * self.k - self.pick(0, 16 if self.dtype == "int8" else 8)
         before, step = set(self.filled), self.name("k")
@@ -148,6 +150,8 @@ class Products(Writer):
             self.load(second, step, depth)
         self.multiply("p" if chained else "a0", second, "c0")
         del self.sums["s"]
+        if self.chance(0.8):  # else a needless store keeps the next tile's first product from starting early
+            self.declarations["s"][1] = "pass"
 
     def mixed(self, step: str, depth: int) -> None:
         for _ in range(self.pick(1, 2, 2, 3)):
