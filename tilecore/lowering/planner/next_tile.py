@@ -25,7 +25,9 @@ class _Parts:
     """The body of the loop over tiles, in order. The acquires among `setup` have moved to `head`."""
 
     setup: ir.Body
-    head: ir.Body  # the first product, with its acquires and releases
+    # The first product, with its acquires. Its releases stay behind: one lane's arrival at the end of the loop would
+    # make ptxas take the loop for divergent, and give up its uniform registers.
+    head: ir.Body
     middle: ir.Body
     tail: ir.Body  # the last product, with its acquires
     epilogue: ir.Body
@@ -34,8 +36,6 @@ class _Parts:
     def of(cls, body: ir.Body) -> _Parts:
         first, *_, last = (n for n, stmt in enumerate(body) if is_product(stmt))
         end, start = first + 1, last
-        while isinstance(after := body[end], ir.Block) and after.releases:
-            end += 1
         while isinstance(before := body[start - 1], ir.Block) and before.acquires:
             start -= 1
         setup, acquires = (tuple(s for s in body[:first] if is_signal(s) == wanted) for wanted in (False, True))

@@ -98,7 +98,8 @@ def _with_sum_deferred(
 
 
 def defer_running_sums(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if not context.options.fast_math or not ir.contains(kernel.body, ir.Reduce):
+    is_by_hand = any(product.token for product in ir.find(kernel.body, ir.Gemm))  # its author tuned the order
+    if not context.options.fast_math or is_by_hand or not ir.contains(kernel.body, ir.Reduce):
         return kernel
     uses = Counter(access.buffer.root for access in ir.accesses(kernel.body))
 
