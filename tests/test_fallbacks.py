@@ -17,7 +17,7 @@ from tilecore_cuda_common.backend import CudaModule
 SIZES = 1, 256, 64, False
 
 
-def compiled(monkeypatch, reports, *disabled):
+def compiled(monkeypatch, reports, *disabled, rows=64):
     """The assembler's report is that for the first key of `reports` which the plan has fallen back on."""
 
     def shortfalls(module):
@@ -26,13 +26,15 @@ def compiled(monkeypatch, reports, *disabled):
 
     monkeypatch.setattr(CudaModule, "shortfalls", shortfalls)
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
-    program, disabled = attention(*SIZES, tq=64, threads=128), ["one_wave", *disabled]
-    return tilecore.compile(program, target="sm_90", pass_configs={"tilecore.disable": disabled})
+    program, disabled = attention(*SIZES, tq=rows, threads=2 * rows), ["one_wave", *disabled]
+    configs = {"tilecore.disable": disabled, "tilecore.persistent_blocks": 1}
+    return tilecore.compile(program, target="sm_90", pass_configs=configs)
 
 
 @pytest.mark.parametrize("name", [name for name in FALLBACKS if name != "fragments_in_place"])
 def test_the_plan_that_cures_is_kept_and_is_right(monkeypatch, name):
-    kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()})
+    rows = 128 if name == "tiles_in_order" else 64  # tiles overlap only with two warpgroups
+    kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()}, rows=rows)
     check_attention(kernel, kernel.device, *SIZES)
     assert kernel._ordinary.outline.fallbacks == ((name,),) and "  registers: " in kernel.explain()
 

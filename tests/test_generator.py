@@ -38,7 +38,11 @@ def test_the_interpreter(body):
 
 @pytest.mark.parametrize(
     ("seed", "policies"),
-    [(8, {"staggered_finish", "multicast"}), (71, {"ping_pong", "multicast"}), (104, {"stream_k", "trailing_stores"})],
+    [
+        (8, {"staggered_finish", "multicast"}),
+        (131, {"ping_pong", "next_tile", "multicast"}),
+        (104, {"stream_k", "trailing_stores"}),
+    ],
 )
 def test_forced_policies_meet_each_other(seed, policies):
     """This fails if an estimate that the generator replaces has been renamed."""

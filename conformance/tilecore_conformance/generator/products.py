@@ -37,7 +37,9 @@ class Products(Writer):
         self.sum_type = "int32" if self.dtype == "int8" else "float32"
         self.grid = pick((1, 1), (2, 1), (1, 3), (3, 1), (2, 2), (1, 5), (2, 3), (1, 4))
         self.ctas = pick(None, 2, 2, 2, 3, 4)
-        if self.aim and self.aim != "staggered_finish":  # several waves; the last, or its last pair, is not full
+        if self.aim == "ping_pong":  # a CTA has several tiles
+            self.grid, self.ctas = pick(((1, 4), 2), ((1, 6), 2), ((2, 2), 2), ((1, 5), 3))
+        if self.aim in ("stream_k", "cluster_padding"):  # the last wave, or the last pair, is not full
             self.grid, self.ctas = pick(((1, 3), 2), ((3, 1), 2), ((1, 5), 4), ((1, 5), 3), ((2, 3), 4))
         self.size = self.grid[1] * self.m - pick(0, 0, 5), self.grid[0] * self.n - pick(0, 0, 8)
         self.transposed = self.chance(0.6)
