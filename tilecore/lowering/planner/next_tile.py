@@ -35,11 +35,11 @@ class _Parts:
     @classmethod
     def of(cls, body: ir.Body) -> _Parts:
         first, *_, last = (n for n, stmt in enumerate(body) if is_product(stmt))
-        end, start = first + 1, last
+        start = last
         while isinstance(before := body[start - 1], ir.Block) and before.acquires:
             start -= 1
         setup, acquires = (tuple(s for s in body[:first] if is_signal(s) == wanted) for wanted in (False, True))
-        return cls(setup, (*acquires, *body[first:end]), body[end:start], body[start : last + 1], body[last + 1 :])
+        return cls(setup, (*acquires, body[first]), body[first + 1 : start], body[start : last + 1], body[last + 1 :])
 
     @property
     def held(self) -> set[ir.Buffer]:

@@ -126,8 +126,8 @@ def _with_fences_shared(loop: ir.For, unordered: set[ir.Buffer]) -> ir.For:
     return loop if why_stuck(Order.of(list(steps_of(body, unordered)))) else replace(loop, body=body)
 
 
-def _releases_after_loops(body: ir.Body) -> dict[ir.Var, ir.Body]:
-    """For each pipelined loop's variable, the releases that follow the loop with only work on registers between."""
+def _releases_after_loops(body: ir.Body) -> dict[ir.For, ir.Body]:
+    """For each pipelined loop, the releases that follow the loop with only work on registers between."""
 
     def is_release(stmt: ir.Stmt) -> bool:
         return isinstance(stmt, ir.Block) and bool(stmt.releases)
@@ -137,7 +137,7 @@ def _releases_after_loops(body: ir.Body) -> dict[ir.Var, ir.Body]:
         for n, loop in enumerate(stmts):
             if isinstance(loop, ir.For) and loop.stages:
                 following = takewhile(lambda stmt: is_release(stmt) or stays_in_registers(stmt), stmts[n + 1 :])
-                found[loop.var] = tuple(filter(is_release, following))
+                found[loop] = tuple(filter(is_release, following))
     return found
 
 
@@ -159,8 +159,11 @@ class _Orderer:
         return has_groups and self._context.options.allows("ping_pong")
 
     def change(self, stmt: ir.Stmt, may_defer: bool = True) -> ir.Body | None:
+        if stmt in self._moved:
+            self._moved.remove(stmt)
+            return ()
         if isinstance(stmt, ir.Block) and stmt.label:  # one tile operation, or one step of the producer's
-            return () if stmt in self._moved else (stmt,)
+            return (stmt,)
         return self._ordered(stmt, may_defer) if isinstance(stmt, ir.For) else None
 
     def _with_order(self, loop: ir.For, cuts: _Cuts) -> tuple[ir.For, _Cuts]:
@@ -180,7 +183,7 @@ class _Orderer:
         return replace(loop, body=tuple(body)), cuts
 
     def _ordered(self, loop: ir.For, may_defer: bool) -> ir.Body:
-        context = self._context
+        context, releases = self._context, self._releases_after.get(loop, ())
         if may_defer and context.options.allows("overlap"):
             loop = _with_fences_shared(loop, self._unordered)
         loop, cuts = self._with_order(loop, _cuts(loop, context) if may_defer else None)
@@ -190,12 +193,12 @@ class _Orderer:
         if isinstance(cuts, Decline):
             context.note("schedule", f"overlap declined to put off the last product: {cuts.reason}", loop.location)
         elif cuts and loop.body:
-            return self._defer(loop, *cuts)
+            return self._defer(loop, *cuts, releases)
         has_deferred = any(isinstance(stmt, ir.For) and stmt.var in self._deferred for stmt in loop.body)
         return self._across_tiles(loop) if has_deferred and not loop.stages and self._takes_turns else (loop,)
 
-    def _defer(self, loop: ir.For, end: int, start: int) -> ir.Body:
-        context, releases = self._context, self._releases_after[loop.var]
+    def _defer(self, loop: ir.For, end: int, start: int, releases: ir.Body) -> ir.Body:
+        context = self._context
         context.note("schedule", "each iteration's last product is issued after the next one's first", loop.location)
         if self._takes_turns and context.options.allows("late_rescale"):
             loop, start = _with_rescale_in_tail(loop, end, start, context)
