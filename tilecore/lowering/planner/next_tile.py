@@ -17,7 +17,7 @@ from ...strategy import Decline
 from ..build import when
 from ..context import Context
 from ..ordering.waits import interfere
-from .steps import is_product, is_signal, synchronises
+from .steps import is_product, is_signal, start_of_acquires, synchronises
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class _Parts:
     @classmethod
     def of(cls, body: ir.Body) -> _Parts:
         first, *_, last = (n for n, stmt in enumerate(body) if is_product(stmt))
-        start = last
-        while isinstance(before := body[start - 1], ir.Block) and before.acquires:
-            start -= 1
+        start = start_of_acquires(body, last)
         setup, acquires = (tuple(s for s in body[:first] if is_signal(s) == wanted) for wanted in (False, True))
         return cls(setup, (*acquires, body[first]), body[first + 1 : start], body[start : last + 1], body[last + 1 :])
 

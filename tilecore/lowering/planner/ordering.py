@@ -14,7 +14,16 @@ from ..ordering.waits import interfere
 from .deadlock import Order, Tiles, why_stuck
 from .next_tile import with_next_tile_started
 from .plan import Plan
-from .steps import is_product, is_signal, rescales, stays_in_registers, steps_of, synchronises
+from .steps import (
+    is_product,
+    is_release,
+    is_signal,
+    rescales,
+    start_of_acquires,
+    stays_in_registers,
+    steps_of,
+    synchronises,
+)
 
 _Cuts = tuple[int, int] | Decline | None
 
@@ -31,15 +40,13 @@ def _cuts(loop: ir.For, context: Context) -> _Cuts:
     issues = [n for n, stmt in enumerate(body) if is_product(stmt)]
     if not loop.stages or len(issues) < 2 or not context.options.allows("overlap"):
         return None
-    end, start = issues[0] + 1, issues[-1]
-    while isinstance(before := body[start - 1], ir.Block) and before.acquires:
-        start -= 1
+    end, start = issues[0] + 1, start_of_acquires(body, issues[-1])
     head, middle, tail = body[:end], body[end:start], body[start:]
     if all(is_signal(stmt) or (isinstance(stmt, ir.Block) and stmt.token) for stmt in middle):
         return None
     if any(map(synchronises, body)):
         return Decline("the loop holds a jump, a barrier or a wait")
-    if not all(isinstance(stmt, ir.Block) and stmt.releases for stmt in body[issues[-1] + 1 :]):
+    if not all(map(is_release, body[issues[-1] + 1 :])):
         return Decline("other work follows the last product")
     defined = {variable for stmt in (*head, *middle) for variable in ir.defined_by(stmt)}
     if interfere(ir.accesses(head), ir.accesses(tail)) or defined & ir.vars_used(tail):
@@ -128,10 +135,6 @@ def _with_fences_shared(loop: ir.For, unordered: set[ir.Buffer]) -> ir.For:
 
 def _releases_after_loops(body: ir.Body) -> dict[ir.For, ir.Body]:
     """For each pipelined loop, the releases that follow the loop with only work on registers between."""
-
-    def is_release(stmt: ir.Stmt) -> bool:
-        return isinstance(stmt, ir.Block) and bool(stmt.releases)
-
     found = {}
     for stmts in (body, *(inner for stmt in ir.walk(body) for inner in ir.bodies_of(stmt))):
         for n, loop in enumerate(stmts):

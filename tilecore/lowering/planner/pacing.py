@@ -23,7 +23,7 @@ from ..build import when
 from ..context import Context
 from .deadlock import Order, Step, why_stuck
 from .plan import Plan
-from .steps import is_product, is_signal, rescales, stays_in_registers
+from .steps import is_acquire, is_product, is_release, is_signal, rescales, stays_in_registers
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _turn(loop: ir.For, rings: set[ir.Buffer]) -> tuple[int, int] | Decline | No
         return Decline("it takes two products whose shared operands all come from the producer")
     first, last = issues
     between = loop.body[first + 1 : last]
-    if not all((isinstance(stmt, ir.Block) and stmt.acquires) or rescales(stmt, loop.body[last]) for stmt in between):
+    if not all(is_acquire(stmt) or rescales(stmt, loop.body[last]) for stmt in between):
         return Decline("a wait or other work stands between the products")
     return (first, last) if max(work + products) > last else Decline("no work follows the products")
 
@@ -87,7 +87,7 @@ def _with_wait_placed(work: ir.Body, product: ir.Stmt, groups: _Groups) -> ir.Bo
     if not groups.context.options.allows("placed_wait"):
         return work
     groups.context.note("schedule", "its wait is held after the first reduction that follows", product.location)
-    landing = work[start], *takewhile(lambda s: isinstance(s, ir.Block) and s.releases, work[start + 1 :])
+    landing = work[start], *takewhile(is_release, work[start + 1 :])
     return *work[:at], fence, *landing, *work[at:start], *work[start + len(landing) :]
 
 
@@ -116,7 +116,7 @@ def _ping_pong(body: ir.Body, plan: Plan, groups: _Groups) -> ir.Body:
         if not isinstance(ending, ir.If) or not any(ending.condition.same_as(each) for each in plan.tile_endings):
             return None
         old, (first, last) = ending.then, (n for n, stmt in enumerate(ending.then) if is_product(stmt))
-        if not all(isinstance(stmt, ir.Block) and stmt.acquires for stmt in old[first + 1 : last]):
+        if not all(map(is_acquire, old[first + 1 : last])):
             return None
         return (replace(ending, then=(*old[:first], await_turn, *old[first : last + 1], pass_turn, *old[last + 1 :])),)
 

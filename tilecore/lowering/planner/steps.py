@@ -12,8 +12,23 @@ def is_product(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.chains and not stmt.token.by_hand
 
 
+def is_acquire(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Block) and bool(stmt.acquires)
+
+
+def is_release(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Block) and bool(stmt.releases)
+
+
 def is_signal(stmt: ir.Stmt) -> bool:
-    return isinstance(stmt, ir.Block) and bool(stmt.acquires or stmt.releases)
+    return is_acquire(stmt) or is_release(stmt)
+
+
+def start_of_acquires(body: ir.Body, at: int) -> int:
+    """The index of the first of the acquires that directly precede `body[at]`, or `at` if none does."""
+    while at > 0 and is_acquire(body[at - 1]):
+        at -= 1
+    return at
 
 
 def steps_of(body: ir.Body, unordered: set[ir.Buffer], is_nested: bool = False) -> Iterator[Step]:
