@@ -12,13 +12,16 @@ SIZES = 256, 256, 192
 # For each dtype, the features that multiply it, best first, with the instruction's name in the machine code.
 PRODUCTS = {
     "float16": {"tcgen05": "UTCHMMA", "wgmma": "HGMMA", "mma.m16n8k16": "HMMA.16816", "mma.m16n8k8": "HMMA.1688",
-                "mma.m8n8k4": "HMMA.884"},
-    "bfloat16": {"tcgen05": "UTCHMMA", "wgmma": "HGMMA", "mma.m16n8k16": "HMMA.16816"},
-    "float32": {"tcgen05": "UTCHMMA", "wgmma": "HGMMA", "tf32": "HMMA.1688"},
-    "int8": {"tcgen05.i8": "UTCIMMA", "wgmma": "IGMMA", "mma.m16n8k16": "IMMA.16832", "mma.m16n8k8": "IMMA.8816"},
-    "float8_e4m3fn": {"tcgen05": "UTCQMMA", "wgmma": "QGMMA", "mma.fp8": "QMMA", "mma.m16n8k8": "HMMA"},
+                "mma.m8n8k4": "HMMA.884", "mfma": "v_mfma_f32"},
+    "bfloat16": {"tcgen05": "UTCHMMA", "wgmma": "HGMMA", "mma.m16n8k16": "HMMA.16816", "mfma": "v_mfma_f32"},
+    "float32": {"tcgen05": "UTCHMMA", "wgmma": "HGMMA", "tf32": "HMMA.1688", "mfma": "v_mfma_f32"},
+    "int8": {"tcgen05.i8": "UTCIMMA", "wgmma": "IGMMA", "mma.m16n8k16": "IMMA.16832", "mma.m16n8k8": "IMMA.8816",
+             "mfma": "v_mfma_i32"},
+    "float8_e4m3fn": {"tcgen05": "UTCQMMA", "wgmma": "QGMMA", "mma.fp8": "QMMA", "mma.m16n8k8": "HMMA",
+                      "mfma": "v_mfma_f32"},
 }  # fmt: skip
-LOADS = {"tcgen05": "UTMALDG", "wgmma": "UTMALDG", "tma": "UTMALDG|LDGSTS", "cp.async": "LDGSTS"}
+LOADS = {"tcgen05": "UTMALDG", "wgmma": "UTMALDG", "tma": "UTMALDG|LDGSTS", "cp.async": "LDGSTS",
+         "mfma": "global_load_dwordx4"}  # fmt: skip
 
 
 def best(table, target):
@@ -36,7 +39,7 @@ def test_a_plain_matmul_takes_the_best_instructions(build, device, target, machi
     code = machine_code(kernel)
     assert instruction in code
     assert re.search(best(LOADS, target) or "LDG", code)
-    assert not re.search(r"\b(STL|LDL)\b", code)
+    assert not re.search(r"\b(STL|LDL|scratch_(load|store)\w*)\b", code)
 
 
 @pytest.mark.parametrize(

@@ -72,15 +72,21 @@ def expectation(name, reference, operands, fast):
     return flush(expected) if flushes else expected, slack, defined
 
 
-def mismatches(name, found, reference, operands, fast, is_cuda):
-    expected, slack, defined = expectation(name, reference, operands, fast)
+def is_wrong(name, found, expected, slack, defined, fast, is_cuda, operands):
     error = (found.double() - expected.double()).abs()
     tolerance = (1e-3 if name in ("tanh", "tan") else 1e-4) if fast else 1e-5
     is_close = (found == expected) | expected.isfinite() & (error <= tolerance * expected.double().abs() + slack)
     has_sign = (found.signbit() == expected.signbit()) | (expected.abs() <= slack) & (slack > 0)
     if name in ("min", "max") and not is_cuda:  # C leaves the order of the two zeros open
         has_sign |= (operands[0] == 0) & (operands[1] == 0)
-    wrong = defined & ~(is_close & has_sign | found.isnan() & expected.isnan())
+    return defined & ~(is_close & has_sign | found.isnan() & expected.isnan())
+
+
+def mismatches(name, found, reference, operands, fast, is_cuda):
+    expected, *leeway = expectation(name, reference, operands, fast)
+    wrong = is_wrong(name, found, expected, *leeway, fast, is_cuda, operands)
+    if fast and not is_cuda:  # another back end may give the exact value where CUDA's is flushed
+        wrong &= is_wrong(name, found, *expectation(name, reference, operands, False), fast, is_cuda, operands)
     for at in wrong.nonzero().flatten().tolist():
         arguments = ", ".join(f"{each[at]:g}" for each in operands)
         yield f"{name}({arguments}) is {found[at]:.9g}, not {expected[at]:.9g}"
@@ -89,8 +95,7 @@ def mismatches(name, found, reference, operands, fast, is_cuda):
 @pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
 @pytest.mark.parametrize(("table", "arity"), [(UNARY, 1), (BINARY, 2)], ids=["unary", "binary"])
 def test_table(build, device, target, table, arity, fast):
-    if not (is_cuda := target.backend == "cuda") and fast:
-        pytest.skip("the table knows only CUDA's fast math")
+    is_cuda = target.backend == "cuda"
     operands = torch.tensor(list(itertools.product(VALUES.tolist(), repeat=arity))).T
     count, functions = operands.shape[1], [ours for ours, _ in table.values()]
 
