@@ -1,11 +1,15 @@
 """The conformance suite passes a right plugin that it has never heard of, and fails a wrong one."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = (Path(__file__).parents[1] / "examples/plugin/tilecore_dp4a.py").read_text()
+NARROW_WARPS = (Path(__file__).parent / "support/narrow_backend.py").read_text()
 
 WRONG_LANES = """
 from dataclasses import replace
@@ -66,6 +70,18 @@ print(out.tolist())
 tilecore.compile(kernel, target="cpu")
 """
 
+SHUFFLES = """import tilecore
+import tilecore.language as T
+
+@T.prim_func
+def kernel(out: T.Tensor(32, "int32")):
+    with T.Kernel(1, threads=32):
+        lane = T.get_thread_binding()
+        out[lane] = T.shfl_xor(lane, 16)
+
+tilecore.compile(kernel, target="lanes16")
+"""
+
 
 def run_with_plugin(folder, source, *command):
     (folder / "mine.py").write_text(source)
@@ -101,3 +117,18 @@ def test_a_plugin_adds_an_operation_which_other_targets_refuse(tmp_path):
     assert done.stdout == "[32, 32, 32, 32]\n", done.stderr
     refusal = done.stderr[done.stderr.rindex("Error: ") :]
     assert all(part in refusal for part in ("program.py:8", "T.store_lane_count", "cpu"))
+
+
+@pytest.mark.parametrize("target", ["lanes8", "lanes16"])
+def test_a_back_end_with_narrow_warps_conforms(tmp_path, target):
+    cases = "test_reductions or test_barriers or test_lanes or test_emulator_checks"
+    done = run_with_plugin(tmp_path, NARROW_WARPS, "-m", "tilecore", "conformance", "--target", target, "-k", cases)
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"reductions +\d+ emulated\n", done.stdout)
+
+
+def test_narrow_warps_refuse_a_shuffle_of_the_language(tmp_path):
+    (tmp_path / "program.py").write_text(SHUFFLES)
+    errors = run_with_plugin(tmp_path, NARROW_WARPS, "program.py").stderr
+    refusal = errors[errors.rindex("Error: ") :]
+    assert all(part in refusal for part in ("program.py:8", "32 lanes", "a warp of 16"))

@@ -26,8 +26,10 @@ from tilecore.target import Target
 
 _TARGETS = pytest.StashKey[dict[Target, bool]]()  # whether each gets every test
 _PROGRAMS, _BATCH, _SCRIPTS = 10, 10, 20
+_WARPS = "warps of 32 lanes"  # counts as a feature, which only a target with narrower ones lacks
 # So many cases use these features in passing that no mark names them.
-_READ_OFF_PROGRAMS = {"atomics", "fp8", "fp4", "print", "rounding_modes"}
+_READ_OFF_PROGRAMS = {"atomics", "fp8", "fp4", "print", "rounding_modes", _WARPS}
+_AMONG_32_LANES = {"shuffle", "shuffle_xor", "ballot", "match_any", "active_lanes", "sync_warp"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -86,7 +88,8 @@ def _features_used(program: ir.Program) -> set[str]:
         modes = (ir.ROUNDED.get(ir.function_of(node), ("", "rn"))[1] for node in nodes if ir.op_of(node) == "call")
         used |= {"rounding_modes" for mode in modes if mode != "rn"}
         used |= {"atomics"} if isinstance(stmt, ir.Atomic) else set()
-        used |= {"print"} if isinstance(stmt, ir.Call) and stmt.name == "print" else set()
+        called = stmt.name if isinstance(stmt, ir.Call) else ""
+        used |= {"print"} if called == "print" else {_WARPS} if called in _AMONG_32_LANES else set()
     return used
 
 
@@ -106,14 +109,14 @@ def target(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> T
     for mark in request.node.iter_markers("calls"):
         if missing := sorted(set(mark.args) - registry().operations.keys()):
             pytest.skip(f"no enabled plugin supplies T.{missing[0]}")
-    build = Build.__init__
+    build, features = Build.__init__, chosen.features | (set() if 1 < chosen.warp_size < 32 else {_WARPS})
 
     def build_or_skip(self: Build, program: ir.Program, target: Target, *others: Any, **named: Any) -> None:
-        if missing := sorted(_features_used(program) - target.features):
+        if missing := sorted(_features_used(program) - features):
             pytest.skip(f"{target.name} lacks {', '.join(missing)}")
         build(self, program, target, *others, **named)
 
-    if not chosen.features >= _READ_OFF_PROGRAMS:
+    if not features >= _READ_OFF_PROGRAMS:
         monkeypatch.setattr(Build, "__init__", build_or_skip)
     monkeypatch.setenv("TILECORE_TARGET", chosen.name)
     monkeypatch.setenv("TILECORE_VERIFY", "1")

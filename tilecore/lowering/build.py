@@ -19,8 +19,8 @@ MOST_UNROLLED_SLOTS = 256  # more than this cannot be in registers anyway, so lo
 
 
 def lane_mask(lanes: int, warp_size: int) -> ir.Expr:
-    """The bit mask `lanes` as a shuffle's member mask. Its dtype tells the back end whether it spans 32 or 64 lanes."""
-    return ir.const(lanes, "uint64" if warp_size > 32 else "uint32")
+    """The bit mask `lanes` as a shuffle's member mask. Its width tells the back end how many lanes it spans."""
+    return ir.const(lanes, f"uint{warp_size}" if warp_size in (8, 16, 64) else "uint32")
 
 
 def local(name: str, dtype: str, *shape: int) -> ir.Buffer:

@@ -68,7 +68,7 @@ class Dialect(ABC):
     def instruction(self, name: str, lanes: int) -> str | None:
         """The body of a function in the table of docs/plugins.md, such as "shuffle". None rejects the program.
 
-        A function with a lane mask works within each aligned group of `lanes` threads: 32, or 64 for a uint64 mask.
+        A function with a lane mask works within each aligned group of `lanes` threads: 32, or the warp's size.
         """
 
     @abstractmethod

@@ -40,8 +40,8 @@ class Emulation:
     def __init__(
         self, source: Source, program: ir.Program, target: Target, subjects: Sequence[tuple[ir.Buffer, int]] = ()
     ) -> None:
-        if target.warp_size not in (32, 64):
-            raise TargetError(f"the emulator has warps of 32 or 64 lanes, and {target.name} of {target.warp_size}")
+        if target.warp_size not in (8, 16, 32, 64):
+            raise TargetError(f"the emulator has warps of 8, 16, 32 or 64 lanes; {target.name} has {target.warp_size}")
         self._source, self.program, self._target, self._subjects = source, program, target, subjects
         self._tensors = [each for each in (*program.parameters, *program.workspaces) if isinstance(each, ir.Buffer)]
 

@@ -2,6 +2,7 @@
 
 A function with a lane mask works within each aligned group of as many lanes as the mask has bits. So on 64-lane waves,
 the language's 32-lane warp is half a wave, while the compiler's own shuffles use 64-bit masks to reach the whole wave.
+On warps of 8 or 16 lanes there are only the compiler's, with masks of as many bits.
 """
 
 from __future__ import annotations

@@ -50,10 +50,14 @@ def _plain(function: DeviceFunction) -> Callable[[Expressions, ir.Call], str]:
 def _lanes(printer: Expressions, call: ir.Call) -> int:
     """The lanes that a warp instruction spans: the width of its mask, or the target's warp size if it has no mask."""
     has_mask = call.args and call.name != "shuffle_reduce"
-    return ir.dtype_of(ir.as_expr(call.args[0])).bits if has_mask else printer.library.target.warp_size
+    own = printer.library.target.warp_size
+    lanes = ir.dtype_of(ir.as_expr(call.args[0])).bits if has_mask else 32 if call.name == "active_lanes" else own
+    if lanes > own:
+        raise printer.unknown(f"{call.name} among {lanes} lanes, which is more than a warp of {own},")
+    return lanes
 
 
-def _of_32_lanes(printer: Expressions, call: ir.Call) -> str:
+def _instruction(printer: Expressions, call: ir.Call) -> str:
     return _plain(instruction(printer.library, call.name))(printer, call)
 
 
@@ -138,8 +142,8 @@ def _random(printer: Expressions, call: ir.Call) -> str:
 _OWN: dict[str, Callable[[Expressions, ir.Call], str]] = {
     "shuffle": _shuffle,
     "shuffle_xor": _shuffle,
-    **dict.fromkeys(("shuffle_reduce", "sync_warp", "warp_index"), _of_a_warp),
-    **dict.fromkeys(("ballot", "match_any", "active_lanes", "sync_grid", "dp4a"), _of_32_lanes),
+    **dict.fromkeys(("shuffle_reduce", "sync_warp", "warp_index", "ballot", "match_any", "active_lanes"), _of_a_warp),
+    **dict.fromkeys(("sync_grid", "dp4a"), _instruction),
     "assert": _assert,
     "print": _print,
     "extern": _extern,

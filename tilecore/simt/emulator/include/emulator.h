@@ -121,7 +121,7 @@ unsigned releases();
 
 // ---- Collectives, which exchange values and order no memory
 
-// Waits for the `members` of this warp (threads = 32, or 64 on a target with such waves) or for the whole warpgroup
+// Waits for the `members` of this warp (threads = the target's warp size, or 32) or for the whole warpgroup
 // (threads = 128). The last thread to arrive calls `run` with every thread's `mine`, indexed by lane. The pointer is
 // null for a lane that takes no part.
 void gather(const char* what, int threads, Bits members, void* mine, void (*run)(void* const*));

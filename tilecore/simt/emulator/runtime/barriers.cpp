@@ -123,7 +123,7 @@ void pass(Barrier& barrier) {
     if (thread->warp != last) thread->warp->order.join(barrier.order), last = thread->warp;
   }
   wake(barrier.waiting);
-  barrier.arrived = barrier.warps = 0;
+  barrier.arrived = 0, barrier.warps.reset();
   barrier.meeting = {};
 }
 
@@ -147,8 +147,8 @@ void barrier(int number, int threads, bool waits) {
   const int expected = threads ? threads : all;
   if (it.arrived && it.expected != expected)
     fail("barrier %d is used for %d threads and for %d at once", number, it.expected, expected);
-  if (it.warps >> self->index / lanes & 1) fail("a warp arrives twice at barrier %d before the others come", number);
-  it.expected = expected, it.arrived += lanes, it.warps |= 1u << self->index / lanes;
+  if (it.warps[self->index / lanes]) fail("a warp arrives twice at barrier %d before the others come", number);
+  it.expected = expected, it.arrived += lanes, it.warps.set(self->index / lanes);
   for (Thread* thread : warp->threads) thread->release(it.meeting);
   if (self->block->cluster->mbarriers) self->warp->signal(it.order);
   if (waits) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -78,7 +79,7 @@ struct OperationState {
 
 struct Barrier {
   int arrived = 0, expected = 0;
-  unsigned warps = 0;
+  std::bitset<1024 / 8> warps;  // those that have arrived
   Progress order;
   Meeting meeting;
   std::vector<Thread*> waiting;
