@@ -255,3 +255,17 @@ def test_safe_value(build, device):
                 out[0, i], out[1, i] = x[i - 2], tile[i]
 
     assert_exact(run_on_numbers(build, device, kernel, 2), [[99, 99, *NUMBERS[:30]], [*NUMBERS[8:], *[99] * 8]])
+
+
+def test_a_loop_may_begin_by_giving_a_name_the_value_that_it_had(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(32, "int32"), out: T.Tensor((3, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            t, gain = T.get_thread_binding(), 2
+            out[0, t] = x[t] * gain
+            for row in T.serial(1, 3):
+                out[row, t] = 0
+                for gain in 2, 5:
+                    out[row, t] += x[t] * gain * row
+
+    assert_exact(run_on_numbers(build, device, kernel, 3), [[n * each for n in NUMBERS] for each in (2, 7, 14)])

@@ -32,7 +32,8 @@ class Binding:
     previous: Any  # what the name held before that frame
     location: Location | None
     made_at: int = field(default_factory=lambda: next(clock))
-    read_at: int = 0
+    restated: tuple[Frame, int] | None = None  # where and when the name was last assigned the value that it had
+    reads: dict[int, int] = field(default_factory=dict)  # by the time of an assignment, that of its last read
     replaced_in: Frame | None = None  # a loop that reassigns the name, so its next iteration would differ
     first: Value | None = None  # in `for x in variables`, what x held to begin with
 
@@ -72,7 +73,8 @@ def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) 
             raise _carried(name, held.frame, held.location, "after it")
         if held.replaced_in is not None and held.replaced_in.is_open:
             raise _carried(name, held.replaced_in, None, "in its next pass")
-        held.read_at = next(clock)
+        assigned_at = held.restated[1] if held.restated and held.restated[0].is_open else held.made_at
+        held.reads[assigned_at] = next(clock)
         if held.first is not None and held.value.replaced_at > held.made_at:
             return held.first
         held, made_at = held.value, held.made_at
@@ -151,6 +153,7 @@ def bind(value: Any, name: str, held: Any) -> Any:
         return Binding(value, None, UNBOUND, None)
     if type(old) is Binding:
         if _is_same(old.value, value) and not _has_ended(old) and old is held:
+            old.restated = frame, next(clock)
             return old
         # The iterations of a T.Parallel are independent, so each starts from the outer run-time value.
         kinds = ("loop",) if is_run_time(old.value) else ("loop", "parallel")
@@ -158,8 +161,9 @@ def bind(value: Any, name: str, held: Any) -> Any:
         # A scalar may shadow a buffer's name: the next iteration must mean the buffer, as it cannot index a scalar.
         if loops and not (isinstance(old.value, Array) and isinstance(value, Value)):
             old.replaced_in = loops[-1]
-            if old.read_at > loops[-1].opened_at:
-                raise _carried(name, loops[-1], None, "in its next pass")
+            for loop in reversed(loops):
+                if any(assigned_at < loop.opened_at < read_at for assigned_at, read_at in old.reads.items()):
+                    raise _carried(name, loop, None, "in its next pass")
     if type(held) is Binding and held.frame is frame:
         held = held.previous
     return Binding(value, frame, held, here())
