@@ -34,8 +34,8 @@ FUNCTIONS = {
     "reinterpret": "the same bits as another dtype of the same width",
 }
 
-# For `Call`: (arguments) [constants] -> result. A uint32 mask applies to each aligned group of 32 threads. With warps of
-# 8, 16 or 64 lanes, the shuffles and `sync_warp` also accept a mask of that many bits, which covers the whole warp.
+# For `Call`: (arguments) [constants] -> result. A uint32 mask applies to each aligned group of 32 threads. With warps
+# of 8, 16 or 64 lanes, the shuffles and `sync_warp` also accept a mask of that many bits, which covers the whole warp.
 INSTRUCTIONS = {
     "shuffle": "(members: uint32, value, lane, width) -> the value in that lane of each group of `width` lanes",
     "shuffle_xor": "(members: uint32, value, distance) -> the value in the lane whose number is ours ^ distance",
