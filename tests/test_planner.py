@@ -18,7 +18,7 @@ from tilecore.lowering import lower
 from tilecore.lowering.planner.uneven_tiles import UnevenTiles
 from tilecore.runtime.plugins import registry
 from tilecore.target import Options
-from tilecore_conformance.harness import assert_exact, poisoned, whole
+from tilecore_conformance.harness import assert_exact, assert_untouched, poisoned, whole
 from tilecore_conformance.kernels import attention, check_matmul, matmul
 
 WIDE = 128, 256, 64
@@ -303,6 +303,58 @@ def test_the_paired_axis_runs_fastest_in_a_panel():
 
     assert "panels of 16 rows, in clusters of 2" in report(32 * 128)
     assert "panels of 8 columns, in clusters of 2" in report(31 * 128)
+
+
+def by_experts(N, K, axis, has_guard):
+    """Each row of tiles, counted by that axis of the grid, looks its expert up."""
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((rows * 128, K), "float16"),
+        w: T.Tensor((2, N, K), "float16"),
+        experts: T.Tensor(rows, "int32"),
+        out: T.Tensor((rows * 128, N), "float32"),
+    ):
+        with T.Kernel(*(N // 256, rows)[:: 1 if axis else -1], threads=256) as block:
+            row, col = block[axis], block[1 - axis]
+            xs, ws = T.alloc_shared((128, 64), "float16"), T.alloc_shared((256, 64), "float16")
+            acc = T.alloc_fragment((128, 256), "float32")
+            if not has_guard or experts[row] >= 0:
+                T.clear(acc)
+                for step in T.Pipelined(K // 64, num_stages=2):
+                    T.copy(x[row * 128, step * 64], xs)
+                    T.copy(w[experts[row], col * 256, step * 64], ws)
+                    T.gemm(xs, ws, acc, transpose_B=True)
+                T.copy(acc, out[row * 128, col * 256])
+
+    return kernel
+
+
+@pytest.mark.parametrize("has_guard", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_experts_get_panels_only_where_a_row_is_wide_and_outgrows_the_cache(axis, has_guard):
+    panels = f"panels of 7 {'rows' if axis else 'columns'}"
+    assert panels in said(by_experts(14336, 4096, axis, has_guard))
+    assert panels not in said(by_experts(14336, 512, axis, has_guard))
+    assert panels not in said(by_experts(4096, 14336, axis, has_guard))
+    assert panels not in said(by_experts(14336, 4096, axis, has_guard), disabled=frozenset(["rasterization"]))
+
+
+@pytest.mark.parametrize(("axis", "has_guard"), [(0, True), (1, True), (0, False)])
+def test_panels_of_experts_give_each_tile_once(axis, has_guard):
+    target, configs = replace(registry().resolve("sm_90"), cache_bytes=0), {"tilecore.persistent_blocks": 4}
+    kernel = tilecore.compile(by_experts(512, 128, axis, has_guard), target=target, pass_configs=configs)
+    assert "panels of 7" in kernel.explain()
+    experts = [0, 0, 0, 1, -has_guard, 1, 1, 1, -has_guard]
+    x, w = whole((9 * 128, 128), "float16"), whole((2, 512, 128), "float16", seed=1)
+    out = poisoned((9 * 128, 512), "float32", kernel.device)
+    kernel(*(each.to(kernel.device) for each in (x, w, torch.tensor(experts).int())), out)
+    for found, part, expert in zip(out.split(128), x.split(128), experts, strict=True):
+        if expert < 0:
+            assert_untouched(found)
+        else:
+            assert_exact(found, part.double() @ w[expert].double().T)
 
 
 def test_stream_k_is_for_a_last_wave_that_is_mostly_idle():

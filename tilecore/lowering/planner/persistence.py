@@ -23,9 +23,13 @@ from .main_loop import MainLoop
 from .plan import Channel
 from .tile_scheduler import cluster_of, count_units
 
+Panel = tuple[int, Literal["row", "column"]]
+
 _EASY_BYTES_A_CYCLE = 40  # loads up to this rate do not strain L2; attention on 128 queries has 32, a 128x256 GEMM 48
 _LEAST_ODD_EXTENT = 5
 _LEAST_PAIRED_CYCLES = 75_000  # about 50 us: pairs cost half a microsecond, and save a few percent at the power limit
+_LEAST_ROWS_A_WAVE = 3  # that share B. Experts 28,672 wide, with 1.2, took a fifth longer than in panels
+_ROWS_A_PANEL = 7  # prime, so that each CTA meets every row of a panel in turn, the skipped ones too
 _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
@@ -196,9 +200,7 @@ def _choose_multicast(
     return best or Decline("; ".join(reasons) or "no tile that only products read is the same for two neighbours")
 
 
-def _best_panel(
-    kernel: ir.Kernel, channels: Sequence[Channel], wave: int, paired: int | None
-) -> tuple[int, Literal["row", "column"]] | None:
+def _best_panel(kernel: ir.Kernel, channels: Sequence[Channel], wave: int, paired: int | None) -> Panel | None:
     """The panel (the group of the rasterisation) with which a wave of tiles loads the fewest bytes.
 
     A wave of h x w tiles loads h times the bytes that depend on y alone, and w times those that depend on x. Within a
@@ -212,6 +214,28 @@ def _best_panel(
         return None
     along, across = bits[::-1] if paired == 0 else bits
     return 1 << max(round(math.log2(wave * along / across) / 2), 0), "column" if paired == 0 else "row"
+
+
+def _experts_axis(kernel: ir.Kernel, channels: Sequence[Channel]) -> int | None:
+    """The axis of a grouped GEMM's rows: A changes along it alone, and B along both, as the row picks the expert."""
+    axes = {frozenset(_axes_behind([stream.copy], kernel) - {2}) for stream in _looped(channels)} - {frozenset()}
+    return next((axis for axis in (0, 1) if axes == {frozenset({axis}), frozenset({0, 1})}), None)
+
+
+def _panel_of_experts(kernel: ir.Kernel, channels: Sequence[Channel], axis: int, context: Context) -> Panel | None:
+    """The panel, if any, for rows of tiles that may be skipped or belong to different experts. `axis` counts them.
+
+    Row by row, CTAs stay balanced however many rows are skipped. A partly skipped panel costs some of them a whole
+    tile, which was up to 30% of a narrow product. So panels are only for rows so wide that B would not stay in L2.
+    """
+    width, row_bits = ir.value_of(kernel.grid[1 - axis]) or 0, 0
+    for stream in _looped(channels):
+        if stream.loop and 1 - axis in _axes_behind([stream.copy], kernel):
+            tile = stream.copy.dst.buffer
+            row_bits += width * (ir.value_of(stream.loop.extent) or 0) * tile.size * tile.dtype.bits
+    wave = context.options.persistent_blocks or context.target.sm_count
+    is_wide = width * _LEAST_ROWS_A_WAVE > wave and row_bits > 8 * context.target.cache_bytes
+    return (_ROWS_A_PANEL, "row" if axis else "column") if is_wide and context.options.allows("rasterization") else None
 
 
 def choose_scheduler(
@@ -246,8 +270,11 @@ def choose_scheduler(
     if uneven is not None:
         shrinks = _starts_longest(kernel, channels, uneven)
         return ir.TileScheduler("persistent", None, paired, uneven, starts_longest=shrinks), channels
-    if guarded - {2}:  # take a row's tiles consecutively, so that CTAs stay balanced however many rows are skipped
-        panel = (1, "column") if 0 in guarded else None
+    if guarded - {2}:
+        row_by_row: Panel | None = (1, "column") if 0 in guarded else None
+        panel = _panel_of_experts(kernel, channels, min(guarded), context) or row_by_row
     elif context.options.allows("rasterization"):
         panel = _best_panel(kernel, channels, context.target.sm_count, paired) or panel
+        if not panel and main and (axis := _experts_axis(kernel, channels)) is not None:
+            panel = _panel_of_experts(kernel, channels, axis, context)
     return ir.TileScheduler("persistent", panel, paired), channels
