@@ -34,10 +34,13 @@ _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
 
+def _ctas_a_wave(context: Context, ctas_an_sm: int = 1) -> int:
+    return context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
+
+
 def likely_workers(scheduler: ir.TileScheduler, context: Context, ctas_an_sm: int = 1) -> int:
     """How many clusters run at once. Only speed depends on this guess."""
-    ctas = context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
-    return max(ctas // cluster_of(scheduler), 1)
+    return max(_ctas_a_wave(context, ctas_an_sm) // cluster_of(scheduler), 1)
 
 
 def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Context) -> int | None:
@@ -48,8 +51,7 @@ def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Contex
 def is_one_wave(kernel: ir.Kernel, context: Context) -> bool:
     """Whether each of the program's CTAs is likely to have an SM to itself."""
     extents = [ir.value_of(extent) for extent in kernel.grid]
-    most = context.options.persistent_blocks or context.target.sm_count
-    return None not in extents and math.prod(extents) <= most and context.options.allows("one_wave")
+    return None not in extents and math.prod(extents) <= _ctas_a_wave(context) and context.options.allows("one_wave")
 
 
 def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
@@ -63,6 +65,10 @@ def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:
 
 def _looped(channels: Sequence[Channel]) -> list[Stream]:
     return [stream for channel in channels for stream in channel.loads if stream.loop]
+
+
+def _tile_bits(stream: Stream) -> int:
+    return stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits
 
 
 def _control(channels: Sequence[Channel]) -> list[ir.Stmt]:
@@ -125,8 +131,7 @@ def _strains_the_cache(channels: Sequence[Channel], saved_bytes: int = 0) -> boo
     streams = _looped(channels)
     products = {stmt for stream in streams for stmt in ir.walk(stream.readers) if isinstance(stmt, ir.Gemm)}
     cycles = sum(gemm.offer.background.busy_cycles for gemm in products if gemm.offer.background)
-    tiles = [stream.copy.dst.buffer for stream in streams]
-    return bool(sum(tile.size * tile.dtype.bits // 8 for tile in tiles) - saved_bytes > _EASY_BYTES_A_CYCLE * cycles)
+    return bool(sum(_tile_bits(stream) // 8 for stream in streams) - saved_bytes > _EASY_BYTES_A_CYCLE * cycles)
 
 
 def _why_no_padding(
@@ -209,7 +214,7 @@ def _best_panel(kernel: ir.Kernel, channels: Sequence[Channel], wave: int, paire
     bits = [0, 0]
     for stream in _looped(channels):
         if len(axes := _axes_behind([stream.copy], kernel) - {2}) == 1:
-            bits[axes.pop()] += stream.copy.dst.buffer.size * stream.copy.dst.buffer.dtype.bits
+            bits[axes.pop()] += _tile_bits(stream)
     if not all(bits):
         return None
     along, across = bits[::-1] if paired == 0 else bits
@@ -231,10 +236,8 @@ def _panel_of_experts(kernel: ir.Kernel, channels: Sequence[Channel], axis: int,
     width, row_bits = ir.value_of(kernel.grid[1 - axis]) or 0, 0
     for stream in _looped(channels):
         if stream.loop and 1 - axis in _axes_behind([stream.copy], kernel):
-            tile = stream.copy.dst.buffer
-            row_bits += width * (ir.value_of(stream.loop.extent) or 0) * tile.size * tile.dtype.bits
-    wave = context.options.persistent_blocks or context.target.sm_count
-    is_wide = width * _LEAST_ROWS_A_WAVE > wave and row_bits > 8 * context.target.cache_bytes
+            row_bits += width * (ir.value_of(stream.loop.extent) or 0) * _tile_bits(stream)
+    is_wide = width * _LEAST_ROWS_A_WAVE > _ctas_a_wave(context) and row_bits > 8 * context.target.cache_bytes
     return (_ROWS_A_PANEL, "row" if axis else "column") if is_wide and context.options.allows("rasterization") else None
 
 
