@@ -72,6 +72,8 @@ class Context:
     open_fallbacks: set[str] = field(default_factory=set)  # fallbacks not taken that would change this lowering
     raw_addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)  # see `alignment_test`
     narrow: dict[tuple[ir.Buffer, Location | None], str] = field(default_factory=dict)  # why a vector is not wider
+    # For each function that `name_lookups` made: its parameters, its body, and the variable that holds its result.
+    lookups: dict[str, tuple[tuple[ir.Var, ...], ir.Body, ir.Buffer]] = field(default_factory=dict)
     _registers: dict[ir.Buffer, ir.Buffer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

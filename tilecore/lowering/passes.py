@@ -16,7 +16,7 @@ from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
 from .emit.unrolling import unroll_short_loops
 from .emit.vectorize import vectorize
-from .forms import exits_to_branches, find_copy_loops, recover_grid, split_result_loops
+from .forms import exits_to_branches, find_copy_loops, inline_lookups, name_lookups, recover_grid, split_result_loops
 from .ordering.barrier_ids import allocate_barrier_ids
 from .ordering.barriers import place_barriers
 from .ordering.memory import plan_shared_memory
@@ -93,9 +93,10 @@ PASSES: dict[str, Pass] = {
     "hoist_tallies": hoist_tallies,
     "check_tile_atomics": check_tile_atomics,
     "update_once": update_once,
+    "name_lookups": name_lookups,
     "find_copy_loops": find_copy_loops,
-    "split_result_loops": split_result_loops,
     "schedule_program": _schedules("program"),
+    "split_result_loops": split_result_loops,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,
@@ -123,6 +124,7 @@ PASSES: dict[str, Pass] = {
     "order_loops": order_loops,
     "place_waits": place_waits,
     "pace_groups": pace_groups,
+    "inline_lookups": inline_lookups,
     "schedule_blocks": _schedules("blocks"),
     "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,

@@ -52,7 +52,7 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     lives = list(_lives_of_tiles(kernel.body, ()))
     if not any(copy in found for copy, _, _ in lives):
         return found
-    changing, everywhere = _changing(kernel), _Foresight(kernel.body, kernel, {kernel.thread_var})
+    changing, everywhere = changing_buffers(kernel), _Foresight(kernel.body, kernel, {kernel.thread_var})
     covered = Counter(
         access
         for copy, _, rest in lives
@@ -90,7 +90,7 @@ class _Foresight:
     """Tells which values can be computed ahead of a body: from its inputs, loop counters and read-only tensors."""
 
     def __init__(self, body: ir.Body, kernel: ir.Kernel, unknown: set[ir.Var]) -> None:
-        self._body, self._changing = body, _changing(kernel)
+        self._body, self._changing = body, changing_buffers(kernel)
         self._known = ir.vars_used(body) - ir.vars_defined(body) - unknown
         for stmt in ir.walk(body):
             if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and self.knows(stmt.value)):
@@ -138,7 +138,7 @@ def _lives_of_tiles(
             yield from _lives_of_tiles(inner, (*around, stmt))
 
 
-def _changing(kernel: ir.Kernel) -> set[ir.Buffer]:
+def changing_buffers(kernel: ir.Kernel) -> set[ir.Buffer]:
     """The buffers that cannot be read early: written ones, and declared ones such as a tensor at a raw address."""
     declared = {stmt.buffer for stmt in ir.find(kernel.body, ir.Declare)}
     return ir.roots_written(kernel.body) | declared
@@ -151,7 +151,7 @@ def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
 
 def is_foreseeable_within(loop: ir.For, copy: ir.Copy, kernel: ir.Kernel) -> bool:
     """Whether a copy in the loop's own body reads the same if it runs in an earlier iteration."""
-    is_steady = copy.src.buffer.root not in _changing(kernel)
+    is_steady = copy.src.buffer.root not in changing_buffers(kernel)
     return is_steady and not _Foresight((loop,), kernel, set()).why_not((loop,), copy)
 
 

@@ -4,6 +4,7 @@
 |---|---|---|
 | exits | `if c: return`, `if c: continue` | `if not c:` around what follows |
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
+| lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages | a loop that only copies | a copy |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
@@ -11,6 +12,14 @@
 from .copy_loops import find_copy_loops
 from .exits import exits_to_branches
 from .grids import recover_grid
+from .lookups import inline_lookups, name_lookups
 from .results import split_result_loops
 
-__all__ = ["exits_to_branches", "find_copy_loops", "recover_grid", "split_result_loops"]
+__all__ = [
+    "exits_to_branches",
+    "find_copy_loops",
+    "inline_lookups",
+    "name_lookups",
+    "recover_grid",
+    "split_result_loops",
+]

@@ -71,6 +71,9 @@ def split_result_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     engines = [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, BulkEngine)]
     if not sums or not engines or not context.options.automatic_barriers or sees_its_threads(kernel):
         return kernel
+    for loop in ir.find(kernel.body, ir.Parallel):  # retiling may transpose the sums into another fragment
+        if sums & ir.roots_read([loop]):
+            sums |= {root for root in ir.roots_written([loop]) if root.scope == "fragment" and len(root.shape) == 2}
     facts, foreseeable = context.facts(kernel), foreseeable_in(kernel)
 
     def change(stmt: ir.Stmt) -> ir.Body | None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ... import ir
 from ..analysis.streams import foreseeable_in
 from ..context import Context
+from ..forms.lookups import has_lookup
 from .main_loop import is_product_loop
 
 _MOST_NAMES = 12  # Lets before the branch that may be inlined into its condition
@@ -33,7 +34,8 @@ def without_guard(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, ir.Ex
         for stmt in reversed(body[:-1]):
             if isinstance(stmt, ir.Let) and stmt.var in ir.free_vars(condition) and (names := names + 1) <= _MOST_NAMES:
                 condition = ir.substitute(condition, {stmt.var: stmt.value})
-        if names > _MOST_NAMES:
+        # A lookup runs before the whole guard, and might never end for a tile that an outer `if` skips.
+        if names > _MOST_NAMES or (conditions and has_lookup(condition, context)):
             break
         known = [ir.Assume(branch.condition)] * ir.is_index_arithmetic(branch.condition)
         body, conditions = (*body[:-1], *known, *branch.then), [*conditions, condition]
