@@ -163,7 +163,8 @@ def test_tiles_are_only_divided_along_an_axis_that_can_tell(build, kind, case, a
 
 @pytest.mark.parametrize("kind", ["plain", "swapped", "split"])
 @pytest.mark.parametrize("returns", [False, True])
-def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns):
+@pytest.mark.parametrize("kept", [64, "by the table"])
+def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns, kept):
     @T.prim_func
     def by_expert(
         x: T.Tensor((300, 256), "float16"),
@@ -183,7 +184,10 @@ def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns):
                     T.copy(x[first, step * 64], xs)
                     T.copy(w[expert, col * 128, step * 64], ws)
                     T.gemm(xs, ws, acc, transpose_B=True)
-                T.copy(acc, out[first, col * 128])
+                if kept == 64:
+                    T.copy(acc, out[first, col * 128])
+                else:
+                    T.copy(acc, out[first : T.min(first + 64, 177 + expert), col * 128 : (col + 1) * 128])
 
     kernel = build(by_expert, kind, returns)
     assert "retile: the tiles are" in kernel.explain() and "a producer warp" in kernel.explain()
@@ -196,7 +200,8 @@ def test_a_mixture_of_experts_keeps_its_guard(build, kind, returns):
     out = guarded(expected, DEVICE)
     kernel(*(guarded(each, DEVICE) for each in (x, w, torch.tensor(table).view(4, 2).int())), out)
     for expert, first in (1, 3), (0, 270), (1, 140):
-        expected[first : first + 64] = x[first : first + 64].double() @ w[expert].double().T
+        rows = slice(first, first + 64 if kept == 64 else min(first + 64, 177 + expert))
+        expected[rows] = x[rows].double() @ w[expert].double().T
     assert_exact(out, expected)
 
 
@@ -292,6 +297,32 @@ def test_each_range_of_a_dynamic_size_has_its_tiling(monkeypatch, dynamic, case)
         check_layer(kernel, **case | {dynamic: size})
 
 
+@pytest.mark.parametrize(
+    ("case", "sizes"),
+    [
+        ({"batch": T.dynamic("batch"), "M": 70, "end": "triangle"}, [{"batch": n} for n in (1, 2, 3, 4)]),
+        ({"batch": 2, "M": T.dynamic("M"), "end": "row of tile"}, [{"M": n} for n in (64, 65, 192, 193)]),
+    ],
+)
+@pytest.mark.parametrize("tiling", [cost.Tiling(64, 48, 64, 128, 3), cost.Tiling(32, 64, 64, 128, 3, is_swapped=True)])
+def test_a_range_of_a_dynamic_count_has_its_tiling(monkeypatch, case, sizes, tiling):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setenv("TILECORE_VERIFY", "1")
+    monkeypatch.setattr(cost, "choose_by_count", lambda *_: (tiling, 2, 3))
+    monkeypatch.setattr(cost, "choose_by_size", lambda *_: pytest.fail("the rows are pinned or constant"))
+    case = {"N": 104, "K": 136, "start": "in place"} | case
+    kernel = tilecore.compile(layer(**case), target="sm_90")
+    assert f"has 2 to 3 values, the tiles are {tiling.rows}x{tiling.columns}" in kernel.explain()
+    for size in sizes:
+        check_layer(kernel, **case | size)
+
+
+def test_a_large_dynamic_batch_gets_wider_tiles():
+    explained = tilecore.compile(layer(T.dynamic("batch"), 1024, 1024, 4096), target="sm_90").explain()
+    rows, columns = re.search(r"where z has \d+ to 8192 values, the tiles are (\d+)x(\d+)", explained).groups()
+    assert int(rows) * int(columns) > 64 * 128
+
+
 def test_larger_dynamic_sizes_get_tiles_that_fill_their_last_wave():
     explained = tilecore.compile(matmul(T.dynamic("M"), 14336, 4096, tile=(128, 256, 64)), target="sm_90").explain()
     ends = [
@@ -303,14 +334,14 @@ def test_larger_dynamic_sizes_get_tiles_that_fill_their_last_wave():
     assert all(before[1] < after[0] for before, after in itertools.pairwise(ranges)) and ranges[-1][1] > 1024
 
 
-def test_a_dynamic_grid_that_leaves_rows_out_keeps_its_tiles():
-    """A constant one may still have its columns retiled."""
+def test_a_dynamic_grid_that_leaves_rows_out_keeps_its_rows():
     rows = T.dynamic("rows")
     case = {"batch": 1, "N": 128, "K": 4096}
     assert "where rows is 1 to " in tilecore.compile(layer(M=rows, **case), target="sm_90").explain()
     for covered in rows // 2, 64, T.min(rows, 128), 640 // (rows % 2), rows * rows * rows:
         explained = tilecore.compile(layer(M=rows, covered=covered, **case), target="sm_90").explain()
-        assert ("retile declined" in explained or isinstance(covered, int)) and "where rows is" not in explained
+        heights = re.findall(r"the tiles are (\d+)x", explained)
+        assert "where rows is" not in explained and all(64 % int(height) == 0 for height in heights)
 
 
 def test_each_rank_gives_another_tiling():

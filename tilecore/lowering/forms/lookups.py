@@ -108,12 +108,15 @@ def _with_values(expr: ir.Expr, values: Mapping[ir.Buffer, ir.Expr | None]) -> i
 
 def _without_unused(body: ir.Body, variables: set[ir.Buffer], names: set[ir.Var]) -> ir.Body:
     """Drops those of the variables and names that nothing reads."""
-    while True:
-        unread, unused = variables - ir.roots_read(body), names - ir.vars_used(body)
-        dead = {stmt for stmt in ir.find(body, ir.Store, ir.Declare) if stmt.buffer in unread}
-        if not (dead := dead | {stmt for stmt in ir.find(body, ir.Let) if stmt.var in unused}):
-            return body
-        body = ir.rewrite(body, lambda stmt: () if stmt in dead else None)  # noqa: B023
+    unread, unused = variables - ir.roots_read(body), names - ir.vars_used(body)
+
+    def is_dead(stmt: ir.Stmt) -> bool:
+        if isinstance(stmt, ir.Let):
+            return stmt.var in unused
+        return isinstance(stmt, ir.Store | ir.Declare) and stmt.buffer in unread
+
+    rest = ir.rewrite(body, lambda stmt: () if is_dead(stmt) else None)
+    return body if rest == body else _without_unused(rest, variables, names)
 
 
 def name_lookups(kernel: ir.Kernel, context: Context) -> ir.Kernel:

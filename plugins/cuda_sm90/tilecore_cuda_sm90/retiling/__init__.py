@@ -36,10 +36,13 @@ class Retile:
             return product
         if context.variant:
             limit, tiling, room = context.variant.choice
-            return with_tiling(product.up_to(limit), tiling, context, room)
+            return with_tiling((product.with_count if product.count else product.up_to)(limit), tiling, context, room)
         if product.dynamic and not product.gemm.metadata:
             context.variants += _variants(product, *product.dynamic, context)
-        if product.dynamic or product.gemm.metadata or (tiling := cost.choose(product, context)) is None:
+        if product.count and not product.gemm.metadata:
+            context.variants += _variant_for_many(product, *product.count, context)
+        keeps_tiles = product.dynamic or product.count or product.gemm.metadata
+        if keeps_tiles or (tiling := cost.choose(product, context)) is None:
             return with_clipped_loads(kernel, product)
         _explain(product, tiling, "", context)
         return with_tiling(product, tiling, context)
@@ -60,6 +63,13 @@ def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> It
         _explain(product, tiling, f"where {name} is {spans}, ", context)
         condition = reduce(partial(ir.make, "or"), (ir.all_of([size > low, size <= high]) for low, high in ranges))
         yield Variant(f"by_{tiling.rows}x{tiling.columns}", condition, (MOST_DYNAMIC, tiling, room))
+
+
+def _variant_for_many(product: Product, block: ir.Var, count: ir.Expr, context: Context) -> Iterator[Variant]:
+    if chosen := cost.choose_by_count(product, context):
+        tiling, least, most = chosen
+        _explain(product, tiling, f"where {ir.name_of(block)} has {least} to {most} values, ", context)
+        yield Variant(f"from_{least}", ir.all_of([count >= least, count <= most]), (most, tiling, None))
 
 
 def _explain(product: Product, tiling: cost.Tiling, where: str, context: Context) -> None:

@@ -28,6 +28,7 @@ _VARIANT_GAIN = 0.1  # for a dynamic size each tiling is one more kernel to comp
 _LIMITS = 2048, 1536, 1024, 768, 512, 384, 256, 192, 128, 64, 32, 16
 _STEP = 128  # of the larger dynamic sizes that are estimated
 _MOST_SPARE_TILINGS, _SPARE_GAIN = 2, 0.005  # for those sizes, and what each must save on average
+_MANY_WAVES = 20  # of the program's tiles; a dynamic batch is tiled for that
 _STRADDLING_ROW = 3  # a row that crosses a cache line takes as long as this many others
 _UNPAIRED = 1.025  # without multicast, loads take more power: no time in one launch, and up to 5% in a long run
 _LEAST_PAIRED_US = 50  # the planner gives a shorter product no multicast
@@ -253,3 +254,18 @@ def choose_by_waves(product: Product, axis: int, above: int, context: Context) -
         if tiling:
             ranges[tiling].append((max(first - _STEP, above), ends[-1]))
     return ranges
+
+
+def choose_by_count(product: Product, context: Context) -> tuple[Tiling, int, int] | None:
+    """The tiling for a batch that fills many waves, with the least and the greatest count that it serves."""
+    assert product.count
+    sms, plain, one = context.target.sm_count, Figures(stream_k=math.inf), product.with_count(1)
+    most = min(MOST_DYNAMIC, _MOST_GRID // math.prod(one.batch.values()))
+    many = min(max(_MANY_WAVES * sms // _own(one).tiles(one), 2), most)
+    if many < 2 or (tiling := choose(product.with_count(many), context)) is None or tiling.parts > 1:
+        return None
+    counts = np.unique(np.geomspace(1, many, 64).round().astype(int)).tolist()
+    products = [product.with_count(count) for count in counts]
+    gains = [1 - estimate(each, tiling, sms, plain) / estimate(each, _own(one), sms) for each in products]
+    onwards = np.cumsum(gains[::-1])[::-1]  # what is gained if the tiling serves each count and all greater ones
+    return tiling, 1 if context.options.tiling is not None else counts[int(onwards.argmax())], most

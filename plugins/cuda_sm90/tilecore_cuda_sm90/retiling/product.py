@@ -6,6 +6,8 @@ on its own coordinates alone, and any tiles that cover the outputs give the same
 
 Where that holds along only one axis, the other is *pinned*. A mixture of experts looks up each row of tiles in a table,
 for example. The pinned axis's block index then counts as a batch, whose tiles may be divided, but not merged.
+
+One extent of the grid may be dynamic. It either covers the rows or the columns, or it is the *count* of a batch.
 """
 
 from __future__ import annotations
@@ -29,7 +31,7 @@ _SIZES = np.arange(1, MOST_DYNAMIC + 1)
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
-_NEEDS_SIZES = "it takes constant sizes, except for one count of rows or columns"
+_NEEDS_SIZES = "it takes constant sizes, except for one count of rows, of columns or of a batch"
 
 Place = Any  # a loop's variable, or a (tile, dimension)
 
@@ -61,6 +63,13 @@ class Product:
     dynamic: tuple[int, ir.Var] | None = None  # an axis whose size is dynamic, and that size; `extents` has a limit
     pinned: int | None = None  # along this axis, `extents` is that of the program's tile
     guard: ir.Let | None = None  # in `before`, after nothing but Lets: what follows it runs only if it is true
+    count: tuple[ir.Var, ir.Expr] | None = None  # a batch's block index and its dynamic extent; the grid has a limit
+
+    def with_count(self, limit: int) -> Product:
+        """The product of the calls whose count is `limit` or less."""
+        assert self.count
+        x, y, z = map(ir.as_expr, (_grid(self.kernel) | {self.count[0]: limit}).values())
+        return replace(self, kernel=replace(self.kernel, grid=(x, y, z)))
 
     def up_to(self, limit: int) -> Product:
         """The product of the calls whose dynamic size is `limit` or less."""
@@ -187,7 +196,8 @@ class _Coordinates:
         self.covered = [grid.get(block, 1) * side for block, side in zip(product.blocks, self._sides, strict=True)]
         for var, extent in *product.batch.items(), *zip(self.whole, (n + MOST_SIDE for n in self.covered), strict=True):
             self._facts.bind_range(var, extent)
-            if not (product.dynamic and var is self.whole[product.dynamic[0]]):
+            is_count = product.count and ir.same(var, product.count[0])
+            if not is_count and not (product.dynamic and var is self.whole[product.dynamic[0]]):
                 self._always.bind_range(var, extent)
 
     def of(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> ir.Expr:
@@ -284,11 +294,10 @@ def _with_constant_grid(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Var, ir.E
     return replace(kernel, grid=(x, y, z)), dynamic
 
 
-def _dynamic_axis(product: Product, extents: dict[ir.Var, ir.Expr]) -> tuple[int, ir.Var] | None:
-    """The axis and the size, if the one dynamic extent of the grid counts the tiles that cover that size."""
-    (block, extent), *others = extents.items()
+def _dynamic_axis(product: Product, block: ir.Var, extent: ir.Expr) -> tuple[int, ir.Var] | None:
+    """The axis and the size, if a block index's dynamic extent counts the tiles that cover that size."""
     size, *more = ir.free_vars(extent)
-    if others or more or block not in set(product.blocks):
+    if more or block not in set(product.blocks):
         return None
     axis = int(ir.same(block, product.blocks[1]))
     return (axis, size) if np.all(_by_size(extent) == -(-_SIZES // product.gemm.mnk[axis])) else None
@@ -303,19 +312,28 @@ def _unguarded(body: ir.Body) -> tuple[ir.Body, ir.Let | None]:
     return body, None
 
 
+def _readings(product: Product, dynamic: dict[ir.Var, ir.Expr]) -> list[Product]:
+    """The ways to pin an axis and to account for the grid's dynamic extents, from the one that allows most."""
+    ways = []
+    for pinned in None, 0, 1:
+        down, across = (ir.var("only") if axis == pinned else var for axis, var in enumerate(product.blocks))
+        ways.append(replace(product, blocks=(down, across), pinned=pinned))
+    if len(dynamic) != 1:
+        return [] if dynamic else ways
+    ((block, extent),) = dynamic.items()
+    sized = [replace(each, dynamic=found) for each in ways if (found := _dynamic_axis(each, block, extent))]
+    counted = [each for each in ways if block in each.batch and ir.dtype_of(extent) == "int32"]
+    return sized + [replace(each, count=(block, extent)).with_count(MOST_DYNAMIC) for each in counted]
+
+
 def _with_extents(product: Product, loops: Sequence[ir.Parallel], dynamic: dict[ir.Var, ir.Expr]) -> Product | Decline:
     """The product with its extents, and with an axis pinned if it must be."""
     refusals = []
-    for pinned in None, 0, 1:
-        down, across = (ir.var("only") if axis == pinned else var for axis, var in enumerate(product.blocks))
-        tried = replace(product, blocks=(down, across), pinned=pinned)
-        if dynamic and not (tried := replace(tried, dynamic=_dynamic_axis(tried, dynamic))).dynamic:
-            refusals.append(Decline(_NEEDS_SIZES))
-        elif isinstance(extents := _output_extents(tried, loops), Decline):
-            refusals.append(extents)
-        else:
+    for tried in _readings(product, dynamic):
+        if not isinstance(extents := _output_extents(tried, loops), Decline):
             return replace(tried, extents=extents)
-    return refusals[0]
+        refusals.append(extents)
+    return refusals[0] if refusals else Decline(_NEEDS_SIZES)
 
 
 def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | None:
@@ -324,7 +342,7 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
     kernel, dynamic = _with_constant_grid(kernel)
-    single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1}
+    single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1 and var not in dynamic}
     body = with_names_written_out(ir.substitute_in(kernel.body, single), _MOST_NODES)
     body = ir.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Assume) else None)  # may hold only for its own tiles
     body, guard = _unguarded(body)

@@ -115,8 +115,11 @@ def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buf
     """
     kernel, parts, location = product.kernel, tiling.parts, product.loop.location
     x, y, z = ir.var("col"), ir.var("row"), ir.var("batch")
-    (down, across), batch = tiling.counts(product), product.batch
+    (down, across), batch = tiling.counts(product), dict(product.batch)
     grid = across * parts, down, math.prod(batch.values())
+    if product.count:
+        block, count = product.count
+        batch[block] = ir.make("min", count, batch[block])
     blocks = dict.fromkeys(product.blocks, 0) | dict(zip(batch, unflatten(z, list(batch.values())), strict=True))
     col, part = (x // parts, x % parts) if parts > 1 else (x, 0)
     origin, share = (y * tiling.rows, col * tiling.columns), tiling.rows // parts
@@ -165,10 +168,13 @@ def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buf
     if product.dynamic and tiling.tiles(product) > context.target.sm_count:
         axis, size = product.dynamic
         extents[1 - axis] = ir.cast((size + tiling.shape[axis] - 1) // tiling.shape[axis], "int32")
+    extents[2] = ir.as_expr(math.prod(batch.values()))
+    # The planner orders and pairs tiles in x and y, so pinned rows that are not divided keep their place in y.
+    second, third = (2, 1) if product.pinned == 0 and down == 1 else (1, 2)
     return replace(
         kernel,
-        grid=(extents[0], extents[1], extents[2]),
-        block_vars=(x, y, z),
+        grid=(extents[0], extents[second], extents[third]),
+        block_vars=(x, (x, y, z)[second], (x, y, z)[third]),
         threads=tiling.threads,
         body=tuple(body),
         layouts={},
