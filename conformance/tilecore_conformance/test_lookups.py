@@ -10,7 +10,7 @@ import tilecore.language as T
 from .harness import assert_exact, guarded, poisoned, whole
 from .test_product_forms import FEW_BLOCKS, Half, says
 
-COUNTS, N, K = (70, 0, 5, 130), 256, 96
+COUNTS, N, K = (70, 0, 5, 0, 0, 0, 0, 0, 130, 0, 9), 256, 96
 ENDS = [*itertools.accumulate(-(-count // 64) for count in COUNTS)]  # in tiles
 TILES = ENDS[-1]
 

@@ -20,10 +20,11 @@ from ... import ir
 from ..analysis.divergence import escapes
 from ..analysis.pressure import sees_its_threads
 from ..analysis.streams import changing_buffers
-from ..build import store
+from ..build import store, when
 from ..context import Context
 
 _Values = dict[ir.Buffer, ir.Expr | None]  # of variables: a name or a constant, or None for one that is undefined
+_MOST_UNROLLED = 16
 _SCALAR_CODE = ir.Let | ir.Store | ir.Declare | ir.Assume | ir.If | ir.For | ir.While | ir.Jump
 
 
@@ -137,6 +138,28 @@ def has_lookup(expr: ir.Expr, context: Context) -> bool:
     return any(_is_call(each, context) for each in ir.subexpressions(expr))
 
 
+def _in_strips(body: ir.Body) -> ir.Body:
+    """Unrolls long loops only a strip at a time.
+
+    If the C++ compiler unrolls one whole, it moves all its loads out of the loop over tiles, and spills the table.
+    """
+
+    def change(stmt: ir.Stmt) -> ir.Stmt:
+        stmt = ir.map_bodies(stmt, _in_strips)
+        if not isinstance(stmt, ir.For) or (trips := ir.value_of(stmt.extent) or 0) <= _MOST_UNROLLED // 2:
+            return stmt
+        if any(map(escapes, stmt.body)):  # a break would end only its strip
+            return stmt
+        strip, within, width = ir.var("strip"), ir.var("within"), min(trips // 2, _MOST_UNROLLED)
+        number = ir.Let(stmt.var, ir.cast(strip * width + within, ir.dtype_of(stmt.var)))
+        inner = number, *when([stmt.var < trips] if trips % width else [], stmt.body)
+        return ir.For(
+            strip, ir.const(-(-trips // width)), (ir.For(within, ir.const(width), inner, "unroll"),), "rolled"
+        )
+
+    return tuple(map(change, body))
+
+
 def inline_lookups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def inlined(expr: ir.Expr, before: list[ir.Stmt]) -> ir.Expr:
         children = [inlined(child, before) for child in ir.operands(expr)]
@@ -151,7 +174,7 @@ def inline_lookups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         body = ir.map_exprs(body, lambda each: ir.map_loads(each, on_load), lambda buffer: fresh.get(buffer, buffer))
         # The arguments get names, since a loop's extent may hold no load.
         arguments = {name: ir.var(ir.name_of(name), ir.dtype_of(name)) for name in names}
-        before += *map(ir.Let, arguments.values(), children), *ir.substitute_in(body, arguments)
+        before += *map(ir.Let, arguments.values(), children), *_in_strips(ir.substitute_in(body, arguments))
         return ir.load(fresh[variable], [0] * len(variable.shape))
 
     def change(stmt: ir.Stmt) -> ir.Body | None:
