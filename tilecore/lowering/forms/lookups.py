@@ -139,16 +139,18 @@ def has_lookup(expr: ir.Expr, context: Context) -> bool:
 
 
 def _in_strips(body: ir.Body) -> ir.Body:
-    """Unrolls long loops only a strip at a time.
+    """Unrolls only innermost loops, and long ones a strip at a time.
 
     If the C++ compiler unrolls one whole, it moves all its loads out of the loop over tiles, and spills the table.
     """
 
     def change(stmt: ir.Stmt) -> ir.Stmt:
-        stmt = ir.map_bodies(stmt, _in_strips)
-        if not isinstance(stmt, ir.For) or (trips := ir.value_of(stmt.extent) or 0) <= _MOST_UNROLLED // 2:
-            return stmt
-        if any(map(escapes, stmt.body)):  # a break would end only its strip
+        if not isinstance(stmt, ir.For):
+            return ir.map_bodies(stmt, _in_strips)
+        if ir.contains(stmt.body, ir.For, ir.While):  # the copies would multiply, and take minutes to compile
+            return replace(stmt, body=_in_strips(stmt.body), kind="rolled")
+        trips = ir.value_of(stmt.extent) or 0
+        if trips <= _MOST_UNROLLED // 2 or any(map(escapes, stmt.body)):  # a break would end only its strip
             return stmt
         strip, within, width = ir.var("strip"), ir.var("within"), min(trips // 2, _MOST_UNROLLED)
         number = ir.Let(stmt.var, ir.cast(strip * width + within, ir.dtype_of(stmt.var)))

@@ -264,8 +264,11 @@ def choose_by_count(product: Product, context: Context) -> tuple[Tiling, int, in
     many = min(max(_MANY_WAVES * sms // _own(one).tiles(one), 2), most)
     if many < 2 or (tiling := choose(product.with_count(many), context)) is None or tiling.parts > 1:
         return None
-    counts = np.unique(np.geomspace(1, many, 64).round().astype(int)).tolist()
-    products = [product.with_count(count) for count in counts]
-    gains = [1 - estimate(each, tiling, sms, plain) / estimate(each, _own(one), sms) for each in products]
-    onwards = np.cumsum(gains[::-1])[::-1]  # what is gained if the tiling serves each count and all greater ones
-    return tiling, 1 if context.options.tiling is not None else counts[int(onwards.argmax())], most
+
+    def loses(count: int) -> bool:
+        each = product.with_count(count)
+        return estimate(each, tiling, sms, plain) > estimate(each, _own(one), sms)
+
+    # With fewer waves the program's own tiles may win, since only they have stream-K for the last.
+    last_loss = next(filter(loses, range(many, 0, -1)), 0) if context.options.tiling is None else 0
+    return (tiling, last_loss + 1, most) if last_loss < many else None
