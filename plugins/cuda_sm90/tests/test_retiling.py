@@ -373,3 +373,27 @@ def test_a_dynamic_last_tile_is_multicast_in_boxes_of_its_own_height():
     assert "multicast xs" in kernel.explain() and "x_map_rest" in kernel.get_kernel_source()
     for rows in 1, 8, 9, 17, 63, 64, 65, 104, 128:
         check_matmul(kernel, DEVICE, rows, 128, 192)
+
+
+def test_a_long_search_leaves_the_registers_to_the_product():
+    @T.prim_func
+    def by_expert(
+        x: T.Tensor((16384, 2048), "float16"),
+        w: T.Tensor((64, 1536, 2048), "float16"),
+        starts: T.Tensor(64, "int32"),
+        out: T.Tensor((16384, 1536), "float16"),
+    ):
+        with T.Kernel(128, 6, threads=256) as (row, col):
+            xs, ws = T.alloc_shared((128, 64), "float16"), T.alloc_shared((256, 64), "float16")
+            acc, expert = T.alloc_fragment((128, 256), "float32"), T.alloc_var("int32")
+            for e in T.serial(64):
+                expert = T.if_then_else(row >= starts[e], e, expert)
+            T.clear(acc)
+            for step in T.Pipelined(32, num_stages=3):
+                T.copy(x[row * 128, step * 64], xs)
+                T.copy(w[expert, col * 256, step * 64], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            T.copy(acc, out[row * 128, col * 256])
+
+    explained = tilecore.compile(by_expert, target="sm_90").explain()
+    assert "a producer warp loads xs and ws" in explained and ", 0 bytes spilled" in explained
