@@ -20,8 +20,9 @@ from ... import ir
 from ..analysis.divergence import escapes
 from ..analysis.pressure import sees_its_threads
 from ..analysis.streams import changing_buffers
-from ..build import store, when
+from ..build import repeat, store, when
 from ..context import Context
+from ..redirect import swap_buffers
 
 _Values = dict[ir.Buffer, ir.Expr | None]  # of variables: a name or a constant, or None for one that is undefined
 _MOST_UNROLLED = 16
@@ -52,7 +53,8 @@ class _Namer:
         if not all(isinstance(each, _SCALAR_CODE) for each in inner) or escapes(stmt):
             return False
         usable = self.variables & {*values, *(each.buffer for each in ir.find(inner, ir.Declare))}
-        usable |= self.variables & {stmt.buffer} - ir.roots_read([stmt]) if isinstance(stmt, ir.Store) else set()
+        if isinstance(stmt, ir.Store) and stmt.buffer not in ir.roots_read([stmt]):  # its old value need not be known
+            usable |= self.variables & {stmt.buffer}
         return bool(ir.roots_written([stmt])) and all(
             access.buffer in usable or (access.buffer.scope == "global" and access.buffer.root not in self._changing)
             for access in ir.accesses([stmt])
@@ -60,8 +62,8 @@ class _Namer:
 
     def _results(self, stmt: ir.Stmt, values: _Values) -> Iterator[tuple[ir.Buffer, ir.Expr]]:
         """Each variable that outlives a lookup, with its value after it."""
-        own = {each.buffer for each in ir.find([stmt], ir.Declare)}
-        assigned = [each for each in ir.buffers_in([stmt]) if each in ir.roots_written([stmt]) - own]
+        outer = ir.roots_written([stmt]) - {each.buffer for each in ir.find([stmt], ir.Declare)}
+        assigned = [each for each in ir.buffers_in([stmt]) if each in outer]
         starts = (_assign(each, value) for each in assigned if (value := values[each]) is not None)
         body = *map(ir.Declare, assigned), *starts, stmt
         free = ir.vars_used(body) - ir.vars_defined(body)
@@ -144,22 +146,24 @@ def _in_strips(body: ir.Body) -> ir.Body:
     If the C++ compiler unrolls one whole, it moves all its loads out of the loop over tiles, and spills the table.
     """
 
-    def change(stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.For):
-            return ir.map_bodies(stmt, _in_strips)
-        if ir.contains(stmt.body, ir.For, ir.While):  # the copies would multiply, and take minutes to compile
-            return replace(stmt, body=_in_strips(stmt.body), kind="rolled")
-        trips = ir.value_of(stmt.extent) or 0
-        if trips <= _MOST_UNROLLED // 2 or any(map(escapes, stmt.body)):  # a break would end only its strip
-            return stmt
-        strip, within, width = ir.var("strip"), ir.var("within"), min(trips // 2, _MOST_UNROLLED)
-        number = ir.Let(stmt.var, ir.cast(strip * width + within, ir.dtype_of(stmt.var)))
-        inner = number, *when([stmt.var < trips] if trips % width else [], stmt.body)
-        return ir.For(
-            strip, ir.const(-(-trips // width)), (ir.For(within, ir.const(width), inner, "unroll"),), "rolled"
-        )
+    def change(loop: ir.Stmt) -> ir.Body | None:
+        if not isinstance(loop, ir.For):
+            return None
+        if ir.contains(loop.body, ir.For, ir.While):  # the copies would multiply, and take minutes to compile
+            return (replace(loop, body=_in_strips(loop.body), kind="rolled"),)
+        trips = ir.value_of(loop.extent) or 0
+        if trips <= _MOST_UNROLLED // 2 or any(map(escapes, loop.body)):  # a break would end only its strip
+            return None
+        width = min(trips // 2, _MOST_UNROLLED)
+        body = when([loop.var < trips] if trips % width else [], loop.body)
 
-    return tuple(map(change, body))
+        def strip(number: ir.Var) -> ir.Body:
+            first, dtype = number * width, ir.dtype_of(loop.var)
+            return repeat("within", width, lambda within: (ir.Let(loop.var, ir.cast(first + within, dtype)), *body))
+
+        return repeat("strip", -(-trips // width), strip, "rolled")
+
+    return ir.rewrite(body, change)
 
 
 def inline_lookups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -169,11 +173,7 @@ def inline_lookups(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return ir.with_operands(expr, children)
         names, body, variable = context.lookups[ir.function_of(expr)]
         fresh = {stmt.buffer: replace(stmt.buffer) for stmt in ir.find(body, ir.Declare)}
-
-        def on_load(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Expr:
-            return ir.load(fresh.get(buffer, buffer), indices)
-
-        body = ir.map_exprs(body, lambda each: ir.map_loads(each, on_load), lambda buffer: fresh.get(buffer, buffer))
+        body = swap_buffers(body, fresh)
         # The arguments get names, since a loop's extent may hold no load.
         arguments = {name: ir.var(ir.name_of(name), ir.dtype_of(name)) for name in names}
         before += *map(ir.Let, arguments.values(), children), *_in_strips(ir.substitute_in(body, arguments))
