@@ -119,8 +119,9 @@ def tuned_scale(configs, **settings):
     return factory
 
 
-def test_the_fastest_right_config_wins(timed, caplog):
-    configs = [{"tile": 32}, {"factor": 5.0}, {"tile": 0}, {"tile": 128, "__pass_configs__": {"tilecore.tf32": False}}]
+@pytest.mark.parametrize("options", ["pass_configs", "__pass_configs__"])
+def test_the_fastest_right_config_wins(timed, caplog, options):
+    configs = [{"tile": 32}, {"factor": 5.0}, {"tile": 0}, {"tile": 128, options: {"tilecore.tf32": False}}]
     factory = tuned_scale(configs, ref_prog=lambda x: x * 2)
     kernel = factory(200)
     assert (kernel.config, kernel.latency, kernel.ref_latency) == (configs[3], 1.0, 2.0)
@@ -129,6 +130,15 @@ def test_the_fastest_right_config_wins(timed, caplog):
     assert factory(200) is kernel is factory.compile(size=200)
     assert factory(200, tile=16).config is None
     assert timed == [3.0, 1.0, 2.0]
+
+
+def test_a_parameter_named_pass_configs_is_tuned_like_any_other(timed):
+    @tilecore.autotune(configs=[{"pass_configs": 3.0}, {"pass_configs": 5.0}])
+    @tilecore.jit(out_idx=1)
+    def factory(size, pass_configs=2.0):
+        return scale(size, pass_configs, 64)
+
+    assert torch.equal(factory(200)(torch.ones(200)), torch.full((200,), 5.0))
 
 
 def test_no_survivor_and_wrong_settings(timed):

@@ -31,7 +31,7 @@ from ._search import AutotuneResult, Config, Search, Settings
 
 Configs = Sequence[Config] | Callable[..., Sequence[Config]]
 
-_PASS_CONFIGS = "__pass_configs__"
+_OPTION_KEYS = frozenset({"pass_configs", "__pass_configs__"})  # under which a config holds compiler options
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
 
 
@@ -99,6 +99,7 @@ class TunedFunction(TraceableFunction):
         self._signature = function.signature
         parameters = self._signature.parameters.values()
         self._positional = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+        self._option_keys = _OPTION_KEYS - self._signature.parameters.keys()
         self._name = function.func.__name__
         self._take_handle(self._name)
         self._may_be_a_method(next(iter(self._positional), None))
@@ -122,7 +123,7 @@ class TunedFunction(TraceableFunction):
         configs = list(configs)
         if not configs or not all(isinstance(config, Mapping) for config in configs):
             raise ArgumentError(f"the configs of {self._name} must be a list of dicts, with at least one")
-        self._check_names(frozenset().union(*configs) - {_PASS_CONFIGS}, "a config")
+        self._check_names(frozenset().union(*configs) - self._option_keys, "a config")
         return configs
 
     def _configs_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], named: Mapping[str, Any]) -> list[Config]:
@@ -137,7 +138,8 @@ class TunedFunction(TraceableFunction):
 
     def _apply(self, config: Config, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         keywords = {**kwargs, **config}
-        extra = keywords.pop(_PASS_CONFIGS, None)
+        given = [keywords.pop(key) for key in sorted(self._option_keys & config.keys())]
+        extra = {name: value for options in given for name, value in (options or {}).items()}
         return self._function.with_pass_configs(extra) if extra else self._function, keywords
 
     def _key(self, args: Sequence[Any], named: Mapping[str, Any]) -> Hashable:
