@@ -124,3 +124,53 @@ def test_a_product_that_is_loaded_and_stored_by_loops(build, device, target):
     compiled(guarded(x, device), guarded(w, device), out)
     assert_exact(out, x.double() @ w.double().T)
     assert "wgmma" not in target.features or "each warp stores its own rows of acc" in compiled.explain()
+
+
+@pytest.mark.parametrize(("channels", "side", "stride"), [(64, 32, 1), (64, 7, 2), (48, 9, 1), (4, 9, 2), (3, 9, 1)])
+def test_the_patches_of_a_convolution_run_ahead(build, device, target, channels, side, stride):
+    out_side, depth = (side - 1) // stride + 1, 9 * channels
+    pixels = 2 * out_side
+
+    @T.prim_func
+    def kernel(
+        image: T.Tensor((2, 1, side, channels), "float16"),
+        w: T.Tensor((depth, 64), "float16"),
+        out: T.Tensor((pixels, 64), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(pixels, 64), threads=128) as block:
+            patches, ws = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(T.ceildiv(depth, 32), num_stages=3):
+                T.im2col(image, patches, block, step, 3, stride, 1, 1)
+                T.copy(w[step * 32, 0], ws)
+                T.gemm(patches, ws, acc)
+            T.copy(acc, out[block * 64, 0])
+
+    image, w = whole((2, 1, side, channels), "float16"), whole((depth, 64), "float16", seed=1)
+    out, compiled = poisoned((pixels, 64), "float32", device), build(kernel)
+    compiled(guarded(image, device), guarded(w, device), out)
+    filters = w.double().view(3, 3, channels, 64).permute(3, 2, 0, 1)
+    expected = torch.nn.functional.conv2d(image.double().permute(0, 3, 1, 2), filters, None, stride, 1)
+    assert_exact(out, expected.permute(0, 2, 3, 1).reshape(pixels, 64))
+    if "cp.async" in target.features:
+        sign = "filling patches from image does not run ahead" if channels == 3 else "loads patches"
+        assert sign in compiled.explain()
+
+
+@pytest.mark.parametrize("start", [0, 8, 3, -8])
+def test_a_column_that_is_divided(build, device, start):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 5, 32), "int16"), out: T.Tensor((3, 16, 64), "int16")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 64), "int16")
+            for step in T.Pipelined(3, num_stages=2):
+                for i, j in T.Parallel(16, 64):
+                    column = start + step * 64 + j
+                    tile[i, j] = T.if_then_else(j < 56, x[i, column // 24, column % 24], 0)
+                T.copy(tile, out[step, :, :])
+
+    x, out = whole((16, 5, 32), "int16", 1000), poisoned((3, 16, 64), "int16", device)
+    build(kernel)(guarded(x, device), out)
+    rows = torch.nn.functional.pad(x[:, :, :24].reshape(16, 120), (8, 100))[:, 8 + start : 200 + start]
+    assert_exact(out, rows.view(16, 3, 64).transpose(0, 1) * (torch.arange(64) < 56))

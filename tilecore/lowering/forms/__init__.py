@@ -5,7 +5,7 @@
 | exits | `if c: return`, `if c: continue` | `if not c:` around what follows |
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
-| copy_loops, pages | a loop that only copies | a copy |
+| copy_loops, pages, pieces | a loop that only copies | a copy |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 

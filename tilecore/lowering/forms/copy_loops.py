@@ -18,6 +18,7 @@ from ..analysis.divergence import Divergence
 from ..build import in_bounds, rewrite_knowing
 from ..context import Context, from_plugins
 from .pages import as_gathers
+from .pieces import in_pieces
 
 
 def _as_store(body: ir.Body) -> ir.Store | None:
@@ -60,7 +61,10 @@ class _Finder:
         is_free = stmt.thread_map is None and all(isinstance(extent, int) and extent > 0 for extent in stmt.extents)
         if not is_free or (store := _as_store(stmt.body)) is None:
             return [stmt]
-        copy = self._load(stmt, store) if store.buffer.scope == "shared" else self._result(stmt, store)
+        if store.buffer.scope != "shared":
+            copy = self._result(stmt, store)
+        elif (copy := self._load(stmt, store)) is None and (cut := in_pieces(stmt, store, self.facts)):
+            copy = self._load(*cut)
         if copy is None or not self._is_uniform(copy) or not self._context.options.allows("copy_loops"):
             return [stmt]
         return [copy]

@@ -51,6 +51,12 @@ def make_plan(kernel: ir.Kernel, engines: Sequence[LoadEngine], context: Context
     return plan
 
 
+def _chosen(value: ir.Expr) -> ir.Expr:
+    """The `x` of `cast(x if condition else other)`."""
+    op = ir.op_of(value)
+    return _chosen(ir.operands(value)[op == "select"]) if op in ("cast", "select") else value
+
+
 def _explain(
     loops: Sequence[ir.For], found: Mapping[ir.Copy, Stream | Decline], reasons: Reasons, plan: Plan, context: Context
 ) -> None:
@@ -64,6 +70,12 @@ def _explain(
             outcome = "is left to the program's threads" if copy in engines else "does not run ahead"
             waste = WAIT * (copy in staged and copy not in engines)
             context.note("schedule", f"{copy.label} {outcome}{reasons_in(reasons[stream])}", copy.location, waste)
+    for fill in dict.fromkeys(ir.find(loops, ir.Parallel)):
+        for store in (each for each in ir.find(fill.body, ir.Store) if each.buffer.scope == "shared"):
+            if ir.op_of(load := _chosen(store.value)) == "load" and ir.buffer_of(load).scope == "global":
+                what = f"filling {store.buffer.name} from {ir.buffer_of(load).name}"
+                why = "only a copy can, or a loop that copies rows of one dtype in pieces of 4 bytes or more"
+                context.note("schedule", f"{what} does not run ahead: {why}", fill.location, WAIT)
     for loop in loops:
         if engines.keys().isdisjoint(inside := list(ir.walk(loop.body))):
             why = "it has no T.copy from a tensor" if found.keys().isdisjoint(inside) else "no copy in it runs ahead"
