@@ -20,6 +20,38 @@ def test_an_operand_stays_in_registers_through_the_loop(build, device, off):
     assert_exact(out, q.double() @ k.double().T @ v.double())
 
 
+@pytest.mark.parametrize("change", ["none", "tile", "tile after", "fragment", "fragment after", "stored"])
+def test_a_fragment_that_was_copied_from_a_tile(build, device, target, change):
+    @T.prim_func
+    def kernel(a: T.Tensor((3, 64, 32), "float16"), b: T.Tensor((32, 64), "float16"), out: T.Tensor((2, 64, 64))):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            held, acc = T.alloc_fragment((32, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for src, dst in ((b, held), (held, right)) if change == "stored" else ((b, right), (right, held)):
+                T.copy(src, dst)
+            changed = right if "tile" in change else held
+            if change in ("tile", "fragment"):
+                T.fill(changed, 1)
+            T.clear(acc)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(a[step, :, :], left)
+                T.gemm(left, held, acc)
+                if "after" in change:
+                    T.fill(changed, 1)
+            T.copy(acc, out[0, :, :])
+            T.copy(right, out[1, :32, :])
+            T.copy(right, out[1, 32:, :])
+
+    a, b = whole((3, 64, 32), "float16"), whole((32, 64), "float16", seed=1)
+    out, compiled, ones = poisoned((2, 64, 64), "float32", device), build(kernel), torch.ones_like(b)
+    compiled(guarded(a, device), guarded(b, device), out)
+    rights = {"fragment": [ones] * 3, "fragment after": [b, ones, ones]}.get(change, [b] * 3)
+    assert_exact(out[0], (a.double() @ torch.stack(rights).double()).sum(0))
+    assert_exact(out[1], (ones if "tile" in change else b).repeat(2, 1))
+    if "wgmma" in target.features:
+        assert ("held is read from right" in compiled.explain()) == (change in ("none", "stored"))
+
+
 @dataclass(frozen=True)
 class Chain:
     """In each step, product n multiplies a left operand by the tile `b[step, n]`, and adds to `out[n]`."""

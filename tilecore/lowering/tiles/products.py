@@ -10,6 +10,7 @@ from ... import ir
 from ...errors import InternalError, located
 from ...layout.sites import position_vars
 from ...strategy import Operand, ProductOffer, ProductStrategy, reasons_in
+from ..analysis.copies import Copies, available_copies, without_dead_copies
 from ..build import completed, rewrite_knowing, tile_copy
 from ..context import Context, from_plugins
 from .fma import FmaProduct
@@ -24,19 +25,21 @@ def choose_products(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             each for each in from_plugins(context, "tilecore_product_strategies") if context.options.allows(each.name)
         ]
 
+    copies = available_copies(kernel) if context.options.automatic_barriers else {}
+
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         if not isinstance(stmt, ir.Gemm) or stmt.offer:
             return None
         # Plugins' strategies assume that a team's first threads are one warp, so an unaligned team gets only FMA.
-        return _choose(
-            stmt, strategies if context.team.is_aligned(context.target.warp_size) else strategies[:1], context
-        )
+        usable = strategies if context.team.is_aligned(context.target.warp_size) else strategies[:1]
+        return _choose(stmt, usable, context, {} if stmt.strategy else copies.get(stmt, {}))
 
     context.known = context.facts()
-    return replace(kernel, body=rewrite_knowing(kernel.body, context.known, change))
+    body = rewrite_knowing(kernel.body, context.known, change)
+    return replace(kernel, body=without_dead_copies(body, copies))
 
 
-def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) -> list[ir.Stmt]:
+def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context, copies: Copies) -> list[ir.Stmt]:
     asked = [each for each in strategies if not gemm.scales or getattr(each, "applies_scales", False)]
     if gemm.metadata:
         is_allowed = context.options.allows("sparse_products")
@@ -47,14 +50,23 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
     if not offers and gemm.metadata:
         context.note("product", f"{gemm.a.buffer.name} is expanded to a dense tile first{declined}", gemm.location)
         expansion, plain = expanded_first(gemm, context)
-        return [expansion, *_choose(plain, strategies, context)]
+        return [expansion, *_choose(plain, strategies, context, {})]
     if not offers:
         context.note("product", f"the operands are scaled into bfloat16 tiles first{declined}", gemm.location)
         *scaling, plain = _scaled_first(gemm, context)
-        return [*scaling, *_choose(plain, strategies, context)]
-    cycles = {name: offer.cycles + _staging_cycles(gemm, offer, context) for name, offer in offers.items()}
+        return [*scaling, *_choose(plain, strategies, context, {})]
+    forms = dict.fromkeys(offers, gemm)
+    for strategy in (each for each in asked if each.name in offers):
+        form = _propagated(gemm, offers[strategy.name], copies, context)
+        if form is not gemm and isinstance(again := strategy.offer(form, context), ProductOffer):
+            forms[strategy.name], offers[strategy.name] = form, again
+    cycles = {name: offer.cycles + _staging_cycles(forms[name], offer, context) for name, offer in offers.items()}
     name = min(offers, key=lambda name: (name != gemm.strategy, cycles[name], name))
-    offer = offers[name]
+    for held, tile in (gemm.a, forms[name].a), (gemm.b, forms[name].b):
+        if tile is not held:
+            text = f"{held.buffer.name} is read from {tile.buffer.name}, which holds the same values"
+            context.note("product", text, gemm.location)
+    gemm, offer = forms[name], offers[name]
     layouts = (offer.a.layout, offer.b.layout, offer.c.layout, offer.metadata)
     if (threads := max((layout.threads for layout in layouts if layout), default=0)) > context.threads:
         problem = f"the strategy {name} offers a layout for {threads} threads, and the product has {context.threads}"
@@ -80,6 +92,17 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context) 
         context.note("product", f"it is complete at once, since {why}", gemm.location)
         product, after = replace(product, strategy="", token=None), [*after, *completed(gemm)]
     return [*before, product, *after]
+
+
+def _propagated(gemm: ir.Gemm, offer: ProductOffer, copies: Copies, context: Context) -> ir.Gemm:
+    """The product on the tiles that equal its fragments, where the offer takes them from shared memory."""
+
+    def source(held: ir.Region, need: Operand) -> ir.Region:
+        tile = copies.get(held.buffer) if need.layout is None else None
+        return tile if tile and tile.shape == held.shape and context.options.allows("copy_propagation") else held
+
+    a, b = source(gemm.a, offer.a), source(gemm.b, offer.b)
+    return gemm if a is gemm.a and b is gemm.b else replace(gemm, a=a, b=b)
 
 
 def _scaled_first(gemm: ir.Gemm, context: Context) -> tuple[ir.Stmt, ir.Stmt, ir.Gemm]:
