@@ -18,7 +18,7 @@ from .peers import Peers
 from .retiling import Retile
 from .stmatrix import Stmatrix
 from .tma_copies import TmaCopy
-from .uniform import UniformDescriptors
+from .uniform import OpaqueDescriptors, UniformBranches, UniformDescriptors
 from .wgmma import Wgmma
 
 API_VERSION = 1
@@ -75,5 +75,8 @@ def tilecore_load_engines(target: Target) -> list[LoadEngine]:
 
 @hookimpl
 def tilecore_schedules(target: Target) -> list[Schedule]:
-    schedules: dict[str, Schedule] = {"tma": UniformDescriptors(), "wgmma": Retile()}
-    return [schedule for feature, schedule in schedules.items() if feature in target.features]
+    schedules: dict[str, list[Schedule]] = {
+        "tma": [UniformDescriptors()],
+        "wgmma": [OpaqueDescriptors(), UniformBranches(), Retile()],
+    }
+    return [schedule for feature, own in schedules.items() if feature in target.features for schedule in own]

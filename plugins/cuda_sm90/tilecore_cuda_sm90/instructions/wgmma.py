@@ -136,11 +136,17 @@ static inline void issue(Lane lane) {
 )
 
 
-def matrix_descriptor(leading_field: int) -> DeviceFunction:
-    """(start of a shared tile) -> the descriptor's low word, to which an offset in units of 16 bytes may be added"""
+def matrix_descriptor(leading_field: int, is_opaque: bool = False) -> DeviceFunction:
+    """(start of a shared tile) -> the descriptor's low word, to which an offset in units of 16 bytes may be added
+
+    The compiler cannot see the value of an opaque one, and so computes those sums where they are used.
+    """
     # In a cluster, the address's high bits hold the block's rank.
-    body = f"return (shared_address(start) & 0x3ffff) >> 4 | {leading_field} << 16;"
-    return _define(f"unsigned matrix_descriptor_{leading_field}(Address start)", body, needs=[SHARED_ADDRESS])
+    word = f"(shared_address(start) & 0x3ffff) >> 4 | {leading_field} << 16"
+    signature = f"unsigned {'opaque_' * is_opaque}matrix_descriptor_{leading_field}(Address start)"
+    hidden = f'unsigned word = {word};\nasm volatile("" : "+r"(word));\nreturn word;'
+    plain = f"return {word};"
+    return _define(signature, hidden if is_opaque else plain, plain, [SHARED_ADDRESS])
 
 
 @cache
