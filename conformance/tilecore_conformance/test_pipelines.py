@@ -327,3 +327,38 @@ def test_a_small_load_into_a_fragment_runs_ahead(build, device, target, step, si
         weights = torch.where(updates & (torch.arange(200) >= 64), 1, x[:, 0])
         assert_exact(out, (a.long() * weights[:columns]).sum(1))
     assert (sign in kernel.explain()) == ("cp.async" in target.features and not updates)
+
+
+@pytest.mark.parametrize("way", ["scaled", "masked", "both tiles", "read first", "half", "kept"])
+@pytest.mark.parametrize("stages", [2, 3])
+def test_a_tile_that_is_updated_in_place(build, device, target, way, stages):
+    @T.prim_func
+    def kernel(a: T.Tensor((5, 64, 64), "float16"), b: T.Tensor((5, 64, 64), "float16"), out: T.Tensor((2, 64, 64))):
+        with T.Kernel(1, threads=128):
+            left, right = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(5, num_stages=stages):
+                T.copy(a[step, :, :], left)
+                T.copy(b[step, :, :], right)
+                if way == "read first":
+                    T.gemm(left, right, acc)
+                for i, j in T.Parallel(32 if way == "half" else 64, 64):
+                    if way != "masked" or i < j:
+                        left[i, j] *= 2
+                    if way == "both tiles":
+                        right[i, j] += left[i, j]
+                T.gemm(left, right, acc)
+            T.copy(acc, out[0, :, :])
+            T.copy(left if way == "kept" else acc, out[1, :, :])
+
+    a, b = (whole((5, 64, 64), "float16", 2, seed) for seed in range(2))
+    out, compiled = poisoned((2, 64, 64), "float32", device), build(kernel)
+    compiled(guarded(a, device), guarded(b, device), out)
+    i, j = torch.arange(64)[:, None], torch.arange(64)
+    left = a.double() * (1 + {"masked": i < j, "half": i < 32}.get(way, 1))
+    right = b.double() + left * (way == "both tiles")
+    sums = ((left + a.double() * (way == "read first")) @ right).sum(0)
+    assert_exact(out, torch.stack([sums, left[-1] if way == "kept" else sums]))
+    if "cp.async" in target.features:
+        assert ("loads left_loaded" in compiled.explain()) == (way not in ("read first", "half"))

@@ -45,6 +45,7 @@ from .tiles.operations import lower_tile_operations
 from .tiles.products import choose_products
 from .tiles.reducers import hoist_tallies
 from .tiles.running_sums import defer_running_sums
+from .tiles.updated_tiles import stage_updated_tiles
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
@@ -101,6 +102,7 @@ PASSES: dict[str, Pass] = {
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,
     "place_fragments": place_fragments,
+    "stage_updated_tiles": stage_updated_tiles,
     "lay_out_memory": lay_out_memory,
     "prepare_storage": _storage("prepare"),
     "stage_tile_operations": stage_tile_operations,
