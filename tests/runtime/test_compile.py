@@ -28,6 +28,29 @@ def test_one_kernel_serves_every_size_and_alignment():
             assert_exact(out, x * 2)
 
 
+@pytest.mark.parametrize("way", ["tile", "elements", "stored too"])
+def test_an_output_that_is_only_added_to_starts_at_zero(way, monkeypatch):
+    monkeypatch.setattr(torch, "empty", lambda shape, **keywords: torch.full(shape, 7, **keywords))
+
+    @T.prim_func
+    def column_sums(x: T.Tensor((3, 32)), sums: T.Tensor(64)):
+        with T.Kernel(3, threads=32) as row:
+            held = T.alloc_fragment(32, "float32")
+            T.copy(x[row, :], held)
+            if way == "tile":
+                T.atomic_add(sums[0:32], held)
+            else:
+                for i in T.Parallel(32):
+                    T.atomic_add(sums[i], held[i])
+                    if way == "stored too" and row == 0:
+                        sums[32 + i] = 1
+
+    kernel, x = tilecore.compile(column_sums, out_idx=1), torch.arange(96.0).view(3, 32)
+    start, rest = (7, 1.0) if way == "stored too" else (0, 0.0)
+    for _ in range(2):  # the second call takes the fast path
+        assert_exact(kernel(x), torch.cat([start + x.sum(0), torch.full((32,), rest)]))
+
+
 def test_emulation_is_announced_once(caplog, monkeypatch):
     monkeypatch.setattr(emulated_runs._Emulation, "noticed", False)
     kernel, x = tilecore.compile(add_to), torch.zeros(64)

@@ -32,15 +32,28 @@ def _found(source: ir.SizeSource, tensor: torch.Tensor) -> int:
     return (tensor.stride() if source.is_stride else tensor.shape)[source.axis] * _factor(source)
 
 
+def _is_only_added_to(tensor: ir.Buffer, program: ir.Program) -> bool:
+    bodies = [stmt for kernel in program.kernels for stmt in kernel.body]
+    if not any(stmt.buffer.root is tensor for stmt in ir.find(bodies, ir.Atomic)):
+        return False
+    return all(each.commutes_as.startswith("add ") for each in ir.accesses(bodies) if each.buffer.root is tensor)
+
+
 class Signature:
     """How a program is called: which parameters the caller passes, and which are allocated and returned."""
 
-    def __init__(self, program: ir.Program, out_idx: int | Sequence[int] | None) -> None:
+    def __init__(
+        self, program: ir.Program, out_idx: int | Sequence[int] | None, traced: ir.Program | None = None
+    ) -> None:
+        """`traced` has the statements, if `program` is an outline without them."""
         self.program = program
         self.outputs = self._output_positions(out_idx)
         self.everything = (*program.parameters, *program.workspaces)
         self.inputs = [parameter for at, parameter in enumerate(program.parameters) if at not in self.outputs]
         self.allocated = sorted((*self.outputs, *range(len(program.parameters), len(self.everything))))
+        # Programs that only add to an output count on fresh memory being zero. It is so only by luck, so make it so.
+        traced = traced or program
+        self._sums = {at for at in self.outputs if _is_only_added_to(traced.parameters[at], traced)}
 
         self._scalars = {each: at for at, each in enumerate(self.inputs) if not isinstance(each, ir.Buffer)}
         self._sources = ir.size_sources([each for each in self.inputs if isinstance(each, ir.Buffer)], self._scalars)
@@ -80,6 +93,10 @@ class Signature:
             return everything[self.outputs[0]]
         return [everything[at] for at in self.outputs] or None
 
+    def _allocate(self, at: int, values: Values, device: torch.device) -> torch.Tensor:
+        tensor = allocate(self.everything[at], values, device)
+        return tensor.zero_() if at in self._sums else tensor
+
     def completer(self, device: torch.device, example: Sequence[Any] = ()) -> Completer:
         """The fast path: a function that adds outputs and workspaces to a call's arguments, or gives None on failure.
 
@@ -95,8 +112,8 @@ class Signature:
             buffer = self.everything[at]
             variables = variables_of(buffer)
             needed |= variables
-            if variables or buffer.strides is not None:
-                makers.append((at, partial(allocate, buffer, device=device), True))
+            if variables or buffer.strides is not None or at in self._sums:
+                makers.append((at, partial(self._allocate, at, device=device), True))
             else:
                 empty = partial(torch.empty, tensor_shape(buffer, {}), dtype=buffer.dtype.as_torch(), device=device)
                 makers.append((at, empty, False))
@@ -177,7 +194,7 @@ class Signature:
                 buffer = self.everything[at]
                 if min(shape := tensor_shape(buffer, values), default=0) < 0:
                     raise self.error(f"{buffer.name} would have the shape {shape}")
-                values[buffer] = allocate(buffer, values, device)
+                values[buffer] = self._allocate(at, values, device)
             for buffer, tensor in _tensors(values):
                 self._check_layout(buffer, tensor, values, origins)
         except ZeroDivisionError:

@@ -137,8 +137,9 @@ class JITKernel(TileLangKernel, Traceable):
     def _signature_of(self, build: Build) -> Signature:
         """The signature to call `build` with, which differs from the kernel's if lowering added workspaces."""
         program = build.outline.program
-        same = program.workspaces == self.prim_func.workspaces
-        return self._signature if same else Signature(program, None if program.outputs else self.out_idx)
+        if program.workspaces == self.prim_func.workspaces:
+            return self._signature
+        return Signature(program, None if program.outputs else self.out_idx, self.prim_func)
 
     def _add_shortcut(self, build: Build, example: Sequence[Any], device: torch.device, is_ordinary: bool) -> None:
         if build.outline.aliases and not build.module.checks_aliases:
