@@ -31,7 +31,7 @@ from ._search import AutotuneResult, Config, Search, Settings
 
 Configs = Sequence[Config] | Callable[..., Sequence[Config]]
 
-_OPTION_KEYS = frozenset({"pass_configs", "__pass_configs__"})  # under which a config holds compiler options
+_PASS_CONFIGS = "__pass_configs__"
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
 
 
@@ -99,7 +99,9 @@ class TunedFunction(TraceableFunction):
         self._signature = function.signature
         parameters = self._signature.parameters.values()
         self._positional = [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
-        self._option_keys = _OPTION_KEYS - self._signature.parameters.keys()
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        is_taken = self._takes_any or "pass_configs" in self._signature.parameters
+        self._option_keys = [_PASS_CONFIGS] if is_taken else ["pass_configs", _PASS_CONFIGS]  # a config's options
         self._name = function.func.__name__
         self._take_handle(self._name)
         self._may_be_a_method(next(iter(self._positional), None))
@@ -114,16 +116,14 @@ class TunedFunction(TraceableFunction):
         return pickles.name_of(self) or (pickles.load_tuned, (pickles.FORMAT, self._function, settings))
 
     def _check_names(self, names: frozenset[str], where: str) -> None:
-        parameters = self._signature.parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        if not takes_any and (unknown := sorted(names - parameters.keys())):
+        if not self._takes_any and (unknown := sorted(names - self._signature.parameters.keys())):
             raise ArgumentError(f"{where} has {unknown[0]!r}, which is no parameter of {self._name}")
 
     def _checked(self, configs: Sequence[Config]) -> list[Config]:
         configs = list(configs)
         if not configs or not all(isinstance(config, Mapping) for config in configs):
             raise ArgumentError(f"the configs of {self._name} must be a list of dicts, with at least one")
-        self._check_names(frozenset().union(*configs) - self._option_keys, "a config")
+        self._check_names(frozenset().union(*configs).difference(self._option_keys), "a config")
         return configs
 
     def _configs_for(self, args: Sequence[Any], kwargs: Mapping[str, Any], named: Mapping[str, Any]) -> list[Config]:
@@ -138,8 +138,7 @@ class TunedFunction(TraceableFunction):
 
     def _apply(self, config: Config, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         keywords = {**kwargs, **config}
-        given = [keywords.pop(key) for key in sorted(self._option_keys & config.keys())]
-        extra = {name: value for options in given for name, value in (options or {}).items()}
+        extra = {name: value for key in self._option_keys for name, value in (keywords.pop(key, None) or {}).items()}
         return self._function.with_pass_configs(extra) if extra else self._function, keywords
 
     def _key(self, args: Sequence[Any], named: Mapping[str, Any]) -> Hashable:
