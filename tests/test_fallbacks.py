@@ -60,7 +60,7 @@ def test_a_fragment_that_spills_is_loaded_in_place(monkeypatch):
     )
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
     text = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": ["one_wave"]}).explain()
-    assert "no fragment is loaded an iteration ahead" in text and "weights does not run ahead" in text
+    assert "nothing is loaded into registers an iteration ahead" in text and "the load of x does not run ahead" in text
 
 
 def test_the_checked_lowering_gives_each_kernel_its_own_fallbacks(monkeypatch):

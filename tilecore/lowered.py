@@ -24,7 +24,7 @@ class Fallback:
 # In the order in which they are tried.
 FALLBACKS = {
     "one_cta": Fallback("one CTA has all the registers of an SM", True, True),
-    "fragments_in_place": Fallback("no fragment is loaded an iteration ahead", True, False),
+    "fragments_in_place": Fallback("nothing is loaded into registers an iteration ahead", True, False),
     "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),
     "more_threads": Fallback("the fragments are spread over more threads", True, False),

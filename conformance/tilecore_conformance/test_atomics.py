@@ -81,6 +81,28 @@ def test_whole_rows_at_a_ragged_edge(build, device, dtype, columns):
     assert_exact(out, x.sum(0)[:30, :columns] + 1)
 
 
+def test_one_loop_adds_to_two_tensors(build, device, target):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 512)), sums: T.Tensor(512), squares: T.Tensor(512), halves: T.Tensor((3, 512))):
+        with T.Kernel(3, threads=64) as block:
+            values = T.alloc_fragment(512, "float32")
+            T.copy(x[block, :], values)
+            for i in T.Parallel(512):
+                T.atomic_add(sums[i], values[i])
+                T.atomic_add(squares[i], values[i] * values[i])
+                values[i] /= 2
+            T.copy(values, halves[block, :])
+
+    x, halves, compiled = small(3, 512, dtype=torch.float32), poisoned((3, 512), "float32", device), build(kernel)
+    sums, squares = (guarded(torch.ones(512), device) for _ in range(2))
+    compiled(guarded(x, device), sums, squares, halves)
+    assert_exact(sums, x.sum(0) + 1)
+    assert_exact(squares, x.square().sum(0) + 1)
+    assert_exact(halves, x / 2)
+    if "float32" in target.vector_atomics:
+        assert all(f"{name} is written 16 bytes at a time" in compiled.explain() for name in ("sums", "squares"))
+
+
 def test_previous_values_are_tickets(build, device):
     @T.prim_func
     def kernel(counter: T.Tensor(1, "int32"), queue: T.Tensor(60, "int32")):

@@ -318,7 +318,7 @@ def test_products_are_added_to_a_tensor_in_each_iteration(build, device, target,
 
 
 @pytest.mark.parametrize("updates", [False, True])
-@pytest.mark.parametrize(("step", "sign"), [(1, "tile and weights_staged"), (3, "weights runs one iteration ahead")])
+@pytest.mark.parametrize(("step", "sign"), [(1, "tile and weights_staged"), (3, "x runs one iteration ahead")])
 def test_a_small_load_into_a_fragment_runs_ahead(build, device, target, step, sign, updates):
     kernel = build(weighted_rows(step, updates), pass_configs={"tilecore.disable": ["warp_specialization"]})
     for columns in 0, 8, 128, 200:

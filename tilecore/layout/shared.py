@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .. import ir
 
 CHUNK_BYTES = 16  # an aligned run of this many bytes of the row-major tile stays together in every layout
-_BANK_LINE_BYTES = 128
+BANK_LINE_BYTES = 128
 
 
 def flatten(indices: Sequence[ir.Expr | int], shape: Sequence[ir.Expr | int]) -> ir.Expr:
@@ -60,7 +60,7 @@ class SharedLayout:
     @property
     def alignment(self) -> int:
         """In bytes. Hardware swizzles absolute addresses, so a tile starts at a multiple of the pattern's period."""
-        return max(8 * self.panel_bytes, _BANK_LINE_BYTES if self.versions or self.tile_bytes >= 128 else CHUNK_BYTES)
+        return max(8 * self.panel_bytes, BANK_LINE_BYTES if self.versions or self.tile_bytes >= 128 else CHUNK_BYTES)
 
     @property
     def tile_bytes(self) -> int:
@@ -94,5 +94,5 @@ class SharedLayout:
         chunk, panel = CHUNK_BYTES * 8 // bits, self.panel_bytes * 8 // bits
         unswizzled = facts.simplify((column // panel * self.rows + row) * panel + column % chunk)
         place = facts.simplify(column % panel // chunk)
-        twist = facts.simplify(row % 8 // (_BANK_LINE_BYTES // self.panel_bytes))
+        twist = facts.simplify(row % 8 // (BANK_LINE_BYTES // self.panel_bytes))
         return start + unswizzled + (place if ir.value_of(twist) == 0 else ir.make("bitxor", place, twist)) * chunk

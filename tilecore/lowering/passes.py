@@ -22,7 +22,9 @@ from .ordering.barriers import place_barriers
 from .ordering.memory import plan_shared_memory
 from .ordering.waits import place_waits
 from .planner import order_loops, pace_groups, plan_after_layouts, plan_before_layouts
+from .planner.early_loads import start_loads_early
 from .planner.hand_rings import stage_hand_rings
+from .planner.registers_ahead import load_registers_ahead
 from .planner.tile_scheduler import lower_tile_loops, rasterize_grid
 from .program.budgets import check_budgets
 from .program.gathers import flatten_gathers
@@ -37,7 +39,7 @@ from .program.updates import update_once
 from .program.variables import forward_stores, name_assumed_elements, name_settled_variables
 from .tiles.conversions import infer_layouts
 from .tiles.eviction import choose_evictions
-from .tiles.fragment_loads import load_fragments_ahead, stage_fragment_loads
+from .tiles.fragment_loads import stage_fragment_loads
 from .tiles.fragments import place_fragments, resolve_fragment_views
 from .tiles.memory_layouts import lay_out_memory
 from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
@@ -45,7 +47,7 @@ from .tiles.operations import lower_tile_operations
 from .tiles.products import choose_products
 from .tiles.reducers import hoist_tallies
 from .tiles.running_sums import defer_running_sums
-from .tiles.updated_tiles import stage_updated_tiles
+from .tiles.staged_tiles import stage_loaded_tiles
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
@@ -102,7 +104,7 @@ PASSES: dict[str, Pass] = {
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,
     "place_fragments": place_fragments,
-    "stage_updated_tiles": stage_updated_tiles,
+    "stage_loaded_tiles": stage_loaded_tiles,
     "lay_out_memory": lay_out_memory,
     "prepare_storage": _storage("prepare"),
     "stage_tile_operations": stage_tile_operations,
@@ -120,13 +122,14 @@ PASSES: dict[str, Pass] = {
     "plan": plan_after_layouts,
     "rasterize_grid": rasterize_grid,
     "order_tiles": lower_tile_loops,
-    "load_fragments_ahead": load_fragments_ahead,
+    "start_loads_early": start_loads_early,
     "defer_running_sums": defer_running_sums,
     "lower_tile_operations": lower_tile_operations,
     "order_loops": order_loops,
     "place_waits": place_waits,
     "pace_groups": pace_groups,
     "inline_lookups": inline_lookups,
+    "load_registers_ahead": load_registers_ahead,
     "schedule_blocks": _schedules("blocks"),
     "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,

@@ -28,14 +28,16 @@ def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resou
     # Count large fragments that are live across products too, such as a second accumulator. Small ones, such as softmax
     # row statistics, are covered by OTHER_REGISTERS.
     held |= {each for live in held_across_products(kernel) for each in live if _words(each, context) >= _LEAST_WORDS}
-    needed = OTHER_REGISTERS + sum(_words(each, context) for each in held)
+    words = sum(_words(each, context) for each in held)
+    # Small accumulators come with few temporaries. A lone producer warp then leaves room for a third and fourth CTA.
+    needed, margin = OTHER_REGISTERS + words, min(words, 32)
     threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
     two_fit = 2 * (shared_bytes + _SPARE_BYTES) <= (target.sm_shared_bytes or target.shared_bytes)
     least = (gemm.offer.lower.least_registers for gemm in products if isinstance(gemm.offer.lower, Tiling))
     two_fit &= max(least, default=0) <= target.block_registers // (2 * threads) // 8 * 8
     for ctas in (2, 1) if two_fit else (1,):
         even_share = min(target.block_registers // (ctas * threads) // 8 * 8, target.thread_registers)
-        if even_share >= min(needed + 32, target.thread_registers) or not context.options.allows("setmaxnreg"):
+        if even_share >= min(needed + margin, target.thread_registers) or not context.options.allows("setmaxnreg"):
             return Resources(1, 32, even_share, None, ctas == 1)
         if kernel.threads % WARPGROUP:
             context.note("schedule", "setmaxnreg declined: it takes whole warpgroups", kernel.location)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,13 @@ from ...strategy import Decline
 from ..context import Context
 from .divergence import escapes
 
+_IsSteady = Callable[[ir.Buffer], bool]
+_UNSYNCHRONISED = ir.Let, ir.Declare, ir.Store, ir.Assume, ir.If, ir.For, ir.Parallel, ir.Copy, ir.Gemm, ir.Reduce
+
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """A copy from a tensor that the kernel never writes into a whole shared tile that only `readers` then use.
+    """A copy from a tensor that stays the same into a whole shared tile that only `readers` then use.
 
     Such a copy can be prefetched into a ring buffer of several *versions* (stages) without changing any result.
     """
@@ -52,7 +55,7 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     lives = list(_lives_of_tiles(kernel.body, ()))
     if not any(copy in found for copy, _, _ in lives):
         return found
-    changing, everywhere = changing_buffers(kernel), _Foresight(kernel.body, kernel, {kernel.thread_var})
+    everywhere = _Foresight(kernel.body, _read_only(kernel), {kernel.thread_var})
     covered = Counter(
         access
         for copy, _, rest in lives
@@ -63,12 +66,10 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     carried = {a.buffer.root for a in ir.accesses(kernel.body) if a.buffer.scope == "shared" and covered[a] != 1}
 
     def judge(copy: ir.Copy, around: tuple[ir.Stmt, ...], rest: ir.Body) -> Stream | Decline:
-        tile, tensor = copy.dst.buffer.root, copy.src.buffer.root
+        tile = copy.dst.buffer.root
         readers = tuple(stmt for stmt in rest if tile in ir.roots_read([stmt]))
         if copy.strategy:
             return Decline("the program starts and awaits it itself")
-        if tensor in changing:
-            return Decline(f"the kernel writes {tensor.name}, or makes it from an address")
         if tile in carried:
             return Decline(f"{tile.name} is also used before the copy, outside its body or in another role")
         if not readers or tile in ir.roots_written(rest):
@@ -79,29 +80,63 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
             loop = _pipelined_loop(around)
             if loop is None:
                 return why
-            if why_not_even_there := _Foresight((loop,), kernel, set()).why_not(around[around.index(loop) :], copy):
+            within = _Foresight((loop,), _steady_during(loop, kernel))
+            if why_not_even_there := within.why_not(around[around.index(loop) :], copy):
                 return why_not_even_there
         return Stream(copy, around, readers, why)
 
-    return found | {copy: judge(copy, around, rest) for copy, around, rest in lives if copy in found}
+    found |= {copy: judge(copy, around, rest) for copy, around, rest in lives if copy in found}
+    # A loop's first loads start before the loop, so a tile of indices that they read must be in place by then.
+    for stream in [each for each in found.values() if isinstance(each, Stream) and each.why_not_from_the_start]:
+        assert stream.loop is not None
+        steering = ir.roots_read(in_iteration(stream.loop, 0, {stream.copy: [stream.copy]}))
+        reason = Decline(f"it holds indices for the {stream.copy.label}")
+        found |= {copy: reason for copy in found if copy.dst.buffer.root in steering}
+    return found
+
+
+def _read_only(kernel: ir.Kernel) -> _IsSteady:
+    changing = changing_buffers(kernel)
+    return lambda root: root.scope == "global" and root not in changing
+
+
+def is_unsynchronised(body: Iterable[ir.Stmt]) -> bool:
+    """Whether the body only computes and copies: it has no barrier, signal, call, jump or asynchronous operation."""
+    return all(isinstance(each, _UNSYNCHRONISED) and not getattr(each, "strategy", "") for each in ir.walk(body))
+
+
+def _steady_during(loop: ir.For, kernel: ir.Kernel) -> _IsSteady:
+    """A test of whether a buffer holds the same values from the loop's start to its end.
+
+    A loop that synchronises with nobody sees no writes but its own. Any of its writes to a tensor may reach another
+    that was made from an address.
+    """
+    is_read_only = _read_only(kernel)
+    if not is_unsynchronised(loop.body):
+        return is_read_only
+    own = ir.roots_written(loop.body) | {each.buffer for each in ir.find(loop.body, ir.Declare)}
+    scopes = ["local", "shared"] + ["global"] * all(each.scope != "global" for each in own)
+    return lambda root: is_read_only(root) or (root.scope in scopes and root not in own)
 
 
 class _Foresight:
-    """Tells which values can be computed ahead of a body: from its inputs, loop counters and read-only tensors."""
+    """Tells which values can be computed ahead of a body: from its inputs, loop counters and steady buffers."""
 
-    def __init__(self, body: ir.Body, kernel: ir.Kernel, unknown: set[ir.Var]) -> None:
-        self._body, self._changing = body, changing_buffers(kernel)
+    def __init__(self, body: ir.Body, is_steady: _IsSteady, unknown: Set[ir.Var] = frozenset()) -> None:
+        self._body, self._is_steady = body, is_steady
         self._known = ir.vars_used(body) - ir.vars_defined(body) - unknown
         for stmt in ir.walk(body):
             if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and self.knows(stmt.value)):
                 self._known.add(stmt.var)
 
     def knows(self, expr: ir.Expr) -> bool:
-        roots = [ir.buffer_of(load).root for load in ir.loads_in(expr)]
-        return ir.free_vars(expr) <= self._known and all(r.scope == "global" and r not in self._changing for r in roots)
+        roots = {ir.buffer_of(load).root for load in ir.loads_in(expr)}
+        return ir.free_vars(expr) <= self._known and all(map(self._is_steady, roots))
 
     def why_not(self, around: Sequence[ir.Stmt], copy: ir.Copy) -> Decline | None:
         """Why it is not known in advance whether the copy will run, or what it will read. None if both are known."""
+        if not self._is_steady(tensor := copy.src.buffer.root):
+            return Decline(f"the kernel writes {tensor.name}, or makes it from an address")
         if not all(map(_keeps_its_jumps, self._body)):
             return Decline("a break, continue or return may skip it")
         if not all(isinstance(stmt, ir.For | ir.If) for stmt in around):
@@ -114,8 +149,8 @@ class _Foresight:
 
 
 def _keeps_its_jumps(stmt: ir.Stmt) -> bool:
-    """Whether no jump leaves the statement, and no loop in it that holds a copy has a break or continue."""
-    if isinstance(stmt, ir.For | ir.While) and not ir.contains([stmt], ir.Copy):
+    """Whether no jump leaves the statement, and no `for` in it that holds a copy has a break or continue."""
+    if isinstance(stmt, ir.While) or (isinstance(stmt, ir.For) and not ir.contains([stmt], ir.Copy)):
         return not escapes(stmt)
     return not isinstance(stmt, ir.Jump) and all(_keeps_its_jumps(each) for body in ir.bodies_of(stmt) for each in body)
 
@@ -146,13 +181,12 @@ def changing_buffers(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
     """A test of whether a value is the same in all threads, and depends on nothing that the kernel computes."""
-    return _Foresight(kernel.body, kernel, {kernel.thread_var}).knows
+    return _Foresight(kernel.body, _read_only(kernel), {kernel.thread_var}).knows
 
 
 def is_foreseeable_within(loop: ir.For, copy: ir.Copy, kernel: ir.Kernel) -> bool:
     """Whether a copy in the loop's own body reads the same if it runs in an earlier iteration."""
-    is_steady = copy.src.buffer.root not in changing_buffers(kernel)
-    return is_steady and not _Foresight((loop,), kernel, set()).why_not((loop,), copy)
+    return not _Foresight((loop,), _read_only(kernel)).why_not((loop,), copy)
 
 
 def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:

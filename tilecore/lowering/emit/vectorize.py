@@ -186,8 +186,9 @@ class _Vectorizer:
         return width
 
     def _with_added_vectors(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """If the loop ends in a global atomic add, collect its terms in registers and add them by vector atomics."""
-        add = loop.body[-1] if loop.body else None
+        """If only Lets and Stores follow a global atomic add, collect its terms and add them by vector atomics."""
+        at = max((n for n, stmt in enumerate(loop.body) if not isinstance(stmt, ir.Let | ir.Store)), default=0)
+        add = loop.body[at] if loop.body else None
         if not isinstance(add, ir.Atomic) or (add.op, add.order, add.buffer.scope) != ("add", "relaxed", "global"):
             return None
         if add.result is not None or add.buffer.dtype not in self.context.target.vector_atomics:
@@ -197,12 +198,12 @@ class _Vectorizer:
             return None
         terms = local(f"{add.buffer.name}_terms", add.buffer.dtype, lanes)
 
-        gather = replace(loop, body=(*loop.body[:-1], ir.Store(terms, (loop.var,), add.value, location=add.location)))
+        term = ir.Store(terms, (loop.var,), add.value, location=add.location)
+        gather = replace(loop, body=(*loop.body[:at], term, *loop.body[at + 1 :]))
         adds = _moves(ref(add.buffer, add.indices, "rw"), terms, width, loop, add.location)
-        return (ir.Declare(terms), *self._with_moves(gather, lanes), *adds)
+        return ir.Declare(terms), *(self._with_added_vectors(gather, lanes) or self._with_moves(gather, lanes)), *adds
 
     def _with_moves(self, loop: ir.For, lanes: int) -> ir.Body:
-
         simple = [stmt for stmt in loop.body if isinstance(stmt, ir.Let | ir.Store | ir.Atomic)]
         loads = [load for stmt in simple for expr in ir.exprs_of(stmt) for load in self._movable_loads(expr)]
         stores = [stmt for stmt in simple if isinstance(stmt, ir.Store)]

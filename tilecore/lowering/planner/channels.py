@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -57,6 +58,18 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
     return engine.why_no_producer(kernel, context)
 
 
+def _why_threads_suffice(
+    kernel: ir.Kernel, streams: Sequence[Stream], queue: QueueEngine | None, context: Context
+) -> Decline | None:
+    """With no product to feed and one vector a thread to load, a producer only takes room from other blocks."""
+    looped = [stream for stream in streams if stream.loop]
+    bits = sum(math.prod(each.copy.src.shape) * each.copy.src.buffer.dtype.bits for each in looped)
+    if not queue or ir.contains(kernel.body, ir.Gemm) or bits > 8 * context.target.vector_bytes * kernel.threads:
+        return None
+    taken = sum(len(each.loads) for each in lookahead_channels(kernel, looped, queue, defaultdict(dict), context))
+    return Decline("the tiles are small, and there is no product") if taken == len(looped) else None
+
+
 def _meets_only_at_the_end(kernel: ir.Kernel) -> bool:
     """Whether the only calls are cluster barriers after the last loop. They wait only for a producer to exit."""
     loops = (at for at, stmt in enumerate(kernel.body) if ir.contains([stmt], ir.For))
@@ -96,7 +109,7 @@ def producer_channels(
     context: Context,
 ) -> list[Channel]:
     """The producer's channels. Streams with the same first and last reader share a channel, and so its mbarriers."""
-    why = _why_no_producer(kernel, engine, context)
+    why = _why_no_producer(kernel, engine, context) or _why_threads_suffice(kernel, streams, queue, context)
     candidates = [stream for stream in streams if not (why or stream.why_not_from_the_start)]
     answers = dict[Stream, object](ask(kernel, candidates, lambda copy: engine.offer_load(copy, 1, context), context))
     rows = [stream for stream, load in answers.items() if stream.copy.var is not None and isinstance(load, Decline)]

@@ -9,11 +9,12 @@ from ...engines import BulkEngine, LoadEngine, QueueEngine
 from ...strategy import Decline, reasons_in
 from ..analysis.streams import Stream, survey_loads
 from ..context import Context
-from ..tiles.fragment_loads import WAIT, fragment_loads
 from .channels import Reasons, lookahead_channels, producer_channels
 from .plan import Channel, Plan
 from .producer import plan_with_producer, plan_without_producer
 
+NOT_AHEAD = "does not run ahead"
+WAIT = 50  # the cycles of a load's latency that other warps do not hide
 _BESIDE_A_PRODUCER = Decline("a producer warp feeds this loop, and a second pipeline would add a barrier to it")
 
 
@@ -44,9 +45,6 @@ def make_plan(kernel: ir.Kernel, engines: Sequence[LoadEngine], context: Context
         plan = plan_with_producer(kernel, bulk, fed, others, guard, context)
     else:
         plan = plan_without_producer(kernel, others, context)
-    queued = (channel.loop for channel in plan.channels if channel.loop and isinstance(channel.engine, QueueEngine))
-    for copy in {copy for loop in queued for copy in fragment_loads(loop, kernel)}:
-        del found[copy]  # `load_fragments_ahead` decides on these, and says so
     _explain(loops, found, reasons, plan, context)
     return plan
 
@@ -65,9 +63,9 @@ def _explain(
     for copy, stream in found.items():
         if isinstance(stream, Decline):
             if copy in staged:
-                context.note("schedule", f"{copy.label} does not run ahead: {stream.reason}", copy.location, WAIT)
+                context.note("schedule", f"{copy.label} {NOT_AHEAD}: {stream.reason}", copy.location, WAIT)
         elif reasons[stream] and not isinstance(engines.get(copy), BulkEngine) and (copy in staged or plan.producer):
-            outcome = "is left to the program's threads" if copy in engines else "does not run ahead"
+            outcome = "is left to the program's threads" if copy in engines else NOT_AHEAD
             waste = WAIT * (copy in staged and copy not in engines)
             context.note("schedule", f"{copy.label} {outcome}{reasons_in(reasons[stream])}", copy.location, waste)
     for fill in dict.fromkeys(ir.find(loops, ir.Parallel)):
@@ -75,7 +73,7 @@ def _explain(
             if ir.op_of(load := _chosen(store.value)) == "load" and ir.buffer_of(load).scope == "global":
                 what = f"filling {store.buffer.name} from {ir.buffer_of(load).name}"
                 why = "only a copy can, or a loop that copies rows of one dtype in pieces of 4 bytes or more"
-                context.note("schedule", f"{what} does not run ahead: {why}", fill.location, WAIT)
+                context.note("schedule", f"{what} {NOT_AHEAD}: {why}", fill.location, WAIT)
     for loop in loops:
         if engines.keys().isdisjoint(inside := list(ir.walk(loop.body))):
             why = "it has no T.copy from a tensor" if found.keys().isdisjoint(inside) else "no copy in it runs ahead"

@@ -9,7 +9,7 @@ from typing import Any
 from ... import ir
 from ...layout.choose import shuffled_size, vector_widths
 from ...layout.fragment import Digit, weighted
-from ...layout.shared import flatten
+from ...layout.shared import BANK_LINE_BYTES, flatten
 from ..build import MOST_UNROLLED_SLOTS, call, lane_mask, local, over_digits, place_value, repeat, store, when
 from ..context import Context
 
@@ -157,29 +157,36 @@ class Reduction:
         dtype = (
             self.results.dtype if self.results.dtype.bits >= 8 else "float32" if self.results.dtype.is_float else "int8"
         )
-        parts = self.context.new_scratch(
-            f"{self.results.name}_groups", (math.prod(layout.shape) * count,), dtype, self.stmt.location
-        )
+        size, last = math.prod(layout.shape), len(layout.shape) - 1
+        parts = self.context.new_scratch(f"{self.results.name}_groups", (size * count,), dtype, self.stmt.location)
+        # A result's parts lie together, so that one load fetches them. But if a warp's lanes would then reach past one
+        # row of banks, as in a column sum, each group's results lie together, and a load fetches neighbouring results.
+        run = next((digit.size for digit in layout.slot if (digit.axis, digit.stride) == (last, 1)), 1)
+        speakers = self.context.lanes // math.prod(shuffled for *_, shuffled in self.spread)
+        by_group = min(size, speakers * run) * count * ir.dtype(dtype).bytes > BANK_LINE_BYTES
 
-        def at_each_result(body: Callable[[ir.Expr, ir.Expr], Iterable[ir.Stmt]]) -> ir.Body:
+        def at_each_result(number: Any, body: Callable[[ir.Expr, ir.Expr], ir.Stmt]) -> ir.Body:
             def visit(values: list[Any]) -> ir.Body:
                 position = layout.coordinates(thread, values)
-                first = flatten(position, layout.shape) * count
-                return when(layout.exists(position), body(place_value(layout.slot, values), first))
+                result = flatten(position, layout.shape)
+                place = number * size + result if by_group else result * count + number
+                return when(layout.exists(position), [body(place_value(layout.slot, values), place)])
 
-            return over_digits(layout.slot, visit, unroll=self.unroll)
+            return over_digits(layout.slot, visit, vector_axis=last, vector=4 if by_group else 1, unroll=self.unroll)
 
-        def gather(slot: ir.Expr, first: ir.Expr) -> ir.Body:
-            def fold(number: Any) -> list[ir.Stmt]:
-                return [
-                    self.fold_into(self.results, slot, ir.cast(ir.load(parts, [first + number]), self.results.dtype))
-                ]
+        def fold(slot: ir.Expr, place: ir.Expr) -> ir.Stmt:
+            return self.fold_into(self.results, slot, ir.cast(ir.load(parts, [place]), self.results.dtype))
 
-            start = store(self.results, [slot], identity(self.stmt.op, self.results.dtype))
-            return (start, *repeat("g", count, fold, "vectorized" if count <= 32 else "serial"))
+        def fold_all(slot: ir.Expr, first: ir.Expr) -> ir.Stmt:
+            return repeat("g", count, lambda g: [fold(slot, first + g)], "vectorized" if count <= 32 else "serial")[0]
 
-        scatter = at_each_result(lambda slot, first: [store(parts, [first + group], ir.load(self.results, [slot]))])
-        return when([*speaks, *self.layout.is_first_replica(thread)], scatter), at_each_result(gather)
+        scatter = at_each_result(group, lambda slot, place: store(parts, [place], ir.load(self.results, [slot])))
+        clear = self.for_each_result(lambda r: [store(self.results, [r], identity(self.stmt.op, self.results.dtype))])
+        if by_group:
+            gather = repeat("g", count, lambda number: at_each_result(number, fold), "serial")
+        else:
+            gather = at_each_result(0, fold_all)
+        return when([*speaks, *self.layout.is_first_replica(thread)], scatter), (*clear, *gather)
 
 
 def lower_reduction(reduction: ir.Reduce, context: Context) -> ir.Body:

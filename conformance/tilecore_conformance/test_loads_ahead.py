@@ -1,0 +1,201 @@
+"""A load that runs ahead of its iteration reads what it would have read in place."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+PICKS = torch.tensor([[4, 0, 5, 2], [1, 1, 3, 7], [6, 2, 0, 4]], dtype=torch.int32)
+
+
+def picked_squares(way):
+    """out = the sum of x[p] @ x[p].T over the picks p, which the loop learns in different ways."""
+
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 64, 32), "float16"), picks: T.Tensor((3, 4), "int32"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, extra = (T.alloc_shared((64, 32), "float16") for _ in range(2))
+            table, acc = T.alloc_shared(4, "int32"), T.alloc_fragment((64, 64), "float32")
+            row = T.alloc_var("int32", init=0)
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):  # a loop that a producer can feed
+                T.copy(x[k, :, :], extra)
+                T.gemm(extra, extra, acc, transpose_B=True)
+            if way == "variable":
+                while row < 3:
+                    for k in T.Pipelined(4, num_stages=3):
+                        T.copy(x[picks[row, k], :, :], tile)
+                        T.gemm(tile, tile, acc, transpose_B=True)
+                    row += 1
+            else:
+                for part in T.Pipelined(3, num_stages=2):
+                    T.copy(picks[part, :], table)
+                    for k in T.Pipelined(4, num_stages=3):
+                        T.copy(x[table[k] + row, :, :], tile)
+                        T.gemm(tile, tile, acc, transpose_B=True)
+                        if way == "table changes":
+                            for i in T.Parallel(4):
+                                table[i] = (table[i] + 1) % 8
+                        if way == "variable changes":
+                            row = -1 - row
+            T.copy(acc, out)
+
+    return kernel
+
+
+@pytest.mark.parametrize("way", ["variable", "table", "table changes", "variable changes"])
+def test_a_variable_or_a_shared_table_picks_the_tiles(build, device, target, way):
+    x, out, kernel = whole((8, 64, 32), "float16"), poisoned((64, 64), "float32", device), build(picked_squares(way))
+    kernel(guarded(x, device), guarded(PICKS, device), out)
+    k = torch.arange(4)
+    picks = {"table changes": (PICKS + k) % 8, "variable changes": PICKS - k % 2}.get(way, PICKS)
+    tiles = x.double()[[0, 1, *(pick for pick in picks.flatten().tolist() if pick >= 0)]]
+    assert_exact(out, (tiles @ tiles.mT).sum(0))
+    if "cp.async" in target.features:
+        assert ("cp.async loads tile" in kernel.explain()) == ("changes" not in way)
+
+
+@pytest.mark.parametrize("writes", ["around the loop", "in the loop", "in the loop, by address"])
+def test_a_tensor_that_the_kernel_also_writes(build, device, target, writes):
+    @T.prim_func
+    def kernel(x: T.Tensor((6, 512), "int32"), address: T.ptr, out: T.Tensor(512, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared(512, "int32"), T.alloc_fragment(512, "int32")
+            same = T.make_tensor(address, (6, 512), "int32") if "address" in writes else x
+            T.clear(sums)
+            for k, i in T.Parallel(6, 512):
+                x[k, 511 - i] += k
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(x[k, :], tile)
+                for i in T.Parallel(512):
+                    sums[i] += tile[i]
+                if writes != "around the loop":
+                    T.copy(sums, same[k + 1, :])
+                if "address" in writes:
+                    T.sync_threads()
+            T.copy(sums, out)
+            T.fill(x[0, :], 9)
+
+    start, out, compiled = whole((6, 512), "int32"), poisoned(512, "int32", device), build(kernel)
+    x = guarded(start, device)
+    compiled(x, x.data_ptr(), out)
+    assert_exact(out, (start + torch.arange(6)[:, None])[:5].sum(0) if writes == "around the loop" else start[0] * 16)
+    if "cp.async" in target.features:
+        assert ("cp.async loads tile" in compiled.explain()) == (writes == "around the loop")
+
+
+@pytest.mark.parametrize("disabled", [[], ["warp_specialization"]])
+@pytest.mark.parametrize("way", ["plain", "looked up", "branches", "computed", "break"])
+def test_gates_are_read_an_iteration_early(build, device, target, way, disabled):
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((5, 64, 32), "float16"), gates: T.Tensor((4, 64), "int32"), out: T.Tensor((64, 64)), steps: T.int32
+    ):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            row = T.alloc_var("int32", init=0)
+            T.clear(acc)
+            for k in T.Pipelined(steps, num_stages=2):
+                T.copy(x[k, :, :], tile)
+                T.gemm(tile, tile, acc, transpose_B=True)
+                if way == "break" and k == 2:
+                    break
+                row = (row + 3) % 4
+                at = gates[k, 0] % 4 if way == "looked up" else row if way == "computed" else k
+                for i, j in T.Parallel(64, 64):
+                    if way == "branches" and k > 0:
+                        acc[i, j] -= gates[3 // k, i]
+                    else:
+                        acc[i, j] += gates[at, i]
+            T.copy(acc, out)
+
+    x, gates = whole((5, 64, 32), "float16"), whole((4, 64), "int32", 50)
+    compiled, padded = build(kernel, pass_configs={"tilecore.disable": disabled}), torch.cat([gates, gates * 0])
+    for steps in 0, 1, 5:
+        out, expected = poisoned((64, 64), "float32", device), torch.zeros(64, 64).double()
+        compiled(guarded(x, device), guarded(gates, device), out, steps)
+        for k in range(steps):
+            expected += x[k].double() @ x[k].double().T
+            if way == "break" and k == 2:
+                break
+            at = {"looked up": padded[k, 0] % 4, "computed": (3 * k + 3) % 4}.get(way, k)
+            expected += (-gates[3 // k] if way == "branches" and k else padded[at])[:, None]
+        assert_exact(out, expected)
+    if "cp.async" in target.features and "tcgen05" not in target.features:
+        assert ("gates runs one iteration ahead" in compiled.explain()) == (way not in ("computed", "break"))
+
+
+@pytest.mark.parametrize("columns", [160, 131])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float8_e4m3fn"])
+def test_a_copy_that_converts(build, device, target, dtype, columns):
+    @T.prim_func
+    def kernel(x: T.Tensor((60, columns), dtype), w: T.Tensor((64, 160), "float16"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            xs, ws = (T.alloc_shared((64, 32), "float16") for _ in range(2))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(x[0, k * 32], xs)
+                T.copy(w[0, k * 32], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    x, w = whole((60, columns), dtype), whole((64, 160), "float16", seed=1)
+    out, compiled = poisoned((64, 64), "float32", device), build(kernel)
+    compiled(guarded(x, device), guarded(w, device), out)
+    assert_exact(out, torch.nn.functional.pad(x.double(), (0, 160 - columns, 0, 4)) @ w.double().T)
+    if "cp.async" in target.features:
+        assert ("xs_loaded" in compiled.explain()) == (columns == 160 or dtype == "float32")
+
+
+@pytest.mark.parametrize("width", [512, 4096])
+def test_small_tiles_with_no_product_need_no_producer(build, device, target, width):
+    @T.prim_func
+    def kernel(x: T.Tensor((7, width), "int32"), out: T.Tensor(width, "int32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared(width, "int32"), T.alloc_fragment(width, "int32")
+            T.clear(sums)
+            for k in T.Pipelined(7, num_stages=2):
+                T.copy(x[k, :], tile)
+                for i in T.Parallel(width):
+                    sums[i] += tile[width - 1 - i]
+            T.copy(sums, out)
+
+    x, out, compiled = whole((7, width), "int32"), poisoned(width, "int32", device), build(kernel)
+    compiled(guarded(x, device), out)
+    assert_exact(out, x.sum(0).flip(0))
+    if "tma" in target.features:
+        assert ("a producer warp loads" in compiled.explain()) == (width == 4096)
+
+
+@pytest.mark.parametrize("way", ["free", "tile in use", "index computed", "tensor written"])
+def test_the_loads_of_an_iteration_start_together(build, device, target, way):
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 512), "int32"), y: T.Tensor((4, 512), "int32"), out: T.Tensor(512, "int32")):
+        with T.Kernel(1, threads=128):
+            first, second = (T.alloc_shared(512, "int32") for _ in range(2))
+            sums, row = T.alloc_fragment(512, "int32"), T.alloc_var("int32", init=0)
+            T.clear(sums)
+            T.clear(second)
+            for k in T.serial(4):
+                T.copy(x[k, :], first)
+                for i in T.Parallel(512):
+                    sums[i] += first[511 - i] + (second[i] if way == "tile in use" else 0)
+                row = (row + 1) % 3
+                if way == "tensor written":
+                    T.copy(first, y[k, :])
+                T.copy(y[row if way == "index computed" else k, :], second)
+                for i in T.Parallel(512):
+                    sums[i] += 2 * second[511 - i]
+            T.copy(sums, out)
+
+    x, y = whole((4, 512), "int32"), whole((4, 512), "int32", seed=1)
+    out, compiled = poisoned(512, "int32", device), build(kernel)
+    compiled(guarded(x, device), guarded(y, device), out)
+    picked = {"tensor written": x, "index computed": y[[1, 2, 0, 1]]}.get(way, y)
+    sums = (x + 2 * picked).sum(0).flip(0)
+    assert_exact(out, sums + y[:3].sum(0) * (way == "tile in use"))
+    if "cp.async" in target.features:
+        assert ("this load starts early" in compiled.explain()) == (way == "free")
