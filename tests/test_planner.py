@@ -36,7 +36,7 @@ def said(program, target="sm_90", **options):
 
 def summing(way, stages=2):
     @T.prim_func
-    def kernel(x: T.Tensor((8, 256), "int32"), narrow: T.Tensor((8, 256), "int16"), out: T.Tensor(256, "int32")):
+    def kernel(x: T.Tensor((8, 256), "int32"), narrow: T.Tensor((8, 257), "int16"), out: T.Tensor(256, "int32")):
         with T.Kernel(1, threads=128):
             tile, acc = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
             row = T.alloc_var("int32", 0)
@@ -57,13 +57,15 @@ def summing(way, stages=2):
                 elif way == "part":
                     T.copy(x[step, 0:128], tile[0:128])
                 else:
-                    T.copy((narrow if way == "converts" else x)[row if way == "computed" else step, :], tile)
+                    T.copy((narrow if way == "converts" else x)[row if way == "computed" else step, 0:256], tile)
                 if way == "rewritten":
                     tile[0] = 0
                 for i in T.Parallel(256):
                     acc[i] += tile[255 - i]
+                if way == "written":
+                    T.copy(acc, x[7, :])
                 row = (row * 5 + 3) % 8
-            T.copy(acc, x[0, :] if way == "written" else out)
+            T.copy(acc, out)
 
     return kernel
 
@@ -114,7 +116,7 @@ def test_a_loop_says_what_passed_it_by(program, target, disabled, text):
 def test_each_engine_pipelines_the_same_loop(target, text):
     kernel = tilecore.compile(summing("plain", 3), target=target, pass_configs={"tilecore.disable": ["one_wave"]})
     x, out = whole((8, 256), "int32", 1000), poisoned(256, "int32", kernel.device)
-    kernel(x.to(kernel.device), x.short().to(kernel.device), out)
+    kernel(x.to(kernel.device), whole((8, 257), "int16").to(kernel.device), out)
     assert_exact(out, x.sum(0).flip(0))
     assert text in kernel.explain() and "not pipelined" not in kernel.explain()
 

@@ -69,8 +69,7 @@ def test_rows(build, device, target, way):
     assert_exact(out, expected.view(STEPS, 16, 64).flip(1, 2).view(64, 64))
     if "cp.async" in target.features:
         by_tma = "tma" in target.features and way in ("plain", "needless guard")
-        sign = "tile by cp_async" if way == "shared table" else "tile by TMA" if by_tma else "cp.async loads tile"
-        assert sign in compiled.explain()
+        assert ("tile by TMA" if by_tma else "cp.async loads tile") in compiled.explain()
 
 
 @pytest.mark.parametrize("way", ["negative zero", "ones", "mask of columns", "transposed", "index in the tile"])

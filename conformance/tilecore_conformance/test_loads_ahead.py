@@ -152,20 +152,22 @@ def test_a_copy_that_converts(build, device, target, dtype, columns):
 
 @pytest.mark.parametrize("width", [512, 4096])
 def test_small_tiles_with_no_product_need_no_producer(build, device, target, width):
+    blocks = T.dynamic("blocks")
+
     @T.prim_func
-    def kernel(x: T.Tensor((7, width), "int32"), out: T.Tensor(width, "int32")):
-        with T.Kernel(1, threads=128):
+    def kernel(x: T.Tensor((7, width), "int32"), out: T.Tensor((blocks, width), "int32")):
+        with T.Kernel(blocks, threads=128) as block:
             tile, sums = T.alloc_shared(width, "int32"), T.alloc_fragment(width, "int32")
             T.clear(sums)
             for k in T.Pipelined(7, num_stages=2):
                 T.copy(x[k, :], tile)
                 for i in T.Parallel(width):
                     sums[i] += tile[width - 1 - i]
-            T.copy(sums, out)
+            T.copy(sums, out[block, :])
 
-    x, out, compiled = whole((7, width), "int32"), poisoned(width, "int32", device), build(kernel)
+    x, out, compiled = whole((7, width), "int32"), poisoned((2, width), "int32", device), build(kernel)
     compiled(guarded(x, device), out)
-    assert_exact(out, x.sum(0).flip(0))
+    assert_exact(out, x.sum(0).flip(0).expand(2, width))
     if "tma" in target.features:
         assert ("a producer warp loads" in compiled.explain()) == (width == 4096)
 

@@ -66,6 +66,8 @@ def _why_threads_suffice(
     bits = sum(math.prod(each.copy.src.shape) * each.copy.src.buffer.dtype.bits for each in looped)
     if not queue or ir.contains(kernel.body, ir.Gemm) or bits > 8 * context.target.vector_bytes * kernel.threads:
         return None
+    if None not in (grid := [*map(ir.value_of, kernel.grid)]) and math.prod(grid) <= context.target.sm_count:
+        return None  # no other block is waiting for the room
     taken = sum(len(each.loads) for each in lookahead_channels(kernel, looped, queue, defaultdict(dict), context))
     return Decline("the tiles are small, and there is no product") if taken == len(looped) else None
 
