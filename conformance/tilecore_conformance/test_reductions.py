@@ -58,6 +58,12 @@ def test_dtypes(build, device, op, dtypes):
     check(build, device, op, (24, 72), 1, dtypes)
 
 
+@pytest.mark.parametrize("op", ["min", "max", "absmax"])
+@pytest.mark.parametrize("shape", [(5, 12), (5, 6, 3), (9, 14)])
+def test_the_last_row_counts_in_each_column(build, device, op, shape):
+    check(build, device, op, shape, 0, ("float32", "float32"), threads=32)
+
+
 @pytest.mark.parametrize("threads", [1, 8, 16, 33, 96, 160, 1024])
 @pytest.mark.parametrize(("shape", "axis"), [((229,), 0), ((48, 20), 0), ((5, 12, 6), 1)])
 def test_thread_counts_and_axes(build, device, threads, shape, axis):

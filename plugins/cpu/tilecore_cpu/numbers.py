@@ -23,8 +23,9 @@ _IN_LLVM |= {
     "round": "rint",
     "round_away": "round",
     "abs": "fabs",
-    "min": "minnum",
-    "max": "maxnum",
+    # Not minnum and maxnum: LLVM's loop vectoriser can drop the last iterations of a reduction that uses those.
+    "min": "minimumnum",
+    "max": "maximumnum",
     "min_nan": "minimum",
     "max_nan": "maximum",
 }
