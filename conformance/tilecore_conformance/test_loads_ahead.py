@@ -201,3 +201,58 @@ def test_the_loads_of_an_iteration_start_together(build, device, target, way):
     assert_exact(out, sums + y[:3].sum(0) * (way == "tile in use"))
     if "cp.async" in target.features:
         assert ("this load starts early" in compiled.explain()) == (way == "free")
+
+
+@pytest.mark.parametrize("by_copy", [False, True])
+@pytest.mark.parametrize("way", ["growing view", "guarded division", "same tensor"])
+def test_a_load_that_only_its_own_iteration_can_work_out(build, device, way, by_copy):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 256), "int32"), y: T.Tensor((8, 256), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared(256, "int32"), T.alloc_fragment(256, "int32")
+            T.clear(sums)
+            for k in T.Pipelined(4, num_stages=2):
+                source = T.Tensor((8, k * 64 + 64), "int32", x.data) if way == "growing view" else x
+                row = T.if_then_else(k > 0, 6 // k, 7) if way == "guarded division" else k
+                if by_copy:
+                    T.copy(source[row, 0], tile)
+                for i in T.Parallel(256):
+                    sums[i] += tile[i] if by_copy else source[row, i]
+                T.copy(sums, y[k + 1, :])
+
+    start = whole((8, 256), "int32", 100)
+    x = guarded(start, device)
+    y = x if way == "same tensor" else poisoned((8, 256), "int32", device)
+    build(kernel)(x, y)
+    if way == "growing view":
+        k, i = torch.arange(4)[:, None], torch.arange(256)
+        assert_exact(y[1:5], (start.flatten()[k * (k * 64 + 64) + i] * (i < k * 64 + 64)).cumsum(0))
+    elif way == "guarded division":
+        assert_exact(y[1:5], start[[7, 6, 3, 2]].cumsum(0))
+    else:
+        assert_exact(y[1:5], start[0] * torch.tensor([1, 2, 4, 8])[:, None])
+
+
+def test_a_loop_of_two_products_that_starts_by_looking_up_its_tile(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 64, 64), "float16"), picks: T.Tensor((3, 4), "int32"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            q, keys, values = (T.alloc_shared((64, 64), "float16") for _ in range(3))
+            scores, acc = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            weights = T.alloc_fragment((64, 64), "float16")
+            T.copy(x[0, :, :], q)
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=2):
+                pick = picks[0, k]
+                T.copy(x[pick, :, :], keys)
+                T.gemm(q, keys, scores, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+                for i, j in T.Parallel(64, 64):
+                    weights[i, j] = scores[i, j] + pick
+                T.copy(x[k, :, :], values)
+                T.gemm(weights, values, acc, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(acc, out)
+
+    x, out = whole((8, 64, 64), "float16", 1), poisoned((64, 64), "float32", device)
+    build(kernel)(guarded(x, device), guarded(PICKS, device), out)
+    x = x.double()
+    assert_exact(out, ((x[0] @ x[PICKS[0]].mT + PICKS[0, :, None, None]) @ x[:4]).sum(0))

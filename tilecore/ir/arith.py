@@ -57,7 +57,10 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
 def _is_index_node(node: Expr) -> bool:
     """Whether `node` is index arithmetic, given that its operands are. Only leaves and casts need a dtype check."""
-    if (op := op_of(node)) not in ("const", "var", "cast"):
+    if (op := op_of(node)) in ("floordiv", "floormod", "div", "mod"):
+        # TVM rejects a division by a constant 0 even where it never runs, as in `6 // k if k else 1` with 0 for k.
+        return bool(value_of(operands(node)[1]) != 0)
+    if op not in ("const", "var", "cast"):
         return op not in ("load", "call")
     return (dtype := dtype_of(node)) in _INDEX_TYPES and (op, dtype) != ("cast", "bool")
 

@@ -123,15 +123,16 @@ class _Foresight:
     """Tells which values can be computed ahead of a body: from its inputs, loop counters and steady buffers."""
 
     def __init__(self, body: ir.Body, is_steady: _IsSteady, unknown: Set[ir.Var] = frozenset()) -> None:
-        self._body, self._is_steady = body, is_steady
+        self._body, self._is_steady, self._resized = body, is_steady, views_sized_in(body)
         self._known = ir.vars_used(body) - ir.vars_defined(body) - unknown
         for stmt in ir.walk(body):
             if isinstance(stmt, ir.For) or (isinstance(stmt, ir.Let) and self.knows(stmt.value)):
                 self._known.add(stmt.var)
 
     def knows(self, expr: ir.Expr) -> bool:
-        roots = {ir.buffer_of(load).root for load in ir.loads_in(expr)}
-        return ir.free_vars(expr) <= self._known and all(map(self._is_steady, roots))
+        buffers = {ir.buffer_of(load) for load in ir.loads_in(expr)}
+        is_steady = self._resized.isdisjoint(buffers) and all(self._is_steady(each.root) for each in buffers)
+        return is_steady and ir.free_vars(expr) <= self._known
 
     def why_not(self, around: Sequence[ir.Stmt], copy: ir.Copy) -> Decline | None:
         """Why it is not known in advance whether the copy will run, or what it will read. None if both are known."""
@@ -143,7 +144,7 @@ class _Foresight:
             return Decline("it is in a while loop or a role")
         if not all(self.knows(expr) for stmt in around for expr in ir.exprs_of(stmt)):
             return Decline("whether it runs depends on a value that the kernel computes")
-        if not all(map(self.knows, ir.exprs_of(copy))):
+        if copy.src.buffer in self._resized or not all(map(self.knows, ir.exprs_of(copy))):
             return Decline("its place in the tensor depends on a value that the kernel computes")
         return None
 
@@ -171,6 +172,12 @@ def _lives_of_tiles(
             yield stmt, around, body[position + 1 : next(ends, len(body))]
         for inner in ir.bodies_of(stmt):
             yield from _lives_of_tiles(inner, (*around, stmt))
+
+
+def views_sized_in(body: ir.Body) -> set[ir.Buffer]:
+    """The views whose shape or strides use a name that the body binds. Their accesses cannot move to another trip."""
+    names = ir.vars_defined(body)
+    return {each for each in ir.buffers_in(body) if each.dynamic_sizes & names}
 
 
 def changing_buffers(kernel: ir.Kernel) -> set[ir.Buffer]:
@@ -203,8 +210,11 @@ def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body
 
 def in_iteration(loop: ir.For, index: ir.Expr | int, instead: Mapping[Any, Sequence[ir.Stmt]]) -> ir.Body:
     """The code of iteration `index`, cut down to the copies in `instead`, each replaced by the statements given."""
-    body = replay(loop.body, lambda stmt: instead.get(stmt, ()))
-    # The bindings get new variables, since the iteration that is running has its own.
+    return as_iteration(replay(loop.body, lambda stmt: instead.get(stmt, ())), loop, index)
+
+
+def as_iteration(body: ir.Body, loop: ir.For, index: ir.Expr | int) -> ir.Body:
+    """Some of the loop's statements, for iteration `index`. The Lets get new variables, since the loop has its own."""
     names = {let.var: ir.var(ir.name_of(let.var), ir.dtype_of(let.var)) for let in ir.find(body, ir.Let)}
     renamed = ir.rewrite(body, lambda s: [replace(s, var=names[s.var])] if isinstance(s, ir.Let) else None)
     return ir.substitute_in(renamed, {**names, loop.var: index})

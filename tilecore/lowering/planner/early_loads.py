@@ -24,8 +24,8 @@ def _is_load(stmt: ir.Stmt) -> bool:
 def _may_pass(load: ir.Stmt, stmt: ir.Stmt) -> bool:
     if _is_load(stmt) or isinstance(stmt, ir.Declare | ir.Assume) or not is_unsynchronised([stmt]):
         return False
-    is_named_there = not ir.vars_used([load]).isdisjoint(ir.defined_by(stmt))
-    return not is_named_there and not interfere(ir.accesses([stmt]), ir.accesses([load]))
+    names = ir.vars_used([load]).union(*(each.dynamic_sizes for each in ir.buffers_in([load])))
+    return names.isdisjoint(ir.defined_by(stmt)) and not interfere(ir.accesses([stmt]), ir.accesses([load]))
 
 
 def start_loads_early(kernel: ir.Kernel, context: Context) -> ir.Kernel:

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from ... import ir
 from ...strategy import Decline
+from ..analysis.streams import as_iteration, views_sized_in
 from ..build import descend_knowing, rewrite_knowing
 from ..context import Context
 from ..ordering.waits import interfere
@@ -51,6 +52,8 @@ def _cuts(loop: ir.For, context: Context) -> _Cuts:
     defined = {variable for stmt in (*head, *middle) for variable in ir.defined_by(stmt)}
     if interfere(ir.accesses(head), ir.accesses(tail)) or defined & ir.vars_used(tail):
         return Decline("the last product uses a tile or a value that the next iteration begins by replacing")
+    if views_sized_in((loop,)):
+        return Decline("the loop makes a view whose size it computes")
     if context.facts().bounds(loop.extent)[1] < _LEAST_DEFERRED_TRIPS:
         return Decline("the loop is too short")
     in_flight = {a.buffer for a in ir.accesses([head[-1], *tail]) if a.buffer.scope == "local"}
@@ -85,7 +88,7 @@ def _deferred(loop: ir.For, end: int, start: int, releases: ir.Body, context: Co
     used = {buffer.root for buffer in ir.buffers_in(tail)}
     early = [stmt for stmt in releases if isinstance(stmt, ir.Block) and used.isdisjoint(stmt.releases)]
     late = [stmt for stmt in releases if stmt not in early]
-    body = *at((*head, *middle), 0), steady, *early, *at(tail, loop.extent - 1), *late
+    body = *as_iteration((*head, *middle), loop, 0), steady, *early, *at(tail, loop.extent - 1), *late
     return body if context.known.proves(loop.extent > 0) else (ir.If(loop.extent > 0, body, releases),)
 
 

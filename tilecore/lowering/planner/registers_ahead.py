@@ -20,7 +20,7 @@ from ... import ir
 from ...engines import QueueEngine
 from ...ir.expr import loads_with_certainty
 from ...layout.shared import flatten
-from ..analysis.streams import changing_buffers
+from ..analysis.streams import changing_buffers, views_sized_in
 from ..build import local, when
 from ..context import Context, from_plugins
 from .choose import NOT_AHEAD, WAIT
@@ -107,6 +107,7 @@ def _why_not(hoisted: _Hoisted, room: int, context: Context) -> str | None:
 
 
 def _with_loads_ahead(loop: ir.For, steady: set[ir.Buffer], room: int, context: Context) -> ir.Body:
+    steady = steady - {view.root for view in views_sized_in((loop,))}
     names: dict[ir.Var, ir.Expr] = {}
     first: list[ir.Stmt] = []
     body: list[ir.Stmt] = []
