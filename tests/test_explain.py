@@ -154,5 +154,5 @@ def test_the_notes_of_variants_are_labelled_and_not_repeated():
 )
 def test_a_load_into_a_fragment_has_one_note(disabled, outcome):
     report = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": disabled}).explain()
-    (note,) = re.findall(r"schedule: the load of x (.*)", report)
+    (note,) = re.findall(r"schedule: (?:the load of x|copy \w+ to weights) (.*)", report)
     assert note.startswith(outcome)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import ir
+from ..engines import QueueEngine
 from ..errors import Location
 from ..layout.fragment import Layout
 from ..layout.shared import SharedLayout
@@ -266,3 +267,8 @@ class Context:
 def from_plugins(context: Context, hook: str) -> list[Any]:
     """The results of a hook for this target, from all plugins, as one list."""
     return [each for group in getattr(context._hooks, hook)(target=context.target) for each in group]
+
+
+def queue_engines(context: Context) -> list[QueueEngine]:
+    """The target's engines that load through a queue of asynchronous copies."""
+    return [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, QueueEngine)]

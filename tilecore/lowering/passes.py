@@ -81,6 +81,7 @@ def _storage(step: str) -> Pass:
     return apply_storage_spaces
 
 
+# Users give these names to `get_ir`, so a pass keeps its name here when its function is renamed.
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "drop_unlaunched_body": drop_unlaunched_body,
@@ -104,7 +105,7 @@ PASSES: dict[str, Pass] = {
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,
     "place_fragments": place_fragments,
-    "stage_loaded_tiles": stage_loaded_tiles,
+    "stage_updated_tiles": stage_loaded_tiles,
     "lay_out_memory": lay_out_memory,
     "prepare_storage": _storage("prepare"),
     "stage_tile_operations": stage_tile_operations,
@@ -129,7 +130,7 @@ PASSES: dict[str, Pass] = {
     "place_waits": place_waits,
     "pace_groups": pace_groups,
     "inline_lookups": inline_lookups,
-    "load_registers_ahead": load_registers_ahead,
+    "load_fragments_ahead": load_registers_ahead,
     "schedule_blocks": _schedules("blocks"),
     "allocate_storage": _storage("allocate"),
     "plan_shared_memory": plan_shared_memory,

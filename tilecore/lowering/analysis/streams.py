@@ -55,7 +55,8 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     lives = list(_lives_of_tiles(kernel.body, ()))
     if not any(copy in found for copy, _, _ in lives):
         return found
-    everywhere = _Foresight(kernel.body, _read_only(kernel), {kernel.thread_var})
+    is_read_only = read_only_in(kernel)
+    everywhere = _Foresight(kernel.body, is_read_only, {kernel.thread_var})
     covered = Counter(
         access
         for copy, _, rest in lives
@@ -80,7 +81,7 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
             loop = _pipelined_loop(around)
             if loop is None:
                 return why
-            within = _Foresight((loop,), _steady_during(loop, kernel))
+            within = _Foresight((loop,), _steady_during(loop, is_read_only))
             if why_not_even_there := within.why_not(around[around.index(loop) :], copy):
                 return why_not_even_there
         return Stream(copy, around, readers, why)
@@ -95,7 +96,8 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     return found
 
 
-def _read_only(kernel: ir.Kernel) -> _IsSteady:
+def read_only_in(kernel: ir.Kernel) -> _IsSteady:
+    """A test of whether a root buffer is a tensor that stays the same throughout the kernel."""
     changing = changing_buffers(kernel)
     return lambda root: root.scope == "global" and root not in changing
 
@@ -105,13 +107,12 @@ def is_unsynchronised(body: Iterable[ir.Stmt]) -> bool:
     return all(isinstance(each, _UNSYNCHRONISED) and not getattr(each, "strategy", "") for each in ir.walk(body))
 
 
-def _steady_during(loop: ir.For, kernel: ir.Kernel) -> _IsSteady:
+def _steady_during(loop: ir.For, is_read_only: _IsSteady) -> _IsSteady:
     """A test of whether a buffer holds the same values from the loop's start to its end.
 
     A loop that synchronises with nobody sees no writes but its own. Any of its writes to a tensor may reach another
     that was made from an address.
     """
-    is_read_only = _read_only(kernel)
     if not is_unsynchronised(loop.body):
         return is_read_only
     own = ir.roots_written(loop.body) | {each.buffer for each in ir.find(loop.body, ir.Declare)}
@@ -188,12 +189,12 @@ def changing_buffers(kernel: ir.Kernel) -> set[ir.Buffer]:
 
 def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:
     """A test of whether a value is the same in all threads, and depends on nothing that the kernel computes."""
-    return _Foresight(kernel.body, _read_only(kernel), {kernel.thread_var}).knows
+    return _Foresight(kernel.body, read_only_in(kernel), {kernel.thread_var}).knows
 
 
 def is_foreseeable_within(loop: ir.For, copy: ir.Copy, kernel: ir.Kernel) -> bool:
     """Whether a copy in the loop's own body reads the same if it runs in an earlier iteration."""
-    return not _Foresight((loop,), _read_only(kernel)).why_not((loop,), copy)
+    return not _Foresight((loop,), read_only_in(kernel)).why_not((loop,), copy)
 
 
 def replay(body: ir.Body, at: Callable[[ir.Stmt], Sequence[ir.Stmt]]) -> ir.Body:

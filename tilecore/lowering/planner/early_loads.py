@@ -11,9 +11,8 @@ from dataclasses import replace
 from functools import partial
 
 from ... import ir
-from ...engines import QueueEngine
 from ..analysis.streams import changing_buffers, is_unsynchronised
-from ..context import Context, from_plugins
+from ..context import Context, queue_engines
 from ..ordering.waits import interfere
 
 
@@ -29,8 +28,7 @@ def _may_pass(load: ir.Stmt, stmt: ir.Stmt) -> bool:
 
 
 def start_loads_early(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    has_queue = any(isinstance(each, QueueEngine) for each in from_plugins(context, "tilecore_load_engines"))
-    if not has_queue or not all(map(context.options.allows, ("schedules", "early_loads"))):
+    if not queue_engines(context) or not all(map(context.options.allows, ("schedules", "early_loads"))):
         return kernel
     changing = {each for each in changing_buffers(kernel) if each.scope == "global"}
 

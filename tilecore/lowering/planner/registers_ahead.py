@@ -20,9 +20,9 @@ from ... import ir
 from ...engines import QueueEngine
 from ...ir.expr import loads_with_certainty
 from ...layout.shared import flatten
-from ..analysis.streams import changing_buffers, views_sized_in
+from ..analysis.streams import read_only_in, views_sized_in
 from ..build import local, when
-from ..context import Context, from_plugins
+from ..context import Context, queue_engines
 from .choose import NOT_AHEAD, WAIT
 
 # The registers that each thread may give to one loop's loads. A producer warp's consumers have few to spare.
@@ -33,10 +33,12 @@ _LARGEST_NAME = 200  # nodes; writing out a chain of names that each use the las
 class _Hoisted:
     """One of the loop's statements, reading registers wherever it had a load that can be worked out early."""
 
-    def __init__(self, stmt: ir.Stmt, loop: ir.For, steady: set[ir.Buffer], names: dict[ir.Var, ir.Expr]) -> None:
-        self._counter, self._steady, self._own = loop.var, steady, ir.vars_defined(loop.body)
-        self._names = names  # the known values of the loop's Lets so far
-        self.fetches: list[ir.Stmt] = []  # fill the registers for iteration `loop.var`
+    def __init__(
+        self, stmt: ir.Stmt, counter: ir.Var, steady: set[ir.Buffer], own: set[ir.Var], names: dict[ir.Var, ir.Expr]
+    ) -> None:
+        self._counter, self._steady = counter, steady
+        self._own, self._names = own, names  # the variables that the loop's body binds, and the values known so far
+        self.fetches: list[ir.Stmt] = []  # fill the registers for iteration `counter`
         self.is_packed = False
         self.stmt = self._visit(stmt, (), ())
 
@@ -106,23 +108,30 @@ def _why_not(hoisted: _Hoisted, room: int, context: Context) -> str | None:
     return "registers are short" if context.falls_back("fragments_in_place") else None
 
 
+def _explain(stmt: ir.Stmt, hoisted: _Hoisted, why: str | None, context: Context) -> None:
+    """Replaces the planner's note on the load. For a shared tile that stays in place, the planner's says more."""
+    if why and any(each.scope == "shared" for each in ir.roots_written([stmt])):
+        return
+    tensors = " and ".join(each.name for each in ir.buffers_in(hoisted.fetches) if each.scope == "global")
+    outcome = f"{NOT_AHEAD}: {why}" if why else "runs one iteration ahead, in registers"
+    context.notes[:] = [n for n in context.notes if n.location != stmt.location or NOT_AHEAD not in n.text]
+    context.note("schedule", f"the load of {tensors} {outcome}", stmt.location, WAIT * bool(why))
+
+
 def _with_loads_ahead(loop: ir.For, steady: set[ir.Buffer], room: int, context: Context) -> ir.Body:
     steady = steady - {view.root for view in views_sized_in((loop,))}
-    names: dict[ir.Var, ir.Expr] = {}
+    own, names = ir.vars_defined(loop.body), dict[ir.Var, ir.Expr]()
     first: list[ir.Stmt] = []
     body: list[ir.Stmt] = []
     for stmt in loop.body:
-        hoisted = _Hoisted(stmt, loop, steady, names)
-        why = _why_not(hoisted, room, context) if hoisted.fetches else "nothing to fetch"
-        # The planner has said why a copy to a shared tile stays in place, and that reason is the more useful one.
-        if hoisted.fetches and not (why and any(each.scope == "shared" for each in ir.roots_written([stmt]))):
-            tensors = " and ".join(each.name for each in ir.buffers_in(hoisted.fetches) if each.scope == "global")
-            outcome = f"{NOT_AHEAD}: {why}" if why else "runs one iteration ahead, in registers"
-            context.notes[:] = [n for n in context.notes if n.location != stmt.location or NOT_AHEAD not in n.text]
-            context.note("schedule", f"the load of {tensors} {outcome}", stmt.location, WAIT * bool(why))
-        if why:
+        hoisted = _Hoisted(stmt, loop.var, steady, own, names)
+        if not hoisted.fetches:
+            body.append(stmt)
+        elif why := _why_not(hoisted, room, context):
+            _explain(stmt, hoisted, why, context)
             body.append(stmt)
         else:
+            _explain(stmt, hoisted, None, context)
             room -= hoisted.registers
             first += ir.substitute_in(hoisted.fetches, {loop.var: 0})
             later = when([loop.var + 1 < loop.extent], ir.substitute_in(hoisted.fetches, {loop.var: loop.var + 1}))
@@ -135,14 +144,13 @@ def _with_loads_ahead(loop: ir.For, steady: set[ir.Buffer], room: int, context: 
 
 
 def load_registers_ahead(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    has_queue = any(isinstance(each, QueueEngine) for each in from_plugins(context, "tilecore_load_engines"))
-    if not has_queue or kernel.starts_early or not context.options.allows("schedules"):
+    if not queue_engines(context) or kernel.starts_early or not context.options.allows("schedules"):
         return kernel
     channels = context.plan.channels if context.plan else ()
     queued = {each.loop.var for each in channels if each.loop and isinstance(each.engine, QueueEngine)}
     # A producer has no registers to spare, and a role of the program's own may have given them away.
     others = {*ir.walk(each for each in ir.find(kernel.body, ir.Role) if each.name != "consumers")}
-    steady = {each for each in ir.roots_read(kernel.body) if each.scope == "global"} - changing_buffers(kernel)
+    steady = set(filter(read_only_in(kernel), ir.roots_read(kernel.body)))
 
     def change(loop: ir.Stmt) -> ir.Body | None:
         if not isinstance(loop, ir.For) or not loop.stages or ir.value_of(loop.extent) == 1:

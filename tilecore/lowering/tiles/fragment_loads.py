@@ -9,11 +9,11 @@ import math
 from dataclasses import replace
 
 from ... import ir
-from ...engines import BulkEngine, QueueEngine
+from ...engines import BulkEngine
 from ...strategy import Decline
 from ..analysis.streams import Stream, is_foreseeable_within, survey_loads
 from ..build import rewrite_knowing
-from ..context import Context, from_plugins
+from ..context import Context, from_plugins, queue_engines
 
 _LEAST_RATIO = 16  # of a loop's tile to a staged load, which then hardly adds to the shared memory
 
@@ -33,7 +33,7 @@ def _bits(copy: ir.Copy) -> int:
 def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Sends the load through a new shared tile, which the planner pipelines along with the loop's other tiles."""
     engines = from_plugins(context, "tilecore_load_engines")
-    queue = next((each for each in engines if isinstance(each, QueueEngine)), None)
+    queue = next(iter(queue_engines(context)), None)
     loops = (stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages > 1)
     loads: dict[ir.Stmt, ir.For] = {copy: loop for loop in loops for copy in _fragment_loads(loop, kernel)}
     if not queue or not loads or context.memory_pressure or context.queues_by_hand:

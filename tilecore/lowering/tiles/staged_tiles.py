@@ -15,12 +15,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ... import ir
-from ...engines import QueueEngine
 from ...strategy import Decline
 from ..analysis.boxes import is_own_element
 from ..analysis.streams import Stream, survey_loads
 from ..build import rewrite_knowing
-from ..context import Context, from_plugins
+from ..context import Context, from_plugins, queue_engines
 
 # For a copy: the new one, and the loop that updates its tile. There is no loop if the copy converts.
 _Loads = dict[ir.Copy, tuple[ir.Copy, ir.Parallel | None]]
@@ -63,12 +62,12 @@ def stage_loaded_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     loops = (each for each in ir.find(kernel.body, ir.For) if each.stages > 1)
     candidates = dict(each for loop in loops for each in _candidates(loop.body))
     engines = from_plugins(context, "tilecore_load_engines")
-    # Under a hand schedule, other threads may read the tile between the copy and the update.
+    # Under a hand schedule, other threads may read the tile between the copy and what then fills it.
     if not candidates or kernel.barriers or not context.options.automatic_barriers:
         return kernel
     if context.memory_pressure or not engines or not all(map(context.options.allows, ("schedules", "staged_updates"))):
         return kernel
-    queues, has_roles = [each for each in engines if isinstance(each, QueueEngine)], ir.contains(kernel.body, ir.Role)
+    queues, has_roles = queue_engines(context), ir.contains(kernel.body, ir.Role)
     loads: _Loads = {}
 
     def consider(copy: ir.Stmt) -> None:
@@ -77,11 +76,16 @@ def stage_loaded_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         tile, update = copy.dst.buffer, candidates[copy]
         loaded = replace(tile, name=f"{tile.name}_loaded", dtype=copy.src.buffer.dtype, is_implicit=True)
         new = replace(copy, dst=replace(copy.dst, buffer=loaded))
-        # A load through registers converts as it goes, so that needs a second tile only if a queue would take the load.
-        if not has_roles if update else any(not isinstance(each.start(new, context), Decline) for each in queues):
+        if update:
+            is_staged = not has_roles  # another role may read the tile before the update
+        else:  # a load through registers converts as it goes, so only a queue needs the second tile
+            is_staged = any(not isinstance(each.start(new, context), Decline) for each in queues)
+        if is_staged:
             loads[copy] = new, update
 
     context.known = context.facts(kernel)
     rewrite_knowing(kernel.body, context.known, consider)
+    if not loads:
+        return kernel
     found = survey_loads(_staged(kernel, loads))
     return _staged(kernel, {copy: load for copy, load in loads.items() if isinstance(found[load[0]], Stream)})
