@@ -13,6 +13,9 @@ from pathlib import Path
 
 import pytest
 
+import tilecore
+from tilecore_conformance.kernels import matmul
+
 CORE = "autotuner backend errors hookspecs ir language layout lowered plugin profiler target testing"
 CUDA = "helpers targets tensor_map warp_product"
 MODULES = [
@@ -24,6 +27,13 @@ MODULES = [
     *(f"tilecore_cuda_common.{name}" for name in CUDA.split()),
 ]
 RELEASES = sorted((Path(__file__).parent / "released").glob("*.txt"))
+PASSES = """
+    trace refuse_mistakes drop_unlaunched_body name_loaded_operands place_fragments lay_out_memory
+    stage_tile_operations choose_evictions seal_divergent_code schedule_source choose_products
+    resolve_fragment_views infer_layouts place_storage schedule_tiles order_tiles lower_tile_operations place_waits
+    schedule_blocks allocate_storage plan_shared_memory place_barriers vectorize compute_addresses
+    note_bank_conflicts
+""".split()
 Parameter = inspect.Parameter
 
 
@@ -127,6 +137,11 @@ def problems(lines):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 def test_released_names_and_signatures_stay(release):
     assert list(problems(release.read_text().splitlines())) == []
+
+
+def test_get_ir_takes_the_released_names_of_passes():
+    kernel = tilecore.compile(matmul(128, 128, 128), target="sm_80")
+    assert all(kernel.get_ir(after=name).startswith("program") for name in PASSES)
 
 
 @pytest.mark.parametrize(

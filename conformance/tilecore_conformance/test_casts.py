@@ -9,7 +9,7 @@ import torch
 import tilecore.language as T
 from tilecore import ir
 
-from .harness import assert_margins, guarded, poisoned
+from .harness import assert_exact, assert_margins, guarded, poisoned, whole
 
 NARROW = "int4 uint4 int8 uint8 int16 uint16 float4_e2m1fn float8_e4m3fn float8_e5m2 float16 bfloat16".split()
 DTYPES = [*NARROW, "int32", "int64", "float32", "float64"]
@@ -82,3 +82,26 @@ def test_a_wide_integer_is_rounded_to_bfloat16_once(build, device, source):
     build(kernel)(guarded(torch.from_numpy(np.array(values, source.as_numpy())), device), out)
     units = [1 << abs(value).bit_length() - 8 for value in values]
     assert out.tolist() == [round(Fraction(value, unit)) * unit for value, unit in zip(values, units, strict=True)]
+
+
+@pytest.mark.parametrize("scope", ["fragment", "shared"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("reads", ["before", "after"])
+def test_an_element_that_is_updated_in_place_is_rounded_when_it_is_stored(build, device, scope, dtype, reads):
+    @T.prim_func
+    def kernel(x: T.Tensor(1024, dtype), out: T.Tensor((2, 1024), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = getattr(T, f"alloc_{scope}")(1024, dtype)
+            T.copy(x, tile)
+            for i in T.Parallel(1024):
+                if reads == "before":
+                    out[0, i] = tile[i]
+                tile[i] = T.float32(tile[i]) * 1.3
+                if reads == "after":
+                    out[0, i] = tile[i]
+            T.copy(tile, out[1, :])
+
+    x, out = whole((1024,), dtype, 100), poisoned((2, 1024), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    scaled = (x.float() * 1.3).to(x.dtype).float()
+    assert_exact(out, torch.stack([x.float() if reads == "before" else scaled, scaled]))

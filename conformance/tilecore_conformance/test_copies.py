@@ -146,3 +146,15 @@ def test_narrowing_within_shared_memory_has_no_bank_conflict(build, device):
     compiled(guarded(x, device), guarded(gains, device), out)
     assert_exact(out, x * gains)
     assert "conflict in wide" not in compiled.explain() and "conflict in row" not in compiled.explain()
+
+
+@pytest.mark.parametrize("columns", [576, 592])  # a thread takes 36 vectors, or a prime number of them
+def test_a_copy_that_takes_each_thread_many_trips(build, device, columns):
+    @T.prim_func
+    def kernel(x: T.Tensor((70, columns), "float32"), out: T.Tensor((70, columns), "bfloat16")):
+        with T.Kernel(2, threads=128) as b:
+            T.copy(x[b * 64 : b * 64 + 64, :], out[b * 64 : b * 64 + 64, :])
+
+    x, out = whole((70, columns), "float32", 100), poisoned((70, columns), "bfloat16", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x)

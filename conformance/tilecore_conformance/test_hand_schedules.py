@@ -124,6 +124,35 @@ def test_one_staged_loop_around_the_roles(build, device, stages, reads_last_tile
 
 
 @pytest.mark.needs("mbarrier")
+@pytest.mark.parametrize("update", ["store", "atomic"])
+def test_a_role_updates_the_tile_that_a_staged_loop_hands_it(build, device, update):
+    @T.prim_func
+    def kernel(x: T.Tensor((5, 256), "int32"), out: T.Tensor((5, 256), "int32")):
+        with T.Kernel(1, threads=256):
+            tile, full, empty = T.alloc_shared(256, "int32"), T.alloc_barrier(128), T.alloc_barrier(128)
+            for step in T.Pipelined(5, num_stages=2):
+                with T.ws(0):
+                    T.barrier_wait(empty, (step + 1) % 2)
+                    T.tma_copy(x[step, :], tile, barrier=full)
+                    T.barrier_arrive(full)
+                with T.ws(1):
+                    T.barrier_wait(full, step % 2)
+                    for i in T.Parallel(256):
+                        if update == "store":
+                            tile[i] += i
+                        else:
+                            T.atomic_add(tile[i], i)
+                    for i in T.Parallel(256):
+                        out[step, i] = tile[255 - i]
+                    T.barrier_arrive(empty)
+
+    x, out, built = whole((5, 256), "int32"), poisoned((5, 256), "int32", device), build(kernel)
+    built(guarded(x, device), out)
+    assert_exact(out, (x + torch.arange(256)).flip(1))
+    assert "its barriers have 2 stages" in built.explain()
+
+
+@pytest.mark.needs("mbarrier")
 def test_three_roles_in_a_chain_with_their_own_tile_schedulers(build, device):
     """A loading thread, a computing warpgroup and a storing warp. The last tile is loaded by a masked loop."""
     rows = T.dynamic("rows")

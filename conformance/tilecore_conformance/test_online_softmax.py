@@ -87,5 +87,28 @@ def test_a_running_sum_waits_only_if_it_is_linear(build, device, target, use):
         assert (SIGNS["running_sums"] in kernel.explain()) == (use in ("", "second total"))
 
 
+@pytest.mark.parametrize(("shape", "threads"), [((64, 32), 128), ((10, 12), 96), ((1024, 2), 256)])
+def test_a_running_sum_that_spans_warps(build, device, target, shape, threads):
+    rows, columns = shape
+
+    @T.prim_func
+    def column_sums(x: T.Tensor((2, 3, *shape), "float32"), out: T.Tensor((2, columns), "float32"), steps: T.int32):
+        with T.Kernel(1, threads=threads):
+            tile, total = T.alloc_fragment(shape, "float32"), T.alloc_fragment(columns, "float32")
+            T.fill(total, 5)
+            for part in T.serial(2):
+                for step in T.serial(steps):
+                    T.copy(x[part, step, :, :], tile)
+                    T.reduce_sum(tile, total, dim=0, clear=False)
+                T.copy(total, out[part, :])
+
+    kernel, x = build(column_sums, pass_configs=FAST), whole((2, 3, rows, columns), "float32")
+    for steps in 0, 3:
+        out = poisoned((2, columns), "float32", device)
+        kernel(guarded(x, device), out, steps)
+        assert_exact(out, 5 + x[:, :steps].sum((1, 2)).cumsum(0))
+    assert target.backend != "cuda" or SIGNS["running_sums"] in kernel.explain()
+
+
 def test_without_fast_math_a_running_sum_rounds_as_written(build):
     assert SIGNS["running_sums"] not in build(running_sum("")).explain()

@@ -1,5 +1,6 @@
 """Small programs in the manner of public ones that once failed to compile."""
 
+import pytest
 import torch
 
 import tilecore.language as T
@@ -37,7 +38,10 @@ def test_a_block_index_is_divided_by_a_parameter_beside_a_shared_tile(build, dev
     assert_exact(out, torch.arange(32).flip(0) + 2 * (torch.arange(6) // 2)[:, None])
 
 
-def test_a_product_for_each_entry_of_a_table_of_addresses(build, device):
+@pytest.mark.parametrize("stages", [0, 1, 3])
+def test_a_product_for_each_entry_of_a_table_of_addresses(build, device, target, stages):
+    """The second entry's operands are not aligned."""
+
     @T.prim_func
     def kernel(table: T.Tensor((3, 3), T.ptr), starts: T.Tensor(3, "int32")):
         with T.Kernel(3, 2, threads=128) as (b, column):
@@ -45,20 +49,27 @@ def test_a_product_for_each_entry_of_a_table_of_addresses(build, device):
             sums, entry = T.alloc_fragment((64, 64), "float32"), T.alloc_var("int32", init=0)
             for e in range(3):
                 entry = T.if_then_else(b >= starts[e], e, entry)
-            x = T.make_tensor(table[0, entry], (13, 64), "float16")
-            weights = T.make_tensor(table[1, entry], (64, 96), "float16")
+            x = T.make_tensor(table[0, entry], (13, 160), "float16")
+            weights = T.make_tensor(table[1, entry], (160, 96), "float16")
             y = T.make_tensor(table[2, entry], (13, 96), "float16")
             row = (b - starts[entry]) * 64
             T.clear(sums)
-            for k in T.Pipelined(2, num_stages=1):
+            for k in T.Pipelined(5, num_stages=stages):
                 T.copy(x[row, k * 32], a)
                 T.copy(weights[k * 32, column * 64], w)
                 T.gemm(a, w, sums)
             T.copy(sums, y[row, column * 64])
 
-    xs, ws = ([guarded(torch.randint(-2, 3, s).half(), device) for _ in range(3)] for s in [(13, 64), (64, 96)])
+    def operands(rows, columns):
+        flat = (guarded(torch.randint(-2, 3, (rows * columns + skip,)).half(), device)[skip:] for skip in (0, 1, 8))
+        return [each.view(rows, columns) for each in flat]
+
+    xs, ws, compiled = operands(13, 160), operands(160, 96), build(kernel)
     ys = [poisoned((13, 96), "float16", device) for _ in range(3)]
     table = torch.tensor([[each.data_ptr() for each in group] for group in (xs, ws, ys)], device=device)
-    build(kernel)(table, torch.arange(3, dtype=torch.int32, device=device))
+    compiled(table, torch.arange(3, dtype=torch.int32, device=device))
     for x, w, y in zip(xs, ws, ys, strict=True):
         assert_exact(y, x.float() @ w.float())
+    if "cp.async" in target.features:
+        assert ("cp.async loads a and w" in compiled.explain()) == (stages > 0)
+        assert "conflict" not in compiled.explain()

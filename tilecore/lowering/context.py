@@ -264,6 +264,12 @@ class Context:
         return self.shared_layouts.get(buffer.root) or SharedLayout.plain(buffer.root)
 
 
+def raw_addresses_in(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Expr]:
+    """The tensors that the kernel makes from addresses whose alignment it can test."""
+    declared = (stmt for stmt in ir.find(kernel.body, ir.Declare) if stmt.address is not None)
+    return {each.buffer: each.address for each in declared if ir.is_index_arithmetic(each.address)}
+
+
 def from_plugins(context: Context, hook: str) -> list[Any]:
     """The results of a hook for this target, from all plugins, as one list."""
     return [each for group in getattr(context._hooks, hook)(target=context.target) for each in group]

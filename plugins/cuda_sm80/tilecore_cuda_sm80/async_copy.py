@@ -55,21 +55,23 @@ def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
         place = [lets[axis].var if axis in lets else index for axis, index in enumerate(copy.source_at(position))]
         exists = ir.all_of(in_bounds(src.buffer, place, facts))
         ends = ref(dst.buffer, dst.at(position), "w"), ref(src.buffer, place, "r")
-        start = replace(call("copy_async", *ends, exists, constants=[size]), location=copy.location)
-        if (is_aligned := context.alignment_test(src.buffer, size)) is None:
-            return [*lets.values(), start]
+        return [*lets.values(), replace(call("copy_async", *ends, exists, constants=[size]), location=copy.location)]
 
+    def by_elements(count: int, position: list[ir.Expr]) -> ir.Body:
         def element(number: Any) -> list[ir.Stmt]:
             own = [*position[:-1], position[-1] + number]
             return [store(dst.buffer, dst.at(own), ir.load(src.buffer, copy.source_at(own)))]
 
-        by_elements = repeat("e", size * 8 // src.buffer.dtype.bits, element, "rolled")
-        return [*lets.values(), ir.If(is_aligned, (start,), by_elements, location=copy.location)]
+        return repeat("e", count, element, "rolled")
 
     for size in 16, 8, 4:
         if (count := size * 8 // src.buffer.dtype.bits) and fits(count):
-            if (body := over_own_chunks(copy, count, partial(piece, size), context)) is not None:
+            if (body := over_own_chunks(copy, count, partial(piece, size), context)) is None:
+                continue
+            if (is_aligned := context.alignment_test(src.buffer, size)) is None:
                 return body
+            unaligned = over_own_chunks(copy, count, partial(by_elements, count), context) or ()
+            return (ir.If(is_aligned, body, unaligned, location=copy.location),)
     what = "rows, and each thread's runs in loop_layout," if copy.thread_map else "rows"
     return Decline(f"{what} must start and end at multiples of 4 bytes")
 

@@ -251,13 +251,15 @@ def in_version(body: Iterable[ir.Stmt], tile: ir.Buffer, ring: ir.Buffer, versio
                 twins[operand.buffer], (version, *operand.origin), tuple(a + 1 for a in operand.axes), operand.shape
             )
         if isinstance(operand, ir.Ref) and operand.buffer in twins:
-            return ir.Ref(twins[operand.buffer], (version, *operand.indices), operand.mode)
+            return replace(operand, buffer=twins[operand.buffer], indices=(version, *operand.indices))
         return tuple(map(moved, operand)) if type(operand) is tuple else operand
 
     def change(stmt: ir.Stmt) -> ir.Stmt:
         if not any(access.buffer in twins for access in ir.accesses([stmt])):
             return stmt
         stmt = ir.map_operands(stmt, lambda expr: ir.map_loads(expr, on_load))
+        if isinstance(stmt, ir.Store | ir.Atomic) and stmt.buffer in twins:
+            stmt = replace(stmt, buffer=twins[stmt.buffer], indices=(version, *stmt.indices))
         stmt = replace(stmt, **{name: moved(value) for name, value in vars(stmt).items()})  # type: ignore[arg-type]
         return ir.map_bodies(stmt, lambda inner: map(change, inner))
 

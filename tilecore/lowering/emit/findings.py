@@ -56,6 +56,7 @@ class _FirstWarp:
         sizes = {size: _USUAL_SIZE for tensor in tensors for size in tensor.dynamic_sizes}
         self._values: dict[ir.Var, Any] = defaultdict(np.int64, {**sizes, self._thread: self.lanes})
         self.trips: dict[Location | None, int] = defaultdict(int)  # of each line's busiest statement
+        self._addresses = ir.free_vars_of_all(context.raw_addresses.values())
 
     def _evaluate(self, expr: ir.Expr) -> Any:
         """The value in each lane, or None if it depends on data. A variable, such as a stage index, counts as 0."""
@@ -83,9 +84,13 @@ class _FirstWarp:
             taken = self._evaluate(stmt.condition) if isinstance(stmt, ir.If) else None
             for side, inner in enumerate(ir.bodies_of(stmt)):
                 here = is_active if taken is None else is_active & (taken.astype(bool) ^ bool(side))
-                if not (side and isinstance(stmt, ir.If) and isinstance(next(iter(stmt.then), None), ir.Move)):
-                    # the skipped `else` arm is a vector move's scalar fallback at the edge of a tensor
+                if not (side and isinstance(stmt, ir.If) and self._has_fallback(stmt)):
                     yield from self.accesses(inner, here if here.any() else is_active, location, trips * trips_of(stmt))
+
+    def _has_fallback(self, branch: ir.If) -> bool:
+        """Whether its `else` is the scalar code for a tensor's edge, or for an address that is not aligned."""
+        is_move = isinstance(next(iter(branch.then), None), ir.Move)
+        return is_move or not self._addresses.isdisjoint(ir.free_vars(branch.condition))
 
 
 def _ways(access: _Access) -> int:

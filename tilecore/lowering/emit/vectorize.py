@@ -221,13 +221,11 @@ class _Vectorizer:
             ):
                 self._narrowed(1, buffer, loop, "one lane may use an element that another writes")
                 continue
-            # A narrowing cast is left to the move, which can convert two elements at a time.
-            narrows = len(own) == len(accesses) == 1 and _is_narrowing(own[0].value)
-            if (buffer.scope == "local" and not narrows) or (width := self._width(buffer, indices, loop, lanes)) == 1:
+            dtype = _held_as(ir.load(buffer, indices), accesses, own, loop)
+            # In registers, a move pays only if it narrows, or widens float8.
+            is_idle = buffer.scope == "local" and (dtype == buffer.dtype or not (writes or "float8" in buffer.dtype))
+            if is_idle or (width := self._width(buffer, indices, loop, lanes)) == 1:
                 continue
-            dtype = (
-                "float32" if narrows else (not writes and _widened_to(ir.load(buffer, indices), loop)) or buffer.dtype
-            )
             location = next(stmt.location for stmt in simple if buffer in ir.buffers_in([stmt]))
             held[name] = values = local(f"{buffer.name}_lanes", dtype, lanes)
             before.append(ir.Declare(values))
@@ -270,8 +268,17 @@ def _moves(place: ir.Ref, values: ir.Buffer, width: int, loop: ir.For, location:
     return repeat("piece", values.size // width, move)
 
 
+def _held_as(load: ir.Expr, accesses: list[ir.Access], stores: list[ir.Store], loop: ir.For) -> ir.DType:
+    """The type in which the loop holds an element. Casts are left to the moves, which convert two at a time."""
+    wide, writes = _widened_to(load, loop), [each.writes for each in accesses]
+    if not any(writes):
+        return wide or ir.dtype_of(load)
+    narrows_last = len(stores) == 1 and not any(writes[:-1]) and _is_narrowing(stores[0].value)
+    return ir.dtype("float32") if narrows_last and (len(accesses) == 1 or wide == "float32") else ir.dtype_of(load)
+
+
 def _widened_to(load: ir.Expr, loop: ir.For) -> ir.DType | None:
-    """The wider float to which every use casts a narrow load, if any. The move can convert two elements at a time."""
+    """The wider float to which every use casts a narrow load, if any."""
     if ir.dtype_of(load).bits > 16:
         return None
     nodes = [node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr)]

@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine, LoadEngine, RegisterEngine
-from ..context import Context, from_plugins
+from ..context import Context, from_plugins, raw_addresses_in
 from .choose import make_plan
 from .expand import expand
 from .guard import without_guard
@@ -36,6 +36,7 @@ def _engines(context: Context, *, through_registers: bool) -> list[LoadEngine]:
 def _planned(kernel: ir.Kernel, engines: list[LoadEngine], context: Context) -> ir.Kernel:
     has_producer = any(isinstance(engine, BulkEngine) for engine in engines)
     kernel, guard = without_guard(kernel, context) if has_producer else (kernel, None)
+    context.raw_addresses = raw_addresses_in(kernel)
     context.plan = plan = replace(make_plan(kernel, engines, context, guard), guard=guard)
     for note in plan.notes():
         context.note(note.topic, note.text, note.location)

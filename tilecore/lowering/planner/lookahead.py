@@ -5,11 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ...engines import QueueEngine
+from ...engines import BulkEngine, QueueEngine
 from ..analysis.streams import in_iteration, in_version, versioned_tile
 from ..build import repeat, when
-from ..context import Context
+from ..context import Context, from_plugins
 from .plan import Channel
+
+
+def _fences_for(channel: Channel, context: Context) -> ir.Body:
+    """The proxy fence, if a background product or a bulk store may read what the threads loaded."""
+    readers = [stmt for stream in channel.loads for stmt in stream.readers]
+    is_read_in_background = any(each.offer.background for each in ir.find(readers, ir.Gemm)) or any(
+        (each.src.buffer.scope, each.dst.buffer.scope) == ("shared", "global") for each in ir.find(readers, ir.Copy)
+    )
+    engines = from_plugins(context, "tilecore_load_engines") if is_read_in_background else ()
+    return tuple(each.fence for each in engines if isinstance(each, BulkEngine) and each.fence)
 
 
 class Stages:
@@ -23,6 +33,7 @@ class Stages:
         self.channel, self._loop, self._engine = channel, channel.loop, engine
         self._rings = {each: versioned_tile(each, channel.depth, context, is_implicit=True) for each in channel.loads}
         self._version = channel.loop.var % channel.depth
+        self._wait = *engine.wait(channel.depth - 2), *_fences_for(channel, context)
 
     def _start(self, index: ir.Expr | int, ordered: tuple[ir.Buffer, ...] = ()) -> ir.Block:
         loop = self._loop
@@ -52,9 +63,7 @@ class Stages:
         if original is not self._loop or not isinstance(stmt, ir.For):
             return stmt
         top = (
-            ir.Block(
-                f"wait for {self.channel.name}", self._engine.wait(self.channel.depth - 2), location=stmt.location
-            ),
+            ir.Block(f"wait for {self.channel.name}", self._wait, location=stmt.location),
             ir.Barrier(location=stmt.location),
             self._start(stmt.var + (self.channel.depth - 1), tuple(self._rings.values())),
         )

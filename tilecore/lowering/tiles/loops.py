@@ -23,7 +23,7 @@ from ..context import Context
 from ..redirect import Place, redirect
 from .shuffles import is_fetch, lower_fetch
 
-_MOST_UNROLLED_CHUNKS = 32
+_MOST_UNROLLED_CHUNKS, _MOST_BATCHED_CHUNKS = 32, 16
 _FEW_CHUNKS, _FEW_REGISTERS = 4, 48
 _FEW_TRIPS = 8
 _MOST_UNROLLED_ACCESSES = 4096  # over all trips, for a serial loop of more than _MOST_UNROLLED_CHUNKS trips
@@ -158,7 +158,11 @@ def over_chunks(
         # The assembler keeps the addresses of unrolled chunks in registers, of which a loading role has few.
         if rounds > _FEW_CHUNKS and context.team_registers < _FEW_REGISTERS:
             return repeat("chunk", rounds, one, "rolled")
-        return repeat("chunk", rounds, one, "unroll" if rounds <= _MOST_UNROLLED_CHUNKS else "serial")
+        if rounds <= _MOST_UNROLLED_CHUNKS:
+            return repeat("chunk", rounds, one)
+        # A long loop is unrolled in batches, so that the loads of a batch wait for memory together.
+        size = max(n for n in range(1, _MOST_BATCHED_CHUNKS + 1) if rounds % n == 0) if context.lanes > 1 else 1
+        return repeat("batch", rounds // size, lambda b: repeat("chunk", size, lambda c: one(b * size + c)), "serial")
     counter = ir.var("chunk", ir.dtype_of(rounds))
     return (ir.For(counter, rounds, one(counter)),)
 

@@ -11,7 +11,7 @@ from ...errors import warn
 from ...layout.sites import SerialLoops, is_plain, loop_of, serial_loops, units
 from ...strategy import CopyOffer, CopyStrategy, reasons_in
 from ..build import completed, rewrite_knowing
-from ..context import Context, from_plugins
+from ..context import Context, from_plugins, raw_addresses_in
 from .loops import lower_loop, lower_plain, unroll_register_loops
 from .reduce import lower_reduction
 
@@ -20,8 +20,7 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     supplied = from_plugins(context, "tilecore_copy_strategies")
     allows = context.options.allows
     strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
-    declared = (stmt for stmt in ir.find(kernel.body, ir.Declare) if stmt.address is not None)
-    context.raw_addresses = {each.buffer: each.address for each in declared if ir.is_index_arithmetic(each.address)}
+    context.raw_addresses = raw_addresses_in(kernel)
     loops_around = {unit: serial_loops(holders) for unit, holders in units(kernel.body).items()}
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:

@@ -52,16 +52,21 @@ class Reduction:
         ]
 
     @property
-    def ends_with_shuffles(self) -> bool:
-        """Whether several lanes share each result, and all of them are in one warp."""
-        return any(size > 1 for _, size, _ in self.spread) and all(size == reach for _, size, reach in self.spread)
+    def is_spread(self) -> bool:
+        """Whether several threads hold parts of each result."""
+        return any(size > 1 for _, size, _ in self.spread)
 
     def block(self, label: str, body: ir.Body) -> ir.Block:
         takes_part = self.context.among_first(self.layout.threads)
         return ir.Block(label, when(takes_part, body), location=self.stmt.location)
 
-    def in_first_lane(self) -> ir.Body:
-        """Leaves each result to the first of the lanes that share it, and gives the others the identity."""
+    def across_threads(self, label: str, first: ir.Body = ()) -> ir.Body:
+        """The blocks that join the threads' parts. `first` runs at the start of the first one."""
+        steps = (*first, *self.by_shuffles()), *self.through_memory()
+        return tuple(map(self.block, (label, f"{label}: share the parts", f"{label}: join the parts"), steps))
+
+    def in_first_thread(self) -> ir.Body:
+        """Leaves each result to the first of the threads that share it, and gives the others the identity."""
         is_first = ir.all_of([ir.make("eq", self.context.thread // w % size, 0) for w, size, _ in self.spread])
         nothing = identity(self.stmt.op, self.results.dtype)
         return self.for_each_result(
@@ -191,7 +196,4 @@ class Reduction:
 
 def lower_reduction(reduction: ir.Reduce, context: Context) -> ir.Body:
     plan = Reduction(reduction, context)
-    label = f"reduce_{reduction.op} of {reduction.src.buffer.name}"
-    steps = [(*plan.within_threads(), *plan.by_shuffles()), *plan.through_memory()]
-    labels = [label, f"{label}: share the parts", f"{label}: join the parts"]
-    return tuple(map(plan.block, labels, steps))
+    return plan.across_threads(f"reduce_{reduction.op} of {reduction.src.buffer.name}", plan.within_threads())

@@ -1,9 +1,9 @@
-"""Takes a sum's shuffles out of a loop that only scales and accumulates the result, as online softmax does.
+"""Sums across threads once, after a loop that only scales and accumulates the result, as online softmax does.
 
     for step in ...:
-        T.reduce_sum(weights, mass)          each lane sums only its own elements
-        total = total * decay + mass         each lane keeps its own part of the total
-                                             after the loop, the lanes add up their parts
+        T.reduce_sum(weights, mass)          each thread sums only its own elements
+        total = total * decay + mass         each thread keeps its own part of the total
+                                             after the loop, the threads add up their parts
 
 This is valid because the update is linear in the parts. It rounds differently, so it needs fast math.
 """
@@ -24,7 +24,7 @@ def _reads_any(value: ir.Expr, parts: list[ir.Buffer]) -> bool:
 
 
 def _is_linear(value: ir.Expr, parts: list[ir.Buffer], point: tuple[ir.Var, ...]) -> bool:
-    """Whether `value` is a sum of elements of `parts` at `point`, each times a factor that all lanes agree on."""
+    """Whether `value` is a sum of elements of `parts` at `point`, each times a factor that all threads agree on."""
     op, operands = ir.op_of(value), ir.operands(value)
     if op == "load":
         return ir.buffer_of(value) in parts and _is_at(operands, point)
@@ -80,20 +80,20 @@ def _with_sum_deferred(
 ) -> ir.Body | None:
     """The loop and the code around it, or None. `uses` counts the kernel's accesses to each buffer."""
     parts, lowered = _fed_by(reduction, loop), Reduction(reduction, context)
-    if not lowered.ends_with_shuffles or not _may_hold_parts(parts, reduction, loop, context):
+    if not lowered.is_spread or not _may_hold_parts(parts, reduction, loop, context):
         return None
     modes = {each: [access.mode for access in ir.accesses(loop.body) if access.buffer is each] for each in parts}
     totals = [each for each in parts if modes[each][0] == "r"]  # the others are written anew in each iteration
     if not totals or any(len(modes[each]) < uses[each] for each in parts if each not in totals):
         return None
     names = " and ".join(total.name for total in totals)
-    context.note("schedule", f"each lane keeps its part of {names}, to be summed after the loop", reduction.location)
+    context.note("schedule", f"each thread keeps its part of {names}, to be summed after the loop", reduction.location)
     joins = [Reduction(replace(reduction, dst=ir.Region.whole(total)), context) for total in totals]
-    own = lowered.block(f"reduce_sum of {reduction.src.buffer.name} in each lane", lowered.within_threads())
+    own = lowered.block(f"reduce_sum of {reduction.src.buffer.name} in each thread", lowered.within_threads())
     return (
-        *(each.block(f"leave {each.results.name} to one lane", each.in_first_lane()) for each in joins),
+        *(each.block(f"leave {each.results.name} to one thread", each.in_first_thread()) for each in joins),
         replace(loop, body=tuple(own if stmt is reduction else stmt for stmt in loop.body)),
-        *(each.block(f"sum the parts of {each.results.name}", each.by_shuffles()) for each in joins),
+        *(block for each in joins for block in each.across_threads(f"sum the parts of {each.results.name}")),
     )
 
 
