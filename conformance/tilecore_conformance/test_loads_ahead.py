@@ -57,6 +57,40 @@ def test_a_variable_or_a_shared_table_picks_the_tiles(build, device, target, way
         assert ("cp.async loads tile" in kernel.explain()) == ("changes" not in way)
 
 
+@pytest.mark.parametrize("way", ["plain", "scaled", "kept", "multiplied first"])
+def test_an_operand_that_is_loaded_into_a_fragment(build, device, target, way):
+    @T.prim_func
+    def kernel(a: T.Tensor((100, 160), "float16"), b: T.Tensor((160, 64), "float16"), out: T.Tensor((100, 64))):
+        with T.Kernel(2, threads=128) as row:
+            left, right = T.alloc_fragment((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(b[k * 32, 0], right)
+                if way == "multiplied first" and k > 0:
+                    T.gemm(left, right, acc)
+                T.copy(a[row * 64, k * 32], left)
+                if way == "scaled":
+                    for i, j in T.Parallel(64, 32):
+                        left[i, j] *= 2
+                T.gemm(left, right, acc)
+            if way == "kept":
+                for i, j in T.Parallel(64, 64):
+                    acc[i, j] += left[i, j // 2]
+            T.copy(acc, out[row * 64, 0])
+
+    a, b, out = (
+        whole((100, 160), "float16"),
+        whole((160, 64), "float16", seed=1),
+        poisoned((100, 64), "float32", device),
+    )
+    (built := build(kernel))(guarded(a, device), guarded(b, device), out)
+    a, b = a.double(), b.double()
+    more = {"scaled": a @ b, "kept": a[:, 128:].repeat_interleave(2, 1), "multiplied first": a[:, :128] @ b[32:]}
+    assert_exact(out, a @ b + more.get(way, 0))
+    assert ("only loaded and multiplied" in built.explain()) == (way == "plain" and "cp.async" in target.features)
+
+
 @pytest.mark.parametrize("writes", ["around the loop", "in the loop", "in the loop, by address"])
 def test_a_tensor_that_the_kernel_also_writes(build, device, target, writes):
     @T.prim_func

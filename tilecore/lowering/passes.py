@@ -39,7 +39,7 @@ from .program.updates import update_once
 from .program.variables import forward_stores, name_assumed_elements, name_settled_variables
 from .tiles.conversions import infer_layouts
 from .tiles.eviction import choose_evictions
-from .tiles.fragment_loads import stage_fragment_loads
+from .tiles.fragment_loads import share_loaded_operands, stage_fragment_loads
 from .tiles.fragments import place_fragments, resolve_fragment_views
 from .tiles.memory_layouts import lay_out_memory
 from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
@@ -99,6 +99,7 @@ PASSES: dict[str, Pass] = {
     "update_once": update_once,
     "name_lookups": name_lookups,
     "find_copy_loops": find_copy_loops,
+    "share_loaded_operands": share_loaded_operands,
     "schedule_program": _schedules("program"),
     "split_result_loops": split_result_loops,
     "check_budgets": check_budgets,

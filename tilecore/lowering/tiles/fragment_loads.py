@@ -1,4 +1,4 @@
-"""Lets a small load into a fragment run ahead, in a loop whose tiles the same threads load by a queue of copies.
+"""Lets a pipelined loop's load into a fragment run ahead, by giving it a shared tile.
 
 Left in place, such a load stalls each iteration for a whole trip to memory, behind the tiles that were just started.
 """
@@ -11,9 +11,10 @@ from dataclasses import replace
 from ... import ir
 from ...engines import BulkEngine
 from ...strategy import Decline
-from ..analysis.streams import Stream, is_foreseeable_within, survey_loads
+from ..analysis.streams import Stream, is_foreseeable_within, is_unsynchronised, survey_loads
 from ..build import rewrite_knowing
 from ..context import Context, from_plugins, queue_engines
+from ..redirect import swap_buffers
 
 _LEAST_RATIO = 16  # of a loop's tile to a staged load, which then hardly adds to the shared memory
 
@@ -30,8 +31,43 @@ def _bits(copy: ir.Copy) -> int:
     return math.prod(copy.src.shape) * copy.src.buffer.dtype.bits
 
 
+def _is_only_an_operand(copy: ir.Copy, loop: ir.For, kernel: ir.Kernel) -> bool:
+    """Whether the copy's fragment has no other use than as A or B of the loop's products."""
+    fragment = copy.dst.buffer
+    products = {each for each in ir.find(loop.body, ir.Gemm) if each.c.buffer.root is not fragment}
+    uses = [(s, a) for s in ir.walk(kernel.body) for a in ir.own_accesses(s) if a.buffer.root is fragment]
+    return all(access.buffer is fragment and (stmt is copy or stmt in products) for stmt, access in uses)
+
+
+def share_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Keeps an operand in shared memory, if it is loaded into a fragment only to be multiplied.
+
+    In an operand's layout, a thread would load only 4 bytes at a time.
+    """
+    loops = (each for each in ir.find(kernel.body, ir.For) if each.stages and is_unsynchronised(each.body))
+    loads = [
+        copy
+        for loop in loops
+        for copy in _fragment_loads(loop, kernel)
+        if copy.src.buffer.dtype == copy.dst.buffer.dtype and copy.dst.buffer not in kernel.layouts
+        if copy.thread_map is None and _is_only_an_operand(copy, loop, kernel)
+    ]
+    if not loads or context.memory_pressure or not queue_engines(context) or not context.options.automatic_barriers:
+        return kernel
+    if not all(map(context.options.allows, ("schedules", "staged_fragments"))):
+        return kernel
+    twins = {copy.dst.buffer: replace(copy.dst.buffer, scope="shared", is_implicit=True) for copy in loads}
+    found = survey_loads(replace(kernel, body=swap_buffers(kernel.body, twins)))
+    streamed = {copy.dst.buffer for copy, each in found.items() if isinstance(each, Stream)}
+    twins = {fragment: tile for fragment, tile in twins.items() if tile in streamed}
+    for fragment in twins:
+        why = "it is only loaded and multiplied"
+        context.note("memory", f"the fragment {fragment.name} is kept in shared memory: {why}", fragment.location)
+    return replace(kernel, body=swap_buffers(kernel.body, twins))
+
+
 def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Sends the load through a new shared tile, which the planner pipelines along with the loop's other tiles."""
+    """Sends a small load through a new shared tile, which joins the queue of copies that loads the loop's others."""
     engines = from_plugins(context, "tilecore_load_engines")
     queue = next(iter(queue_engines(context)), None)
     loops = (stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages > 1)
