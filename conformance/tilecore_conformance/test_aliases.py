@@ -72,3 +72,18 @@ def test_elementwise_in_place_at_any_alignment(build, device):
         x = guarded(values, device)[skipped:]
         kernel(x, x, x)
         assert_exact(x, 3 * values[skipped:])
+
+
+@pytest.mark.parametrize("operation", ["transpose", "copy"])
+def test_a_tile_operation_between_two_parameters_in_place(build, device, operation):
+    @T.prim_func
+    def main(a: T.Tensor((32, 32), "int32"), b: T.Tensor((32, 32), "int32"), end: T.int32):
+        with T.Kernel(1, threads=128):
+            if operation == "transpose":
+                T.transpose(a, b)
+            else:
+                T.copy(a[0:31, :], b[1:end, :])
+
+    values = whole((32, 32), "int32", 99)
+    build(main)(a := guarded(values, device), a, 32)
+    assert_exact(a, values.T if operation == "transpose" else values[[0, *range(31)]])

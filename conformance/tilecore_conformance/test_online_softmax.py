@@ -112,3 +112,24 @@ def test_a_running_sum_that_spans_warps(build, device, target, shape, threads):
 
 def test_without_fast_math_a_running_sum_rounds_as_written(build):
     assert SIGNS["running_sums"] not in build(running_sum("")).explain()
+
+
+def test_only_one_factor_of_a_product_of_sums_waits(build, device):
+    @T.prim_func
+    def run(x: T.Tensor((3, 2, 32, 32), "float32"), out: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = (T.alloc_fragment((32, 32), "float32") for _ in range(2))
+            of_a, of_b, total = (T.alloc_fragment(32, "float32") for _ in range(3))
+            T.clear(total)
+            for step in T.serial(3):
+                T.copy(x[step, 0, :, :], a)
+                T.copy(x[step, 1, :, :], b)
+                T.reduce_sum(a, of_a, dim=1)
+                T.reduce_sum(b, of_b, dim=1)
+                for i in T.Parallel(32):
+                    total[i] += of_a[i] * of_b[i]
+            T.copy(total, out)
+
+    x, out = whole((3, 2, 32, 32), "float32"), poisoned(32, "float32", device)
+    build(run, pass_configs=FAST)(guarded(x, device), out)
+    assert_exact(out, x.sum(3).prod(1).sum(0))

@@ -139,3 +139,45 @@ def test_the_least_number_stays_negative_when_it_is_negated(build, device, dtype
     least, out = torch.iinfo(kind).min, poisoned((2, 2), dtype, device)
     build(kernel)(guarded(torch.tensor([least, -7], dtype=kind), device), out)
     assert_exact(out, [[least // 3, 2]] * 2)
+
+
+def test_bytes_that_are_shifted_and_named(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(2, "uint8"), a: T.uint8, b: T.uint8, out: T.Tensor(4, "int32")):
+        outside = a - b
+        with T.Kernel(1, threads=1):
+            word, mask, byte = x[1] << 8 | x[0], 1 << x[1], x[1] << 4
+            out[0], out[1], out[2], out[3] = word, mask, byte, outside
+
+    out = poisoned(4, "int32", device)
+    build(kernel)(guarded(torch.tensor([0x34, 0x12], dtype=torch.uint8), device), 100, 200, out)
+    assert_exact(out, [0x1234, 1 << 0x12, 0x20, 156])
+
+
+def test_division_toward_zero_at_the_limits(build, device):
+    pairs = [(a, b) for a in (LEAST, MOST, -6, -7, 0, 7) for b in (3, -3, MOST)]
+
+    @T.prim_func
+    def kernel(x: T.Tensor((18, 2), "int32"), out: T.Tensor((18, 2), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(18):
+                out[i, 0], out[i, 1] = T.truncdiv(x[i, 0], x[i, 1]), T.truncmod(x[i, 0], x[i, 1])
+
+    out = poisoned((18, 2), "int32", device)
+    build(kernel)(guarded(torch.tensor(pairs, dtype=torch.int32), device), out)
+    assert_exact(out, [[int(a / b), a - int(a / b) * b] for a, b in pairs])
+
+
+def test_a_sum_with_a_term_that_is_always_negative(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(32, "int32"), out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            first = x[0]
+            for i in T.Parallel(32):
+                own = x[i]
+                bits = (first + min(i, -2)) | abs(own)
+                out[i] = bits
+
+    x, out = torch.arange(9, -23, -1, dtype=torch.int32), poisoned(32, "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, 7 | x.abs())

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.errors import ProgramError
 
 from .harness import assert_exact, assert_untouched, guarded, poisoned
 
@@ -22,7 +23,7 @@ def test_expressions_agree_with_python(build, device):
     expected = []
 
     @T.prim_func
-    def kernel(x: T.Tensor(32, "int32"), out: T.Tensor((20, 32), "int32")):
+    def kernel(x: T.Tensor(32, "int32"), out: T.Tensor((22, 32), "int32")):
         cases = [
             lambda n: n // 3,
             lambda n: n % 3,
@@ -43,6 +44,8 @@ def test_expressions_agree_with_python(build, device):
             lambda n: int(n / 4) + round(n / 2),
             lambda n: all(n != k for k in (1, 2)) + 2 * any([n == 5, n == -5]) + 4 * bool(n),
             lambda n: sum(divmod(n, 7)),
+            lambda n: (n, n % 2) in {(1, 1), (2, 1), (4, 0), (3,), 5},
+            lambda n: int(64 * 2 ** -(n & 3)),
             lambda n: (n > 0) + (n > 5) - ((n < 0) & (n % 2 == 0)),
         ]
         expected.extend([int(case(n)) for n in NUMBERS] for case in cases)
@@ -51,7 +54,7 @@ def test_expressions_agree_with_python(build, device):
                 for row, case in enumerate(cases):
                     out[row, i] = case(x[i])
 
-    assert_exact(run_on_numbers(build, device, kernel, 20), expected)
+    assert_exact(run_on_numbers(build, device, kernel, 22), expected)
 
 
 def test_a_value_does_not_see_later_stores(build, device):
@@ -269,3 +272,27 @@ def test_a_loop_may_begin_by_giving_a_name_the_value_that_it_had(build, device):
                     out[row, t] += x[t] * gain * row
 
     assert_exact(run_on_numbers(build, device, kernel, 3), [[n * each for n in NUMBERS] for each in (2, 7, 14)])
+
+
+def test_a_sum_of_conditions_in_a_branch_and_in_an_index(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(32, "int32"), out: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=128):
+            t, held = T.get_thread_binding(), T.alloc_fragment(32, "int32")
+            if (t >= 32) + (t >= 64) == 2:
+                for i in T.Parallel(32):
+                    out[0, i] = i
+            T.copy(x, held)
+            for i in T.Parallel(32):
+                out[1, i] = held[i + ((i % 2 == 0) - (i % 2 == 1))]
+
+    assert_exact(run_on_numbers(build, device, kernel, 2), [list(range(32)), [NUMBERS[i ^ 1] for i in range(32)]])
+
+
+def test_a_run_time_value_is_no_key_of_a_dict():
+    with pytest.raises(ProgramError, match="cannot be looked up in a dict"):
+
+        @T.prim_func
+        def kernel(out: T.Tensor(2, "int32")):
+            with T.Kernel(2, threads=1) as block:
+                out[block] = {0: 5, 1: 6}.get(block, 9)

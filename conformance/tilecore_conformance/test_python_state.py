@@ -1,7 +1,10 @@
 """Python objects that change: under run-time control flow, and between two calls of a jit function."""
 
+import dataclasses
 import itertools
+import sys
 import types
+import typing
 
 import pytest
 import torch
@@ -180,3 +183,69 @@ def test_a_factory_follows_what_it_reads(target, device, monkeypatch):
     monkeypatch.setitem(globals(), "GAIN", 5)
     assert_exact(factory(options)(), [53])
     assert_exact(first(), [21])
+
+
+class Scale(torch.nn.Module):
+    factor = 2
+
+    def forward(self, x):
+        return x * self.factor
+
+
+class Taps:
+    factor = 2
+
+    def __iter__(self):
+        yield self.factor
+
+    def apply(self, x):
+        return x * 2
+
+
+class Gain(typing.NamedTuple):
+    unused: int
+
+    def __call__(self, x):
+        return x * GAIN
+
+
+@pytest.mark.parametrize("way", ["forward", "iterated", "absent", "method", "tuple"])
+def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monkeypatch, way):
+    @tilecore.jit
+    def apply(x, function):
+        x: T.Tensor(1, "int32")
+        out = T.empty(1, "int32")
+        with T.Kernel(1, threads=1):
+            out[0] = function(x[0])
+        return out
+
+    scale, taps, options = Scale(), Taps(), types.SimpleNamespace()
+    function, change = {
+        "forward": (scale, (scale, "factor", 5)),
+        "iterated": (lambda x: x * sum(taps), (taps, "factor", 5)),
+        "absent": (lambda x: x * getattr(options, "factor", 2), (options, "factor", 5)),
+        "method": (lambda x: taps.apply(x), (taps, "apply", lambda x: x * 5)),
+        "tuple": (Gain(0), (sys.modules[__name__], "GAIN", 5)),
+    }[way]
+    x = guarded(torch.ones(1, dtype=torch.int32), device)
+    assert_exact(apply(x, function), [2])
+    monkeypatch.setattr(*change, raising=False)
+    assert_exact(apply(x, function), [5])
+
+
+def test_equal_settings_that_trace_differently_get_their_own_kernels(target, device):
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        step: float
+
+    @tilecore.jit
+    def advance(x, settings):
+        x: T.Tensor(1, "int32")
+        out = T.empty(1, "float64")
+        with T.Kernel(1, threads=1):
+            out[0] = x[0] + settings.step
+        return out
+
+    x = guarded(torch.tensor([2**24], dtype=torch.int32), device)
+    assert_exact(advance(x, Settings(1)), [2**24 + 1])
+    assert_exact(advance(x, Settings(1.0)), [2**24])  # the sum is a float32

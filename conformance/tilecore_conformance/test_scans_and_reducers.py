@@ -147,3 +147,25 @@ def test_a_result_that_overlaps_its_input(build, device, scope):
     expected = x.cumsum(1)
     expected[4] = expected.sum(1)
     assert_exact(out, expected)
+
+
+def test_a_reducer_is_updated_by_what_a_macro_returns(build, device):
+    @T.macro
+    def clipped(x):
+        result = T.alloc_var("int32", init=x)
+        if x < 0:
+            result = 0
+        return result
+
+    @T.prim_func
+    def kernel(x: T.Tensor(256, "int32"), out: T.Tensor(8, "int32")):
+        with T.Kernel(1, threads=128):
+            bins = T.alloc_reducer(8, "int32")
+            T.clear(bins)
+            for i in T.Parallel(256):
+                bins[x[i] % 8] += clipped(x[i])
+            T.finalize_reducer(bins, out)
+
+    x, out = integers(256), poisoned(8, "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.zeros(8, dtype=torch.int32).index_add(0, x % 8, x.clamp(min=0)))

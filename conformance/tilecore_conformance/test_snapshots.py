@@ -114,3 +114,43 @@ def test_a_tile_atomic_refuses_a_number_for_each_thread(build, spelling):
 
     with pytest.raises(ProgramError, match=r"test_snapshots.py.*`total\[0\]`"):
         build(kernel)
+
+
+def test_a_copy_of_a_variable_is_its_own_however_it_was_stored(build, device):
+    class State:
+        def __init__(self):
+            self.most = T.alloc_var("int32", init=1)
+
+        def read(self):
+            return self.most
+
+    @T.prim_func
+    def kernel(out: T.Tensor(7, "int32")):
+        with T.Kernel(1, threads=1):
+            appended, slots, state = [], [None], State()
+            appended.append(T.alloc_var("int32", init=1))
+            slots[0] = T.alloc_var("int32", init=1)
+            grid = [[T.alloc_var("int32", init=1)]]
+            listed, sliced, got = list(appended), slots[:], state.read()
+            (unpacked,) = appended
+            rows = [list(row) for row in grid]
+            state.saved = list(slots)
+            appended[0] = slots[0] = state.most = grid[0][0] = 9
+            out[0], out[1], out[2], out[3], out[4] = listed[0], sliced[0], got, unpacked, rows[0][0]
+            out[5], out[6] = state.saved[0], appended[0] + slots[0] + state.most + grid[0][0]
+
+    out = poisoned(7, "int32", device)
+    build(kernel)(out)
+    assert_exact(out, [1] * 6 + [36])
+
+
+def test_a_cast_or_a_product_that_changes_nothing_is_still_a_number(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(4, "int32"), out: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=32):
+            T.atomic_add(out, T.cast(x[0], "int32"))
+            T.atomic_add(out, x[0] * 1)
+
+    out = guarded(torch.zeros(4, dtype=torch.int32), device)
+    build(kernel)(guarded(torch.arange(1, 5, dtype=torch.int32), device), out)
+    assert_exact(out, [2] * 4)

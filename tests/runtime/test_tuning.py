@@ -216,3 +216,22 @@ def test_the_builder_and_its_memory_on_disk(timed, monkeypatch, tmp_path):
     assert (first.config, again.config, again.latency, timed) == ({"tile": 64}, {"tile": 64}, 1.0, [3.0, 1.0])
     assert again.libcode == first.kernel.get_kernel_source()
     assert tune(3.0).config == {"tile": 32}  # another kernel, under the same name
+
+
+def test_trials_never_update_a_calls_own_tensor_through_its_address():
+    @tilecore.autotune(configs=[{"threads": 32}, {"threads": 64}], warmup=1, rep=1)
+    @tilecore.jit(target="cpu")
+    def increment(table, threads=32):
+        table: T.Tensor(1, T.ptr)
+        with T.Kernel(1, threads=threads):
+            counts = T.make_tensor(table[0], 4, "float32")
+            for i in T.Parallel(4):
+                counts[i] += 1
+
+    own, scratch = (torch.zeros(4, device="cpu") for _ in range(2))
+    table, for_trials = (torch.tensor([each.data_ptr()], device="cpu") for each in (own, scratch))
+    with pytest.raises(TuningError, match="counts is updated through an address"):
+        increment(table)
+    with set_autotune_inputs(for_trials):
+        increment(table)
+    assert own.tolist() == [1] * 4

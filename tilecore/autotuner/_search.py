@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from .. import ir
 from .._compat.helpers import next_power_of_2
-from ..errors import TuningError
+from ..errors import TuningError, located
 from ..profiler import EmulatedTime, TensorSupplyType, do_bench, get_tensor_supply
 from ..profiler._profiler import compare, copies_of, results_of
 from ..runtime import cache
@@ -76,6 +76,7 @@ class Search:
     build: Callable[[Config], JITKernel]
     settings: Settings
     given: Sequence[Any] | None  # the inputs, unless they are to be generated
+    is_live: bool = False  # whether those are a call's own arguments
     _inputs: dict[Hashable, Sequence[Any]] = field(default_factory=dict)
 
     def run(self, subject: str, device: torch.device) -> AutotuneResult:
@@ -152,6 +153,9 @@ class Search:
     def _inputs_for(self, kernel: JITKernel) -> Sequence[Any]:
         """The inputs of a trial. Trials run on copies, so kernels with the same parameters can share one set."""
         settings = self.settings
+        if self.is_live and (tensor := _updated_by_address(kernel.prim_func)):
+            message = f"{tensor.name} is updated through an address, so each trial would change your data"
+            raise TuningError(located(f"{message}; give set_autotune_inputs scratch tensors", tensor.location))
         if self.given is not None:
             return self.given
         params = [param for at, param in enumerate(kernel.params) if at not in kernel.out_idx]
@@ -188,6 +192,14 @@ class Search:
         if settings.early_stop and (glimpse := measure(1, 3)) > best * settings.early_stop_factor:
             return glimpse
         return measure(settings.warmup, settings.rep)
+
+
+def _updated_by_address(program: ir.Program) -> ir.Buffer | None:
+    """A tensor from `T.make_tensor` that is both read and written. Copying the arguments does not copy it."""
+    body = [stmt for kernel in program.kernels for stmt in kernel.body]
+    updated = ir.roots_read(body) & ir.roots_written(body)
+    declared = (each.buffer for each in ir.find(body, ir.Declare) if each.address is not None)
+    return next((each for each in declared if each in updated), None)
 
 
 def _reason(failure: Exception) -> str:

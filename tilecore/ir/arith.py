@@ -42,7 +42,8 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge, "eq": operator.eq, "ne": operator.ne,
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
     "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor, "bitnot": operator.invert,
-    "shl": operator.lshift, "shr": operator.rshift, "cast": lambda value: value,
+    "shl": operator.lshift, "shr": operator.rshift,
+    "cast": lambda value: value * 1,  # makes a bool an integer: NumPy adds bools by `or`
 }  # fmt: skip
 _INDEX_TYPES = ("int32", "int64", "bool")
 

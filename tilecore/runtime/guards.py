@@ -28,6 +28,12 @@ Guard = Callable[[], bool]
 _FEW = 4  # a list or dict of up to this many items is cheaper to compare item by item
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"})
 _OF_ELEMENTS = frozenset({"item", "tolist", "numpy", "float", "int", "bool"})  # how a tensor's numbers reach Python
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_SPECIAL = "init call getitem setitem getattr iter next len bool contains int float index neg enter exit".split()
+# The methods that Python or torch calls where the code does not name them.
+_CALLED_UNNAMED = frozenset(
+    {"forward", *(f"__{n}__" for n in (*_SPECIAL, *_OPERATORS, *(f"r{o}" for o in _OPERATORS)))}
+)
 _MISSING = object()
 
 
@@ -94,7 +100,7 @@ class Dependencies:
 
     def _argument(self, value: Any) -> None:
         """The items of a list or a dict are in the cache's key already."""
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, list | tuple | dict) and not is_users(value):
             for item in compound(value.values() if isinstance(value, dict) else value):
                 self._argument(item)
         else:
@@ -106,6 +112,7 @@ class Dependencies:
         self._seen[id(thing)] = thing
         if isinstance(thing, COLLECTIONS):
             self._collection(thing)
+            self._owners += [(thing, set())] * is_users(thing)  # a NamedTuple has methods too
         elif isinstance(thing, np.ndarray):
             self._terms[f"{self._label(thing)}.tobytes() == {self._label(thing.tobytes())}"] = None
         elif isinstance(thing, torch.Tensor):
@@ -146,9 +153,11 @@ class Dependencies:
     def _attributes(self, owner: Any, done: set[str]) -> None:
         kind = type(owner)
         has_own_lookup = hasattr(kind, "__getattr__")  # as a torch module has, for its children
-        wanted = self._names | {"__call__", "__getitem__", "__getattr__", "__init__"}
+        wanted = self._names | _CALLED_UNNAMED
         if not self._names.isdisjoint(_REFLECTIVE) and not isinstance(owner, ModuleType):
             wanted |= {name for name in dir(owner) if not name.startswith("_")}
+            if hasattr(owner, "__dict__"):  # `getattr(owner, name, default)` also depends on what is absent
+                self._terms[f"len({self._label(owner)}.__dict__) == {len(vars(owner))}"] = None
         is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
         if not isinstance(owner, type):
             wanted.discard("__init__")
@@ -163,7 +172,9 @@ class Dependencies:
             is_bound = hasattr(type(found), "__get__") and name not in getattr(owner, "__dict__", ())
             if isinstance(found, functools.cached_property):
                 continue
-            if is_frozen or is_bound or name.startswith("__") or isinstance(found, staticmethod | classmethod):
+            if is_bound and isinstance(found, FunctionType) and is_users(found) and not isinstance(owner, type):
+                self._expect(f"{self._label(owner)}.{name}.__func__", found)  # a method can be replaced too
+            elif is_frozen or is_bound or name.startswith("__") or isinstance(found, staticmethod | classmethod):
                 self._ahead.append(found)
             else:
                 self._expect(f"{self._label(owner)}.{name}", found)

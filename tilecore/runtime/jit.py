@@ -7,7 +7,7 @@ import inspect
 import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, overload
 
@@ -52,6 +52,9 @@ def _frozen(name: str, value: Any) -> Hashable:
         raise ArgumentError(
             f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
         )
+    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
+        held = (getattr(value, each.name, None) for each in fields(value))  # type: ignore[arg-type]
+        return type(value), value, *(_frozen(name, each) for each in held if isinstance(each, Hashable))
     return type(value), repr(value) if isinstance(value, float) else value
 
 

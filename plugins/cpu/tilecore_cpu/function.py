@@ -5,6 +5,8 @@ The arguments are 64-bit words: the grid's x and y, and then each parameter's ad
 
 from __future__ import annotations
 
+import math
+import platform
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -22,6 +24,7 @@ from .serialize import serialized
 
 _MOST_STACK_BYTES = 2048  # per array; a larger one goes in scratch memory
 _LINE = 64
+_MOST_UNROLLED_TRIPS = 64
 _INT32 = ir.dtype("int32")
 
 
@@ -37,10 +40,20 @@ def _loop(counter: ir.Var, extent: Value, body: Sequence[Any]) -> Any:
     return tirx.For(counter, ir.const(0, ir.dtype_of(counter)), extent, tirx.ForKind.SERIAL, _sequence(body))
 
 
-def _has_wrapping_index(kernel: ir.Kernel) -> bool:
-    """Whether an innermost loop over `j` computes an index that wraps, such as `(j + 3) % 32`.
+def _trips(body: ir.Body) -> float:
+    """How many innermost iterations the body's loops run."""
+    loops = (stmt for stmt in body if isinstance(stmt, ir.For))
+    others = (inner for stmt in body if not isinstance(stmt, ir.For) for inner in ir.bodies_of(stmt))
+    return sum((ir.value_of(each.extent) or math.inf) * max(_trips(each.body), 1) for each in loops) + sum(
+        map(_trips, others)
+    )
 
-    LLVM's loop vectoriser treats such elements as consecutive, behind a run-time wrap check that it can get wrong.
+
+def _has_wrapping_index(body: ir.Body) -> bool:
+    """Whether a loop over `j` that is innermost, once LLVM has unrolled short ones, has an index that wraps.
+
+    One is `(j + 3) % 32`. LLVM's loop vectoriser treats such elements as consecutive, behind a run-time wrap
+    check that it can get wrong.
     """
 
     def wraps(expr: ir.Expr, counter: ir.Var) -> bool:
@@ -52,8 +65,8 @@ def _has_wrapping_index(kernel: ir.Kernel) -> bool:
         look = wraps if ir.op_of(expr) == "load" else in_an_index
         return counter in ir.free_vars(expr) and any(look(operand, counter) for operand in ir.operands(expr))
 
-    for loop in ir.walk(kernel.body):
-        if isinstance(loop, ir.For) and not any(isinstance(stmt, ir.For) for stmt in ir.walk(loop.body)):
+    for loop in ir.walk(body):
+        if isinstance(loop, ir.For) and _trips(loop.body) <= _MOST_UNROLLED_TRIPS:
             for stmt in ir.walk(loop.body):
                 places = (
                     stmt.indices if isinstance(stmt, ir.Store) else [stmt.value] if isinstance(stmt, ir.Let) else []
@@ -125,12 +138,14 @@ class Function:
         row = ir.make("div", first + block, x)
         place = ir.make("mod", first + block, x), ir.make("mod", row, y), ir.make("div", row, y)
         body = [self._bind(v, ir.cast(at, ir.dtype_of(v))) for v, at in zip(kernel.block_vars, place, strict=True)]
-        body += self._statements(serialized(kernel))
+        body += self._statements(serial := serialized(kernel))
         whole = _sequence([*self._head, _loop(block, last - first, body), tirx.Return(ir.const(0))])
         function = tirx.PrimFunc([arguments, self._scratch, first, last], whole).with_attr("global_symbol", symbol)
 
         # None of TVM's simplifying passes runs: their rules change floating-point results.
-        options = {"cl-opt": ["-vectorize-loops:bool=false"]} if _has_wrapping_index(kernel) else {}
+        options = {"cl-opt": ["-vectorize-loops:bool=false"]} if _has_wrapping_index(serial) else {}
+        if platform.machine() == "x86_64":  # LLVM can give vmovmskps one of registers 16 to 31, which it cannot encode
+            options["mattr"] = ["-avx512vl"]
         target = tvm.target.Target({"kind": "llvm", "mcpu": processor, **options})
         target, passes, module = target.with_host(target), tirx.transform, tvm.IRModule({symbol: function})
         for step in passes.ConvertSSA(), passes.BindTarget(target), passes.MakePackedAPI(), passes.LowerTVMBuiltin():

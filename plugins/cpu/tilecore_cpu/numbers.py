@@ -161,6 +161,8 @@ def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
         return ir.make("not", ir.make("eq", value, ir.const(0, held_as(source))))
     if source.is_float and dtype.is_integer:
         return wrapped(_truncated(value, source, ir.dtype(held_as(dtype))), dtype)
+    if source.is_signed and dtype in ("uint32", "uint64"):  # TVM's analyzer rejects a cast of what it finds negative
+        value = once(value)
     return wrapped(ir.cast(value, held_as(dtype)), dtype)
 
 

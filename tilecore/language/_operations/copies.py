@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +17,8 @@ from .._values.integers import as_index, static_int
 from .._values.scalars import Integer, Scalar, Value, as_value, convert, every, select
 from .._values.trace import here, in_kernel, mistake
 from ..layouts import Fragment
+
+_MOST_STAGED = 64  # elements for each thread
 
 
 def _box_at(corner: Element, other: Slice, operation: str) -> Slice:
@@ -91,7 +94,13 @@ def positions(label: str, *boxes: Slice) -> Iterator[tuple[list[Value], Callable
 
 
 def may_overlap(one: Slice, other: Slice) -> bool:
-    return one.array.buffer.root is other.array.buffer.root
+    """Whether to stage one side. A call may pass one tensor for two parameters, so a tile between tensors is too."""
+    if one.array.buffer.root is other.array.buffer.root:
+        return True
+    trace = in_kernel()
+    if trace.launch is None or trace.parallel is not None or {one.space, other.space} != {"global"}:
+        return False
+    return any(box.is_static and math.prod(box.shape) <= _MOST_STAGED * trace.launch.threads for box in (one, other))
 
 
 def _stand_in(source: Slice, like: Slice) -> Slice | None:

@@ -13,7 +13,7 @@ from typing import Any
 from ... import ir
 from ...errors import ProgramError
 from .. import dtypes
-from .._values.arrays import Array, Element, as_element
+from .._values.arrays import Array, Element, Variable, as_element
 from .._values.build import allocate, each
 from .._values.keywords import formerly
 from .._values.scalars import Scalar, as_value, convert, describe, wrap
@@ -32,6 +32,15 @@ class Reducer(Array):
 
     def on_fill(self) -> None:
         self.is_accumulating = True
+
+    def __getitem__(self, key: Any) -> Any:
+        """`r[i] += macro()` reads its element late. Read before the macro, it would be a number and not an update."""
+        place = self.place(key)
+        if not (self.is_accumulating and isinstance(place, Element)):
+            return super().__getitem__(key)
+        found = Variable(place)
+        found.is_claimed = True
+        return found
 
     def update(self, element: Element, term: Any) -> None:
         trace = in_kernel()

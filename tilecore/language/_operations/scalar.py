@@ -97,8 +97,8 @@ def truncdiv(a: Integer, b: Integer, span: None = None) -> Value:
 
 def truncmod(a: Integer, b: Integer, span: None = None) -> Value:
     """The integer remainder with the sign of `a`, as in C."""
-    remainder = (abs(a) % abs(b)).named("remainder")
-    return select(as_value(a) < 0, -remainder, remainder)
+    remainder = (as_value(a) % abs(b)).named("remainder")  # not of abs(a), which overflows for the least integer
+    return select(logical("and", as_value(a) < 0, remainder != 0), remainder - abs(b), remainder)
 
 
 def _of_bits(name: str, operation: Callable[[Any, Any], Any], doc: str) -> Callable[..., Any]:
@@ -280,14 +280,20 @@ def fma(x: Scalar, y: Scalar, z: Scalar) -> Value:
     return apply("fma", *floats(x, y, z))
 
 
+def _is_negative(exponent: Value) -> bool:
+    """Whether it is meant to be: it may be below 0, and is either never above or written as `-x`."""
+    (least, most), expr = bounds(exponent), exponent.use()
+    return least < 0 and (most <= 0 or (ir.op_of(expr) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0))
+
+
 def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
-    """x to the power y. Integers give an integer, which for a negative run-time y is truncated."""
+    """x to the power y. Integers give a truncated integer, or a float if y is negated or is never positive."""
     kind, (base, exponent) = promoted(x, y)
     known = as_value(exponent).constant
     if known is not None and known == 2:
         base = convert(base, kind).named("base")
         return base * base
-    if kind.is_float or (known is not None and known < 0):
+    if kind.is_float or _is_negative(exponent):
         return apply("pow", *floats(base, exponent))
     if base.constant is not None and known is not None:
         return as_value(builtins.pow(base.constant, known))

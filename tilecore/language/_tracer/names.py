@@ -8,6 +8,7 @@ or loop in which it was assigned, and a read that could differ on the device is 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from ...errors import Location, ProgramError
@@ -16,9 +17,11 @@ from .._values.build import variable
 from .._values.scalars import NotScalar, Value, is_run_time
 from .._values.trace import Frame, active, clock, here, mistake
 from . import state as _state
+from .reach import compound, fields, is_users
 
 UNBOUND = object()
 _CONTAINERS = (list, tuple, dict)
+_MOST_DEPTH = 3  # of containers within containers
 
 
 class _UnboundError(ProgramError, NameError):
@@ -82,6 +85,9 @@ def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) 
         raise mistake(f"`{name}` is read before it is assigned", _UnboundError)
     if isinstance(held, Value):
         return held.now()
+    if (trace := active.get()) is not None and trace.unclaimed:
+        trace.unclaimed[:] = [each for each in trace.unclaimed if not each.is_claimed]
+        _claim_variables(held)
     if made_at is not None:
         _state.watch(held, name, made_at, only_adds)
     return held
@@ -89,6 +95,19 @@ def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) 
 
 def unwrapped(held: Any) -> Any:
     return held.value if type(held) is Binding else held
+
+
+def _claim_variables(owner: Any, depth: int = 0) -> None:
+    """Give a container the variables that it got without an assignment: by `append`, or in a plain `__init__`."""
+    if type(owner) in _CONTAINERS:
+        items = owner.values() if type(owner) is dict else owner
+    else:
+        items = fields(owner).values() if is_users(owner) and not isinstance(owner, type | ModuleType) else ()
+    for held in compound(items):
+        if type(held) is Variable and not held.is_claimed:
+            held.is_claimed, held.container = True, owner
+        elif depth < _MOST_DEPTH:
+            _claim_variables(held, depth + 1)
 
 
 def _christen(value: Any, name: str, depth: int = 0) -> None:
@@ -101,7 +120,7 @@ def _christen(value: Any, name: str, depth: int = 0) -> None:
             value.named(name, wraps=True)
     elif isinstance(value, Array):
         value.christen(name)
-    elif type(value) in _CONTAINERS and depth < 3:
+    elif type(value) in _CONTAINERS and depth < _MOST_DEPTH:
         for number, held in enumerate(value.values() if type(value) is dict else value):
             if isinstance(held, (Value, Array, *_CONTAINERS)):
                 _christen(held, f"{name}_{number}", depth + 1)
@@ -109,10 +128,13 @@ def _christen(value: Any, name: str, depth: int = 0) -> None:
                 held.container = value
 
 
-def _with_own_variables(value: Any) -> Any:
+def _with_own_variables(value: Any, depth: int = 0) -> Any:
     """After `old = list(v)`, a store to `v[0]` leaves `old[0]` alone, as it would if they held numbers."""
     if type(value) not in _CONTAINERS:
         return value
+    for inner in compound(value.values() if type(value) is dict else value):
+        if type(inner) in (list, dict) and depth < _MOST_DEPTH:
+            _with_own_variables(inner, depth + 1)
     borrowed = [
         (key, held)
         for key, held in (value.items() if type(value) is dict else enumerate(value))
@@ -236,12 +258,12 @@ class _Container:
         owner = self.__state[0]
         old = owner.get(key) if isinstance(owner, dict) else owner[key] if isinstance(owner, list | tuple) else None
         if not self.__stored(old, value):
-            owner[key] = _kept(value)
+            owner[key] = _kept(_with_own_variables(value))
 
     def __setattr__(self, key: str, value: Any) -> None:
         owner = self.__state[0]
         if not self.__stored(getattr(owner, key, None), value):
-            _christen(value, key)
+            _christen(value := _with_own_variables(value), key)
             setattr(owner, key, value)
 
     def __stored(self, old: Any, value: Any) -> bool:

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import BuiltinMethodType
 from typing import Any, Literal
 
 from ... import ir
@@ -125,8 +126,33 @@ def call_lazily(function: Any, test: Any, if_true: Callable[[], Any], if_false: 
     return function(True, value, unused)
 
 
+def _has_run_time_part(key: Any) -> bool:
+    return any(map(_has_run_time_part, key)) if isinstance(key, tuple) else is_run_time(key)
+
+
+def _equals(key: Any, other: Any) -> Any:
+    if isinstance(key, tuple):
+        return isinstance(other, tuple) and len(key) == len(other) and _all(map(_equals, key, other))
+    return key == other
+
+
 def _contains(sought: Any, items: Any) -> Any:
-    return _any(sought == one for one in items) if is_run_time(sought) else sought in items
+    return _any(_equals(sought, one) for one in items) if _has_run_time_part(sought) else sought in items
+
+
+def getter(method: Any) -> Any:
+    """A method named `get`. A dict's refuses a run-time key that it lacks, since that may equal one of its numbers."""
+    if not isinstance(table := getattr(method, "__self__", None), dict):
+        return method
+
+    def get(key: Any, *default: Any) -> Any:
+        if _has_run_time_part(key) and key not in table and not all(map(_has_run_time_part, table)):
+            raise mistake(
+                f"`{key}` is known only at run time, so it cannot be looked up in a dict; use `if` or a tensor"
+            )
+        return method(key, *default)
+
+    return get if isinstance(method, BuiltinMethodType) else method
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -153,7 +179,7 @@ def _quantifier(op: str) -> Callable[[Any], Any]:
     return over
 
 
-_any = _quantifier("or")
+_all, _any = _quantifier("and"), _quantifier("or")
 
 
 def _extreme(python: Callable[..., Any], ours: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -179,7 +205,7 @@ _BUILTINS: list[tuple[Any, Any]] = [
     (range, lambda *bounds: serial(*bounds)),
     (max, _extreme(max, _scalar.max)),
     (min, _extreme(min, _scalar.min)),
-    (all, _quantifier("and")),
+    (all, _all),
     (any, _any),
     (int, _conversion(int, lambda value: value if value.kind.is_integer else convert(value, INT32))),
     (float, _conversion(float, lambda value: value if value.kind == "float64" else convert(value, FLOAT32))),

@@ -289,6 +289,8 @@ class _Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if is_bare and callee in _ADAPTED_BUILTINS:
             node.func = _helper("builtin", node.func)
+        elif callee == "get" and not is_bare:
+            node.func = _helper("getter", node.func)
         elif callee == "if_then_else" and len(node.args) == 3 and not node.keywords:
             if not any(isinstance(argument, ast.Starred) for argument in node.args):
                 return _helper("call_lazily", node.func, node.args[0], *map(_deferred, node.args[1:]))

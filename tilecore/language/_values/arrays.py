@@ -193,6 +193,8 @@ class Variable(Value):
         self.is_claimed = False  # has a Python name or container; until then, `x = it` binds and does not load
         self.container: Any = None  # the list, tuple or dict that it is an item of
         self.replaced_at = 0  # the tick of `clock` at the last store through that container
+        if (trace := active.get()) is not None:
+            trace.unclaimed.append(self)
 
     def now(self) -> Value:
         return self.place.load()

@@ -334,6 +334,7 @@ def _recast(value: Value, kind: ir.DType) -> Value:
     """The value as `kind`, which it must fit if that is a narrow integer type."""
     if value.twin is not None and (value.twin.kind == kind or (value.kind.is_float and not kind.is_float)):
         return _recast(value.twin, kind)
+    value.is_kept = True  # `A[i] * 1` and a cast to its own type may give the same Value, but no tile's origin
     is_done = value.kind == kind and value.twin is None
     if value.constant is not None:
         return value if is_done else constant(value.constant, kind)
@@ -430,11 +431,13 @@ def _result(expr: ir.Expr, computed: ir.DType, kind: ir.DType, parts: Sequence[V
     return Value(expr, kind, parts, opaque=opaque)
 
 
-def _beside(literal: Any, other: Any, op: str) -> Any:
+def _beside(literal: Any, other: Any, op: str, is_left: bool) -> Any:
     """An int literal in a bitwise operation takes the other operand's type, if no bit is lost by that."""
     if type(literal) is not int or not isinstance(other, Value) or not other.kind.is_integer:
         return literal
     kind = other.kind
+    if op == "shl" and kind.bits < 32 and (is_left or literal >= kind.bits):
+        return literal  # `1 << byte` and `byte << 8` need more bits than the byte has
     is_mask = kind.bits >= 32 and op not in ("shl", "shr") and -(1 << kind.bits - 1) <= literal < 1 << kind.bits
     return constant(literal, kind) if is_mask or kind.smallest <= literal <= kind.largest else literal
 
@@ -448,7 +451,7 @@ def binary(op: str, left: Any, right: Any) -> Value:
 
 def _binary(op: str, left: Any, right: Any) -> Value:
     if op in _BITWISE:
-        left, right = _beside(left, right, op), _beside(right, left, op)
+        left, right = _beside(left, right, op, True), _beside(right, left, op, False)
     kind, (left, right) = promoted(left, right)
     if kind == BOOL and op in ("bitand", "bitor", "min", "max"):
         return logical("and" if op in ("bitand", "min") else "or", left, right)

@@ -34,7 +34,7 @@ class Snapshot:
         self.is_index: bool = not opaque and kind in _INDEX_TYPES and all(part.is_index for part in parts)
         self.has_load: bool = any(part.has_load for part in parts)
         self.is_snapshot = False  # it was given a name, so it is a copy and not a reference to `element`
-        self.is_kept = False  # the user holds it in a name or container, so it is a number, not a tile's origin
+        self.is_kept = False  # the user holds it or has computed with it, so it is a number, not a tile's origin
         self._wraps = False  # whether its Let truncates it to `kind`
         self._name: tuple[str, Location] | None = None
         trace = active.get()
@@ -81,6 +81,8 @@ class Snapshot:
         self.is_snapshot = self.is_kept = True
         if wraps and self.constant is None and self.kind.is_integer and ir.dtype_of(self._expr) != self.kind:
             self._wraps, self._name = True, (name, here())
+            if self._frame is None or self._frame.kind == "program":  # outside a kernel there is no Let
+                self._expr = ir.cast(self._expr, self.kind)
         is_cheap = self.nodes <= (_INLINED_NODES if self.is_index else 1) and not self.has_load
         if self._name is None and not is_cheap:
             self._name = name, here()

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ... import ir
 from ...errors import Location, ProgramError, TilecoreWarning
@@ -154,6 +154,7 @@ class Trace:
         self.compile_flags: list[str] = []
         self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
         self.changed: dict[int, Watch] = {}  # the Python objects that were changed under run-time control, by id
+        self.unclaimed: list[Any] = []  # the Variables that may not have a name or a container yet
         self._operations = 0
         self._facts = ir.Facts()
         self._ranges: list[tuple[ir.Var, ir.Expr | int]] = []

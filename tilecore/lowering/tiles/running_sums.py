@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from ... import ir
 from ..build import rewrite_knowing
@@ -76,10 +77,10 @@ def _may_hold_parts(parts: list[ir.Buffer], reduction: ir.Reduce, loop: ir.For, 
 
 
 def _with_sum_deferred(
-    reduction: ir.Reduce, loop: ir.For, uses: Counter[ir.Buffer], context: Context
+    reduction: ir.Reduce, parts: list[ir.Buffer], loop: ir.For, uses: Counter[ir.Buffer], context: Context
 ) -> ir.Body | None:
     """The loop and the code around it, or None. `uses` counts the kernel's accesses to each buffer."""
-    parts, lowered = _fed_by(reduction, loop), Reduction(reduction, context)
+    lowered = Reduction(reduction, context)
     if not lowered.is_spread or not _may_hold_parts(parts, reduction, loop, context):
         return None
     modes = {each: [access.mode for access in ir.accesses(loop.body) if access.buffer is each] for each in parts}
@@ -103,14 +104,16 @@ def defer_running_sums(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     uses = Counter(access.buffer.root for access in ir.accesses(kernel.body))
 
-    def change(loop: ir.Stmt) -> ir.Body | None:
+    def change(loop: ir.Stmt, taken: frozenset[ir.Buffer] = frozenset()) -> ir.Body | None:
+        """`taken` already hold parts. Their replicas differ, so in `total += a * b` only one of two sums can wait."""
         if not isinstance(loop, ir.For) or ir.contains(loop.body, ir.Jump):
             return None
         for stmt in loop.body:
             if not isinstance(stmt, ir.Reduce) or stmt.op != "sum" or not context.options.allows("running_sums"):
                 continue
-            if deferred := _with_sum_deferred(stmt, loop, uses, context):
-                return rewrite_knowing(deferred, context.known, change)  # the loop may have more sums
+            parts = _fed_by(stmt, loop)
+            if taken.isdisjoint(parts) and (deferred := _with_sum_deferred(stmt, parts, loop, uses, context)):
+                return rewrite_knowing(deferred, context.known, partial(change, taken=taken.union(parts)))
         return None
 
     context.known = context.facts(kernel)
