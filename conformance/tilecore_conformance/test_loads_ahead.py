@@ -88,7 +88,33 @@ def test_an_operand_that_is_loaded_into_a_fragment(build, device, target, way):
     a, b = a.double(), b.double()
     more = {"scaled": a @ b, "kept": a[:, 128:].repeat_interleave(2, 1), "multiplied first": a[:, :128] @ b[32:]}
     assert_exact(out, a @ b + more.get(way, 0))
-    assert ("only loaded and multiplied" in built.explain()) == (way == "plain" and "cp.async" in target.features)
+    if "cp.async" in target.features:
+        assert ("only loaded and multiplied" if way == "plain" else "left_staged") in built.explain()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("disabled", [[], ["warp_specialization"]])
+def test_a_bias_beside_a_product_runs_ahead(build, device, target, dtype, disabled):
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 64, 32), "float16"), bias: T.Tensor((60, 224), dtype), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 32), "float16")
+            scores, added, most = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            T.fill(most, -999)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(x[k, :, :], tile)
+                T.gemm(tile, tile, scores, transpose_B=True, clear_accum=True)
+                T.copy(bias[0, k * 64], added)
+                for i, j in T.Parallel(64, 64):
+                    most[i, j] = T.max(most[i, j], scores[i, j] + added[i, j])
+            T.copy(most, out)
+
+    x, bias, out = whole((4, 64, 32), "float16"), whole((60, 224), dtype, 99), poisoned((64, 64), "float32", device)
+    built = build(kernel, pass_configs={"tilecore.disable": disabled})
+    built(guarded(x, device), guarded(bias, device), out)
+    padded = torch.nn.functional.pad(bias.double(), (0, 32, 0, 4)).view(64, 4, 64).transpose(0, 1)
+    assert_exact(out, (x.double() @ x.double().mT + padded).amax(0))
+    assert ("added_staged" in built.explain()) == ("cp.async" in target.features)
 
 
 @pytest.mark.parametrize("writes", ["around the loop", "in the loop", "in the loop, by address"])

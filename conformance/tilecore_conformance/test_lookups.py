@@ -132,3 +132,23 @@ def test_a_variable_changes_after_the_search(build, device, change):
     build(kernel)(guarded(x, device), guarded(torch.tensor([0, 3, 0, 0]).int(), device), out)
     read = {"in the loop": [3, 5, 7], "from a tile": [6] * 3, "table": [4] * 3, "by a branch": [5] * 3}
     assert_exact(out, x[read[change]].double().sum(0))
+
+
+def test_a_page_that_a_branch_picks(build, device):
+    @T.prim_func
+    def kernel(
+        pages: T.Tensor((8, 16, 64), "float16"), table: T.Tensor(8, "int32"), out: T.Tensor((128, 64), "float16")
+    ):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            for k in T.Pipelined(2, num_stages=2):
+                for p in T.serial(4):
+                    page = T.alloc_var("int32", 0)
+                    if k * 4 + p < 6:
+                        page = table[k * 4 + p]
+                    T.copy(pages[page, :, :], tile[p * 16 : p * 16 + 16, :])
+                T.copy(tile, out[k * 64, 0])
+
+    pages, out = whole((8, 16, 64), "float16"), poisoned((128, 64), "float16", device)
+    build(kernel)(guarded(pages, device), guarded(torch.arange(7, -1, -1, dtype=torch.int32), device), out)
+    assert_exact(out, pages[[7, 6, 5, 4, 3, 2, 0, 0]].view(128, 64))

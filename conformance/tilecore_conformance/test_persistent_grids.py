@@ -148,3 +148,26 @@ def test_a_cta_that_pads_a_cluster_leaves_no_peer_waiting(build, device, second)
     assert_exact(out, x[0].double() @ w[0].double().T + later)
     assert ("cluster_padding declined: it could deadlock" in compiled.explain()) == (second == "multicast")
     assert ("in clusters of 2" in compiled.explain()) == (second == "private")
+
+
+@pytest.mark.parametrize("way", ["counted group", "guarded division"])
+def test_arithmetic_on_the_block_index_keeps_its_meaning(build, device, way):
+    @T.prim_func
+    def kernel(a: T.Tensor((192, 128), "float16"), b: T.Tensor((3, 128, 128), "float16"), c: T.Tensor((192, 128))):
+        with T.Kernel(6, threads=128) as block:
+            left, right = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            acc, (row, column) = T.alloc_fragment((64, 64), "float32"), divmod(block, 2)
+            group = sum(row >= start for start in (0, 1, 2)) - 1
+            T.clear(acc)
+            for k in T.Pipelined(4 if way == "counted group" else 4 // row if row > 0 else 4, num_stages=2):
+                T.copy(a[row * 64, k * 32], left)
+                T.copy(b[group, k * 32, column * 64], right)
+                T.gemm(left, right, acc)
+            T.copy(acc, c[row * 64, column * 64])
+
+    a, b, c = whole((192, 128), "float16"), whole((3, 128, 128), "float16"), poisoned((192, 128), "float32", device)
+    build(kernel, pass_configs={"tilecore.persistent_blocks": 2})(guarded(a, device), guarded(b, device), c)
+    if way == "guarded division":
+        a = a.clone()
+        a[128:, 64:] = 0
+    assert_exact(c, (a.double().view(3, 64, 128) @ b.double()).view(192, 128))

@@ -75,7 +75,11 @@ def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
         return value_of(expr)
     if op == "var":
         return values[expr]
-    return _EVALUATORS[op](*(evaluate(child, values) for child in operands(expr)))
+    first, *others = operands(expr)
+    found = evaluate(first, values)
+    if op == "select" and np.ndim(found) == 0:  # the other side may divide by zero
+        return evaluate(others[0 if found else 1], values)
+    return _EVALUATORS[op](found, *(evaluate(child, values) for child in others))
 
 
 class Facts:

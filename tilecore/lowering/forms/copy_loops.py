@@ -17,6 +17,7 @@ from ..analysis.boxes import box_of, is_own_element, split, start_of, uncast
 from ..analysis.divergence import Divergence
 from ..build import in_bounds, rewrite_knowing
 from ..context import Context, from_plugins
+from .lookups import has_lookup
 from .pages import as_gathers
 from .pieces import in_pieces
 
@@ -55,7 +56,7 @@ class _Finder:
         if isinstance(stmt, ir.Fork):  # roles are scheduled by hand
             return [stmt]
         if isinstance(stmt, ir.For) and self._can_gather and (copies := as_gathers(stmt)):
-            return copies if all(map(self._is_uniform, copies)) and self._context.options.allows("copy_loops") else None
+            return copies if all(map(self._may_use, copies)) else None
         if not isinstance(stmt, ir.Parallel):
             return None
         is_free = stmt.thread_map is None and all(isinstance(extent, int) and extent > 0 for extent in stmt.extents)
@@ -65,14 +66,15 @@ class _Finder:
             copy = self._result(stmt, store)
         elif (copy := self._load(stmt, store)) is None and (cut := in_pieces(stmt, store, self.facts)):
             copy = self._load(*cut)
-        if copy is None or not self._is_uniform(copy) or not self._context.options.allows("copy_loops"):
-            return [stmt]
-        return [copy]
+        return [copy if copy is not None and self._may_use(copy) else stmt]
 
-    def _is_uniform(self, copy: ir.Copy) -> bool:
+    def _may_use(self, copy: ir.Copy) -> bool:
+        """Whether all threads agree on its place, and that holds no lookup: those are expanded only in a Let."""
         row = {} if copy.var is None else {copy.var: 0}
         origins = (ir.substitute(index, row) for index in (*copy.src.origin, *copy.dst.origin))
-        return not any(self._divergence.varies(index, self._context.team) for index in origins)
+        context = self._context
+        is_plain = not any(self._divergence.varies(i, context.team) or has_lookup(i, context) for i in origins)
+        return is_plain and context.options.allows("copy_loops")
 
     def _result(self, loop: ir.Parallel, store: ir.Store) -> ir.Copy | None:
         """The copy for a loop that stores a product's whole accumulator to a tensor, or None."""

@@ -1,6 +1,7 @@
 """Lets a pipelined loop's load into a fragment run ahead, by giving it a shared tile.
 
 Left in place, such a load stalls each iteration for a whole trip to memory, behind the tiles that were just started.
+And in a product's layout, a thread would load only a few bytes at a time.
 """
 
 from __future__ import annotations
@@ -31,6 +32,13 @@ def _bits(copy: ir.Copy) -> int:
     return math.prod(copy.src.shape) * copy.src.buffer.dtype.bits
 
 
+def _is_a_tile(copy: ir.Copy, context: Context) -> bool:
+    """Whether it has whole sectors in eight rows or more, and a vector for each thread."""
+    *rows, columns = copy.src.shape or (1,)
+    is_regular = math.prod(rows) % 8 == 0 and columns * copy.src.buffer.dtype.bits % 256 == 0
+    return is_regular and _bits(copy) >= 8 * context.target.vector_bytes * context.threads
+
+
 def _is_only_an_operand(copy: ir.Copy, loop: ir.For, kernel: ir.Kernel) -> bool:
     """Whether the copy's fragment has no other use than as A or B of the loop's products."""
     fragment = copy.dst.buffer
@@ -40,10 +48,7 @@ def _is_only_an_operand(copy: ir.Copy, loop: ir.For, kernel: ir.Kernel) -> bool:
 
 
 def share_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Keeps an operand in shared memory, if it is loaded into a fragment only to be multiplied.
-
-    In an operand's layout, a thread would load only 4 bytes at a time.
-    """
+    """Keeps an operand in shared memory, if it is loaded into a fragment only to be multiplied."""
     loops = (each for each in ir.find(kernel.body, ir.For) if each.stages and is_unsynchronised(each.body))
     loads = [
         copy
@@ -67,26 +72,28 @@ def share_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Sends a small load through a new shared tile, which joins the queue of copies that loads the loop's others."""
+    """Sends a load through a new shared tile, which the planner pipelines along with the loop's other tiles."""
     engines = from_plugins(context, "tilecore_load_engines")
     queue = next(iter(queue_engines(context)), None)
     loops = (stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages > 1)
     loads: dict[ir.Stmt, ir.For] = {copy: loop for loop in loops for copy in _fragment_loads(loop, kernel)}
     if not queue or not loads or context.memory_pressure or context.queues_by_hand:
         return kernel
-    if any(isinstance(each, BulkEngine) for each in engines) and context.options.allows("warp_specialization"):
-        return kernel  # a producer may decline the new tile, which would then cost the loop two barriers
     if not all(map(context.options.allows, ("schedules", queue.name, "staged_fragments"))):
         return kernel
+    has_producer = any(isinstance(e, BulkEngine) for e in engines) and context.options.allows("warp_specialization")
     streams = [each for each in survey_loads(kernel).values() if isinstance(each, Stream)]
 
     def change(copy: ir.Stmt) -> ir.Body | None:
         if copy not in loads or not isinstance(copy, ir.Copy):
             return None
-        if not any(each.loop is loads[copy] and _bits(each.copy) >= _LEAST_RATIO * _bits(copy) for each in streams):
-            return None
         name, dtype = f"{copy.dst.buffer.name}_staged", copy.src.buffer.dtype
         tile = ir.Region.whole(ir.Buffer(name, copy.src.shape, dtype, "shared", is_implicit=True))
+        beside = [_bits(each.copy) for each in streams if each.loop is loads[copy]]
+        if beside and _is_a_tile(copy, context) and ir.contains(loads[copy].body, ir.Gemm):
+            context.shared_layouts[tile.buffer] = context.conflict_free(tile.buffer)
+        elif has_producer or max(beside, default=0) < _LEAST_RATIO * _bits(copy):
+            return None  # a producer may decline a small tile, which would then cost the loop two barriers
         start = replace(copy, dst=tile, thread_map=None)
         return None if isinstance(queue.start(start, context), Decline) else (start, replace(copy, src=tile))
 
