@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 import tilecore
 import tilecore.language as T
 
@@ -97,18 +95,3 @@ def test_a_long_copy_is_unrolled_in_batches():
             T.copy(x[b * 64 : b * 64 + 64, :], out[b * 64 : b * 64 + 64, :])
 
     assert re.search(r"batch < 3; .*\s+#pragma unroll\s+for \(int chunk = 0; chunk < 12;", source_of(narrow))
-
-
-@pytest.mark.parametrize(("blocks", "depth"), [(100, 3), (400, 3), (1300, 1)])
-def test_one_stage_is_deepened_where_an_sm_gets_few_blocks(blocks, depth):
-    @T.prim_func
-    def reverse(x: T.Tensor((blocks, 8, 1024), "float32"), out: T.Tensor((blocks, 8, 1024), "float32")):
-        with T.Kernel(blocks, threads=128) as row:
-            tile = T.alloc_shared(1024, "float32")
-            for step in T.Pipelined(8, num_stages=1):
-                T.copy(x[row, step, :], tile)
-                for i in T.Parallel(1024):
-                    out[row, step, i] = tile[1023 - i]
-
-    expected = f"tile, {depth} deep" if depth > 1 else "cp_async declined: it takes two stages or more"
-    assert expected in tilecore.compile(reverse, target="sm_80").explain()

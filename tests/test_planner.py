@@ -94,7 +94,7 @@ def test_a_copy_that_does_not_run_ahead_says_why(way, target, reason):
         (("by a loop",), "sm_90", (), "not pipelined: it has no T.copy from a tensor"),
         (("plain",), "cpu", (), "not pipelined: cpu has no way to load ahead"),
         (("plain",), "sm_80", ["schedules"], "not pipelined: schedules are turned off"),
-        (("plain", 1), "sm_80", ["deepen"], "cp_async declined: it takes two stages or more"),
+        (("plain", 1), "sm_80", (), "cp_async declined: it takes two stages or more"),
         (("plain",), "sm_70", ["prefetch"], "prefetch declined: it is turned off"),
         (("plain",), "sm_90", ["tma"], "is left to the program's threads; tma declined: it is turned off"),
         (("plain",), "sm_90", (), "persistent declined: no product runs in the background"),

@@ -92,6 +92,31 @@ def test_an_operand_that_is_loaded_into_a_fragment(build, device, target, way):
         assert ("only loaded and multiplied" if way == "plain" else "left_staged") in built.explain()
 
 
+@pytest.mark.parametrize("way", ["serial", "one stage", "short", "barrier", "recurrence"])
+def test_a_main_loop_gets_a_second_stage(build, device, target, way):
+    steps = 4 if way == "short" else 6
+
+    @T.prim_func
+    def kernel(x: T.Tensor((7, 64, 64), "float16"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(steps, num_stages=1) if way == "one stage" else range(steps):
+                T.copy(x[k, :, :], tile)
+                T.gemm(tile, tile, acc, transpose_B=True)
+                if way == "barrier":
+                    T.sync_threads()
+                if way == "recurrence":
+                    T.copy(tile, x[k + 1, :, :])
+            T.copy(acc, out)
+
+    x, out, built = whole((7, 64, 64), "float16"), poisoned((64, 64), "float32", device), build(kernel)
+    built(guarded(x, device), out)
+    tiles = x.double()[[0] * steps if way == "recurrence" else list(range(steps))]
+    assert_exact(out, (tiles @ tiles.mT).sum(0))
+    assert ("a second stage" in built.explain()) == ("cp.async" in target.features and way in ("serial", "one stage"))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 @pytest.mark.parametrize("disabled", [[], ["warp_specialization"]])
 def test_a_bias_beside_a_product_runs_ahead(build, device, target, dtype, disabled):

@@ -38,8 +38,8 @@ def test_a_block_index_is_divided_by_a_parameter_beside_a_shared_tile(build, dev
     assert_exact(out, torch.arange(32).flip(0) + 2 * (torch.arange(6) // 2)[:, None])
 
 
-@pytest.mark.parametrize("stages", [0, 1, 3])
-def test_a_product_for_each_entry_of_a_table_of_addresses(build, device, target, stages):
+@pytest.mark.parametrize("disabled", [[], ["deepen"]])
+def test_a_product_for_each_entry_of_a_table_of_addresses(build, device, target, disabled):
     """The second entry's operands are not aligned."""
 
     @T.prim_func
@@ -54,7 +54,7 @@ def test_a_product_for_each_entry_of_a_table_of_addresses(build, device, target,
             y = T.make_tensor(table[2, entry], (13, 96), "float16")
             row = (b - starts[entry]) * 64
             T.clear(sums)
-            for k in T.Pipelined(5, num_stages=stages):
+            for k in T.Pipelined(5, num_stages=1):
                 T.copy(x[row, k * 32], a)
                 T.copy(weights[k * 32, column * 64], w)
                 T.gemm(a, w, sums)
@@ -64,12 +64,12 @@ def test_a_product_for_each_entry_of_a_table_of_addresses(build, device, target,
         flat = (guarded(torch.randint(-2, 3, (rows * columns + skip,)).half(), device)[skip:] for skip in (0, 1, 8))
         return [each.view(rows, columns) for each in flat]
 
-    xs, ws, compiled = operands(13, 160), operands(160, 96), build(kernel)
+    xs, ws, compiled = operands(13, 160), operands(160, 96), build(kernel, pass_configs={"tilecore.disable": disabled})
     ys = [poisoned((13, 96), "float16", device) for _ in range(3)]
     table = torch.tensor([[each.data_ptr() for each in group] for group in (xs, ws, ys)], device=device)
     compiled(table, torch.arange(3, dtype=torch.int32, device=device))
     for x, w, y in zip(xs, ws, ys, strict=True):
         assert_exact(y, x.float() @ w.float())
     if "cp.async" in target.features:
-        assert ("cp.async loads a and w" in compiled.explain()) == (stages > 0)
+        assert ("cp.async loads a and w" in compiled.explain()) == (not disabled)
         assert "conflict" not in compiled.explain()

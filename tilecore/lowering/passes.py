@@ -16,7 +16,15 @@ from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
 from .emit.unrolling import unroll_short_loops
 from .emit.vectorize import vectorize
-from .forms import exits_to_branches, find_copy_loops, inline_lookups, name_lookups, recover_grid, split_result_loops
+from .forms import (
+    add_stages,
+    exits_to_branches,
+    find_copy_loops,
+    inline_lookups,
+    name_lookups,
+    recover_grid,
+    split_result_loops,
+)
 from .ordering.barrier_ids import allocate_barrier_ids
 from .ordering.barriers import place_barriers
 from .ordering.memory import plan_shared_memory
@@ -99,6 +107,7 @@ PASSES: dict[str, Pass] = {
     "update_once": update_once,
     "name_lookups": name_lookups,
     "find_copy_loops": find_copy_loops,
+    "add_stages": add_stages,
     "share_loaded_operands": share_loaded_operands,
     "schedule_program": _schedules("program"),
     "split_result_loops": split_result_loops,

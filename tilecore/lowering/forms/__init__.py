@@ -6,6 +6,7 @@
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages, pieces | a loop that only copies | a copy |
+| stages | a main loop with one stage or none | a loop of two stages |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 
@@ -14,8 +15,10 @@ from .exits import exits_to_branches
 from .grids import recover_grid
 from .lookups import inline_lookups, name_lookups
 from .results import split_result_loops
+from .stages import add_stages
 
 __all__ = [
+    "add_stages",
     "exits_to_branches",
     "find_copy_loops",
     "inline_lookups",

@@ -20,7 +20,6 @@ from .plan import Channel
 Answer = TypeVar("Answer")
 Reasons = dict[Stream, dict[str, Decline]]  # by technique, why it declined the stream
 
-ONE_STAGE = Decline("it takes two stages or more")
 _BESIDE_A_GATHER = Decline("rows are gathered here, and one pipeline is to serve all the loads")
 
 
@@ -145,17 +144,15 @@ def _queue_users(body: ir.Body, team: ir.Team, queue: str) -> list[ir.Team]:
 
 
 def _why_no_lookahead(
-    stream: Stream, engine: QueueEngine | RegisterEngine, may_deepen: bool, kernel: ir.Kernel, context: Context
+    stream: Stream, loop: ir.For, engine: QueueEngine | RegisterEngine, kernel: ir.Kernel, context: Context
 ) -> Decline | None:
-    loop = stream.loop
-    assert loop is not None
     between, team = stream.around[stream.around.index(loop) + 1 :], stream.team(kernel)
     if not context.options.allows(engine.name):
         return Decline("it is turned off")
     if stream.copy.var is not None and not getattr(engine, "gathers", False):
         return Decline("it cannot gather rows")
-    if loop.stages < 2 and not (may_deepen and isinstance(engine, QueueEngine)):
-        return ONE_STAGE
+    if loop.stages < 2:
+        return Decline("it takes two stages or more")
     if not all(isinstance(stmt, ir.If) for stmt in between):
         return Decline("the copy is in an inner loop or role")
     if kernel.starts_early and ir.contains(loop.body, ir.Call):
@@ -177,14 +174,10 @@ def lookahead_channels(
     engine: QueueEngine | RegisterEngine,
     reasons: Reasons,
     context: Context,
-    may_deepen: bool = False,
 ) -> list[Channel]:
-    """One channel for each loop. There is no producer: the threads that run the loop start its loads themselves.
-
-    With `may_deepen`, loops of one stage are included. The caller drops their channels unless it adds a stage.
-    """
+    """One channel for each loop. There is no producer: the threads that run the loop start its loads themselves."""
     answers: dict[Stream, ir.Body | Decline | None] = {
-        stream: _why_no_lookahead(stream, engine, may_deepen, kernel, context) for stream in streams if stream.loop
+        stream: _why_no_lookahead(stream, stream.loop, engine, kernel, context) for stream in streams if stream.loop
     }
     if isinstance(engine, QueueEngine):
         candidates = [stream for stream, why in answers.items() if why is None]

@@ -9,9 +9,9 @@ from ...engines import BulkEngine, LoadEngine, QueueEngine
 from ...strategy import Decline, reasons_in
 from ..analysis.streams import Stream, survey_loads
 from ..context import Context
-from .channels import ONE_STAGE, Reasons, lookahead_channels, producer_channels
+from .channels import Reasons, lookahead_channels, producer_channels
 from .plan import Channel, Plan
-from .producer import deepened_without_producer, plan_with_producer
+from .producer import plan_with_producer, plan_without_producer
 
 NOT_AHEAD = "does not run ahead"
 WAIT = 50  # the cycles of a load's latency that other warps do not hide
@@ -38,18 +38,13 @@ def make_plan(kernel: ir.Kernel, engines: Sequence[LoadEngine], context: Context
     others: list[Channel] = []
     for engine in (engine for engine in engines if not isinstance(engine, BulkEngine)):
         taken = {channel.loop for channel in (*fed, *others)}
-        left = [stream for stream in streams if stream.loop not in taken]
-        others += lookahead_channels(kernel, left, engine, reasons, context, may_deepen=not fed)
+        others += lookahead_channels(kernel, [s for s in streams if s.loop not in taken], engine, reasons, context)
         for stream in (s for s in streams if any(s.loop is c.loop for c in fed) and s.loop):
             reasons[stream][engine.name] = _BESIDE_A_PRODUCER
     if bulk and fed:
         plan = plan_with_producer(kernel, bulk, fed, others, guard, context)
     else:
-        others = deepened_without_producer(kernel, others, context)
-        for channel in (each for each in others if each.depth < 2):
-            for stream in channel.loads:
-                reasons[stream][channel.engine.name] = ONE_STAGE
-        plan = Plan(tuple(each for each in others if each.depth > 1))
+        plan = plan_without_producer(kernel, others, context)
     _explain(loops, found, reasons, plan, context)
     return plan
 

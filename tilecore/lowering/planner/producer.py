@@ -84,25 +84,20 @@ def _prefetching(channel: Channel, context: Context) -> Channel:
     return replace(channel, prefetched=tuple(boxes))
 
 
-def deepened_without_producer(kernel: ir.Kernel, channels: list[Channel], context: Context) -> list[Channel]:
+def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], context: Context) -> Plan:
     has_queues = bool(channels) and all(isinstance(channel.engine, QueueEngine) for channel in channels)
     if not has_queues or context.memory_pressure >= MemoryPressure.NO_EXTRAS or not context.options.allows("deepen"):
-        return channels
+        return Plan(tuple(channels))
     target, used = context.target, _shared_bytes(kernel, channels, {}, context)
     if is_one_wave(kernel, context):
-        return _deepened(channels, target.shared_bytes - used, False, context)
-    if None not in (grid := [*map(ir.value_of, kernel.grid)]) and any(channel.depth == 1 for channel in channels):
-        # With one stage, only other blocks hide a load's latency. Where they are few, stages take the room they leave.
-        blocks = max(-(-math.prod(grid) // target.sm_count), 1)
-        if blocks * kernel.threads <= _LEAST_SM_THREADS:
-            return _deepened(channels, target.shared_bytes // blocks - used, False, context)
-    if not ir.contains(kernel.body, ir.Gemm):
+        channels = _deepened(channels, target.shared_bytes - used, False, context)
+    elif not any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)):
         # Memory limits such a loop, and two stages have only one load in flight. A third doubles that, and takes at
         # most a third of the SM's blocks.
         share = target.shared_bytes // -(-_LEAST_SM_THREADS // kernel.threads)
         if all(channel.depth == 2 for channel in channels):
-            return _deepened(channels, share - used, False, context, most=1)
-    return channels
+            channels = _deepened(channels, share - used, False, context, most=1)
+    return Plan(tuple(channels))
 
 
 def plan_with_producer(
