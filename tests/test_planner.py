@@ -388,3 +388,9 @@ def test_one_fence_serves_a_release_and_a_product():
     kernel(x, w, out)
     assert_exact(out, ((x.double()[:, None] + torch.arange(64)[:, None] % 3) @ w.double()).sum(0))
     assert kernel.get_kernel_source().count(" fence_proxy_async();") == 1
+
+
+@pytest.mark.parametrize(("size", "depth"), [(4096, 5), (16384, 3)])
+def test_two_ctas_an_sm_deepen_their_rings_only_on_small_inputs(size, depth):
+    program = matmul(size, size, size, tile=(128, 128, 32), stages=3, threads=128)
+    assert f"by TMA, {depth} deep" in said(program, disabled=frozenset(["retile"]))

@@ -93,7 +93,7 @@ def test_an_operand_that_is_loaded_into_a_fragment(build, device, target, way):
 
 
 @pytest.mark.parametrize("way", ["serial", "one stage", "short", "barrier", "recurrence"])
-def test_a_main_loop_gets_a_second_stage(build, device, target, way):
+def test_a_main_loop_gets_stages(build, device, target, way):
     steps = 4 if way == "short" else 6
 
     @T.prim_func
@@ -110,11 +110,14 @@ def test_a_main_loop_gets_a_second_stage(build, device, target, way):
                     T.copy(tile, x[k + 1, :, :])
             T.copy(acc, out)
 
-    x, out, built = whole((7, 64, 64), "float16"), poisoned((64, 64), "float32", device), build(kernel)
+    built = build(kernel, pass_configs={"tilecore.disable": ["warp_specialization"] * (way == "one stage")})
+    x, out = whole((7, 64, 64), "float16"), poisoned((64, 64), "float32", device)
     built(guarded(x, device), out)
     tiles = x.double()[[0] * steps if way == "recurrence" else list(range(steps))]
     assert_exact(out, (tiles @ tiles.mT).sum(0))
-    assert ("a second stage" in built.explain()) == ("cp.async" in target.features and way in ("serial", "one stage"))
+    assert ("deepen gives the loop" in built.explain()) == (
+        "cp.async" in target.features and way in ("serial", "one stage")
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

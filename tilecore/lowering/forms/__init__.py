@@ -6,7 +6,7 @@
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages, pieces | a loop that only copies | a copy |
-| stages | a main loop with one stage or none | a loop of two stages |
+| stages | a main loop with one stage or none | a loop of two to four stages |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 

@@ -18,6 +18,7 @@ from .stream_k import with_stream_k
 _RESERVED_BYTES = 2048  # for padding, and the scratch of reductions
 _BARRIER_BYTES = 16  # the two mbarriers of each stage
 _MOST_ADDED_STAGES = 2
+_MOST_CACHES = 4  # the size of small inputs, in L2 caches
 _LEAST_SM_THREADS = 512  # that added stages leave room for, in a grid of several waves
 
 
@@ -76,6 +77,17 @@ def _deepened(
     return [replace(channel, depth=depth) for channel, depth in depths.items()]
 
 
+def _has_small_inputs(channels: Sequence[Channel], context: Context) -> bool:
+    """Whether CTAs that registers limit to two an SM may each take half its shared memory for stages.
+
+    On large inputs that is slower: 16384^3 with 128x128x32 tiles takes 30 ms with five stages, and 17 ms with three.
+    """
+    tensors = {stream.copy.src.buffer.root for channel in channels for stream in channel.loads}
+    if any(tensor.dynamic_sizes for tensor in tensors):
+        return False
+    return sum(tensor.size * tensor.dtype.bits for tensor in tensors) // 8 <= _MOST_CACHES * context.target.cache_bytes
+
+
 def _prefetching(channel: Channel, context: Context) -> Channel:
     """A load that comes once per tile, into one stage, waits for the last tile's end. Meanwhile it fills the cache."""
     if channel.loop or channel.depth > 1 or channel.queue or not context.options.allows("cache_prefetch"):
@@ -128,15 +140,12 @@ def plan_with_producer(
         resources = replace(resources, producer_threads=engine.gathering_threads)
     context.thread_registers = resources.consumer_registers
     if (scheduler or one_wave) and context.options.allows("deepen"):
-        room = resources.is_alone and context.memory_pressure < MemoryPressure.NO_EXTRAS
-        free_bytes = context.target.shared_bytes - shared_bytes
+        has_share = resources.is_alone or (resources.ctas > 1 and _has_small_inputs(channels, context))
+        room = has_share and context.memory_pressure < MemoryPressure.NO_EXTRAS
+        free_bytes = context.target.shared_bytes // resources.ctas - shared_bytes
         deeper = _deepened(channels, free_bytes, has_next_tile, context) if room else channels
         if [channel.depth for channel in deeper] == [channel.depth for channel in channels]:
-            why = (
-                "no further stage fits, or would be used"
-                if resources.is_alone
-                else "a second CTA can use the shared memory"
-            )
+            why = "no further stage fits, or would be used" if has_share else "a second CTA can use the shared memory"
             context.note("schedule", f"deepen declined: {why}", kernel.location)
         channels = deeper
     if has_next_tile:
