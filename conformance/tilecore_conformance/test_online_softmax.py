@@ -133,3 +133,22 @@ def test_only_one_factor_of_a_product_of_sums_waits(build, device):
     x, out = whole((3, 2, 32, 32), "float32"), poisoned(32, "float32", device)
     build(run, pass_configs=FAST)(guarded(x, device), out)
     assert_exact(out, x.sum(3).prod(1).sum(0))
+
+
+def test_a_sum_of_running_sums(build, device):
+    @T.prim_func
+    def run(x: T.Tensor((3, 2, 4, 64), "float32"), out: T.Tensor(2, "float32")):
+        with T.Kernel(1, threads=128):
+            tile, rows = T.alloc_fragment((2, 4, 64), "float32"), T.alloc_fragment((2, 4), "float32")
+            total = T.alloc_fragment(2, "float32")
+            T.clear(rows)
+            T.clear(total)
+            for step in T.serial(3):
+                T.copy(x[step, :, :, :], tile)
+                T.reduce_sum(tile, rows, dim=2, clear=False)
+                T.reduce_sum(rows, total, dim=1, clear=False)
+            T.copy(total, out)
+
+    x, out = whole((3, 2, 4, 64), "float32"), poisoned(2, "float32", device)
+    build(run, pass_configs=FAST)(guarded(x, device), out)
+    assert_exact(out, x.sum((2, 3)).cumsum(0).sum(0))

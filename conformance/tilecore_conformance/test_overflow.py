@@ -6,7 +6,7 @@ import torch
 
 import tilecore.language as T
 
-from .harness import assert_exact, guarded, poisoned
+from .harness import assert_close, assert_exact, guarded, poisoned
 
 MOST, LEAST = 2**31 - 1, -(2**31)
 
@@ -181,3 +181,15 @@ def test_a_sum_with_a_term_that_is_always_negative(build, device):
     x, out = torch.arange(9, -23, -1, dtype=torch.int32), poisoned(32, "int32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, 7 | x.abs())
+
+
+def test_a_negated_byte_as_an_exponent(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(3, "uint8"), out: T.Tensor(3, "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(3):
+                out[i] = 2 ** -x[i]
+
+    out = poisoned(3, "float32", device)
+    build(kernel)(guarded(torch.tensor([0, 1, 3], dtype=torch.uint8), device), out)
+    assert_close(out, [1, 0.5, 0.125], rtol=1e-6, atol=0)

@@ -396,3 +396,30 @@ def test_a_tile_operation_under_a_threads_own_data_is_refused(build):
 
     with pytest.raises(ProgramError, match=r"(?s)test_teams.py:\d+: all threads .* T.copy\(x, out\)"):
         build(kernel)
+
+
+@pytest.mark.parametrize("threads", [1, 16, 64])
+def test_a_branch_of_plain_statements_adds_a_fragment_once(build, device, threads):
+    @T.prim_func
+    def kernel(x: T.Tensor((1, 64), "float32"), out: T.Tensor(1, "float32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_fragment((1, 64), "float32"), T.alloc_fragment(1, "float32")
+            T.copy(x, row)
+            T.reduce_sum(row, total, dim=1)
+            if T.get_thread_binding() < threads:
+                out[0] += total[0]
+
+    out = guarded(torch.full((1,), 5.0), device)
+    build(kernel)(guarded(torch.ones(1, 64), device), out)
+    assert_exact(out, [69])
+
+
+def test_a_copy_whose_place_depends_on_the_thread_is_refused(build):
+    @T.prim_func
+    def kernel(x: T.Tensor((128, 8), "float32"), out: T.Tensor((128, 8), "float32")):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            T.copy(x[t, 0:8], out[t, 0:8])
+
+    with pytest.raises(ProgramError, match=r"test_teams.py:\d+: .*its place in x depends on the thread"):
+        build(kernel)

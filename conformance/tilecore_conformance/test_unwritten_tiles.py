@@ -95,3 +95,21 @@ def test_an_accumulator_that_a_loop_of_no_trips_would_have_cleared(build, device
     with warnings.catch_warnings(action="error"):
         build(kernel)(guarded(x, device), out, steps)
     assert_exact(out, x[:, : 32 * steps].double() @ x[:, : 32 * steps].double().T)
+
+
+def test_an_accumulator_that_two_empty_loops_would_clear(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((64, 64), "float16"), first: T.int32, second: T.int32, out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(x, tile)
+            for k in T.serial(first):
+                T.gemm(tile, tile, acc, clear_accum=k == 0)
+            for k in T.serial(second):
+                T.gemm(tile, tile, acc, clear_accum=first + k == 0)
+            T.copy(acc, out)
+
+    x, built = whole((64, 64), "float16"), build(kernel)
+    for trips in (0, 0), (0, 2), (1, 1):
+        built(guarded(x, device), *trips, out := poisoned((64, 64), "float32", device))
+        assert_exact(out, sum(trips) * x.double() @ x.double())

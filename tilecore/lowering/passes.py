@@ -42,7 +42,7 @@ from .program.refusals import refuse_mistakes
 from .program.rolling import roll_repeats
 from .program.sealing import seal_divergent_code
 from .program.teams import find_teams
-from .program.tile_atomics import check_tile_atomics
+from .program.uniform_operands import check_uniform_operands
 from .program.updates import update_once
 from .program.variables import forward_stores, name_assumed_elements, name_settled_variables
 from .tiles.conversions import infer_layouts
@@ -103,7 +103,7 @@ PASSES: dict[str, Pass] = {
     "wrap_overflow": wrap_overflow,
     "find_teams": find_teams,
     "hoist_tallies": hoist_tallies,
-    "check_tile_atomics": check_tile_atomics,
+    "check_tile_atomics": check_uniform_operands,
     "update_once": update_once,
     "name_lookups": name_lookups,
     "find_copy_loops": find_copy_loops,

@@ -282,6 +282,8 @@ def fma(x: Scalar, y: Scalar, z: Scalar) -> Value:
 
 def _is_negative(exponent: Value) -> bool:
     """Whether it is meant to be: it may be below 0, and is either never above or written as `-x`."""
+    if exponent.kind.bits < 32:  # the negation of a uint8 is computed in int32
+        exponent = convert(exponent, INT32)
     (least, most), expr = bounds(exponent), exponent.use()
     return least < 0 and (most <= 0 or (ir.op_of(expr) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0))
 

@@ -21,6 +21,13 @@ def _needs_a_team(body: Iterable[ir.Stmt]) -> bool:
     return any(is_tile_operation(stmt) or isinstance(stmt, kinds) for stmt in ir.walk(body))
 
 
+def _adds_a_fragment(stmt: ir.Stmt) -> bool:
+    """Whether it holds an update such as `total[0] += sums[0]`, which a team makes once."""
+    stores = (each for each in ir.find([stmt], ir.Store) if each.buffer.scope in ("global", "shared"))
+    reads = ((each.buffer.root, ir.roots_read([each])) for each in stores)
+    return any(own in read and any(root.scope == "fragment" for root in read) for own, read in reads)
+
+
 def _values(expr: ir.Expr, thread: ir.Var, team: ir.Team) -> tuple[np.ndarray, np.ndarray]:
     members = np.array(sorted(team.members))
     with np.errstate(divide="ignore"):
@@ -122,10 +129,11 @@ class _Finder:
             return (self._barrier(stmt, team),)
         if is_tile_operation(stmt):
             return for_team(stmt, team, self._context)
-        if not ir.bodies_of(stmt) or not _needs_a_team([stmt]):
+        if not ir.bodies_of(stmt) or not ((needs_one := _needs_a_team([stmt])) or _adds_a_fragment(stmt)):
             return (stmt,)
         if isinstance(stmt, ir.If) and any(map(self._is_static, terms := split(stmt.condition, "and", "bitand"))):
-            return self._branch(stmt, terms, team)
+            inside, _ = sides_of(ir.all_of([*filter(self._is_static, terms)]), self._thread, team)
+            return self._branch(stmt, terms, team) if needs_one or inside.size > 1 else (stmt,)
         return (ir.map_bodies(stmt, lambda inner: self.body(inner, team)),)
 
     def _branch(self, branch: ir.If, terms: list[ir.Expr], team: ir.Team) -> ir.Body:

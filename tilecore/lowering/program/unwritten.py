@@ -45,6 +45,7 @@ def _unwritten(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Stmt | None]:
             is_sure = isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and ir.value_of(stmt.extent))
             inside = in_loops.union(*map(_overwritten, ir.walk([stmt]))) if is_loop else in_loops
             fresh = {each.root for each in ir.buffers_in([stmt])} - seen if is_loop and not is_sure else set()
+            fresh |= doubtful if not is_sure else set()  # a body that may be skipped settles no doubt
             for inner in ir.bodies_of(stmt):
                 visit(inner, inside, earlier if is_sure else in_loops)
             doubtful.update(each for each in fresh if each.scope == "fragment")

@@ -105,7 +105,7 @@ def defer_running_sums(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     uses = Counter(access.buffer.root for access in ir.accesses(kernel.body))
 
     def change(loop: ir.Stmt, taken: frozenset[ir.Buffer] = frozenset()) -> ir.Body | None:
-        """`taken` already hold parts. Their replicas differ, so in `total += a * b` only one of two sums can wait."""
+        """`taken` are the parts and sources of the sums that wait already. In `total += a * b`, only one can."""
         if not isinstance(loop, ir.For) or ir.contains(loop.body, ir.Jump):
             return None
         for stmt in loop.body:
@@ -113,7 +113,8 @@ def defer_running_sums(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 continue
             parts = _fed_by(stmt, loop)
             if taken.isdisjoint(parts) and (deferred := _with_sum_deferred(stmt, parts, loop, uses, context)):
-                return rewrite_knowing(deferred, context.known, partial(change, taken=taken.union(parts)))
+                taken = taken.union(parts, [stmt.src.buffer.root])
+                return rewrite_knowing(deferred, context.known, partial(change, taken=taken))
         return None
 
     context.known = context.facts(kernel)

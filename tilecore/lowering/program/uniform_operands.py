@@ -1,9 +1,11 @@
-"""An atomic on a whole buffer or a slice is done once for the team, so all threads must give it the same operand."""
+"""A copy, or an atomic on a tile, is done once for the team, so all threads must give it the same operands."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from ... import ir
 from ...errors import ProgramError
@@ -24,19 +26,41 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
     return [*(ir.free_vars_of_all(exprs) - ir.vars_defined([loop])), *private]
 
 
-def check_tile_atomics(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Refuse a tile atomic whose operand may differ among the team's threads.
+def _surely_differs(index: ir.Expr, thread: ir.Var, team: ir.Team) -> bool:
+    """Whether two members give the index different values, with every other variable set to 1."""
+    if not ir.is_index_arithmetic(index) or thread not in (names := ir.free_vars(index)):
+        return False
+    with np.errstate(divide="ignore"):
+        values = ir.evaluate(index, {**dict.fromkeys(names, np.int64(1)), thread: np.array(sorted(team.members))})
+    return len(np.unique(values)) > 1
+
+
+def _check_copy(copy: ir.Copy, thread: ir.Var, team: ir.Team) -> None:
+    for side in (copy.src, copy.dst) if not copy.strategy else ():
+        if any(_surely_differs(index, thread, team) for index in side.origin):
+            raise ProgramError(
+                f"T.copy is shared out among the threads, but its place in {side.buffer.name} depends on the thread; "
+                "for each thread to copy its own part, use a serial or vectorized loop",
+                copy.location,
+            )
+
+
+def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Refuse a copy whose place differs among the team's threads, and a tile atomic whose operand may.
 
     The exception is an atomic other than `add`, such as a max or min, on a single element: each thread then does its
     own.
     """
-    if not any(map(_is_tile_atomic, ir.walk(kernel.body))):
+    has_own_places = kernel.thread_var in ir.vars_used(ir.find(kernel.body, ir.Copy))
+    if not has_own_places and not any(map(_is_tile_atomic, ir.walk(kernel.body))):
         return kernel
     divergence = Divergence(kernel, context.facts())
 
     def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
         if isinstance(stmt, ir.Role):
             return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        if isinstance(stmt, ir.Copy):
+            _check_copy(stmt, kernel.thread_var, team)
         if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
             return (stmt,) if stmt in divergence.statements else None
         atomic, is_single = ir.find(stmt.body, ir.Atomic)[0], all(ir.value_of(extent) == 1 for extent in stmt.extents)
