@@ -216,14 +216,8 @@ class TunedFunction(TraceableFunction):
         examples = [_bucketed(value, self._settings.bucket) for value in inputs or ()]
         subject = repr((function.func.__code__.co_qualname, target.name, self._key(args, named), sizes, examples))
         is_live = inputs is not None and _inputs.get() is None
-        result = Search(
-            self._name,
-            configs,
-            functools.partial(self._build, args=args, kwargs=kwargs),
-            self._settings,
-            inputs,
-            is_live,
-        ).run(subject, device)
+        build = functools.partial(self._build, args=args, kwargs=kwargs)
+        result = Search(self._name, configs, build, self._settings, inputs, is_live).run(subject, device)
         return _Winner(readings, sizes, *self._apply(result.config, {}), result)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

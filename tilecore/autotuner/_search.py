@@ -195,9 +195,10 @@ class Search:
 
 
 def _updated_by_address(program: ir.Program) -> ir.Buffer | None:
-    """A tensor from `T.make_tensor` that is both read and written. Copying the arguments does not copy it."""
+    """A tensor from `T.make_tensor` that is read and then written. Copying the arguments does not copy it."""
     body = [stmt for kernel in program.kernels for stmt in kernel.body]
-    updated = ir.roots_read(body) & ir.roots_written(body)
+    first = {access.buffer.root: access for access in reversed(list(ir.accesses(body)))}
+    updated = {tensor for tensor in ir.roots_written(body) if first[tensor].reads}
     declared = (each.buffer for each in ir.find(body, ir.Declare) if each.address is not None)
     return next((each for each in declared if each in updated), None)
 

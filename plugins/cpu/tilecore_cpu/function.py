@@ -42,11 +42,11 @@ def _loop(counter: ir.Var, extent: Value, body: Sequence[Any]) -> Any:
 
 def _trips(body: ir.Body) -> float:
     """How many innermost iterations the body's loops run."""
-    loops = (stmt for stmt in body if isinstance(stmt, ir.For))
-    others = (inner for stmt in body if not isinstance(stmt, ir.For) for inner in ir.bodies_of(stmt))
-    return sum((ir.value_of(each.extent) or math.inf) * max(_trips(each.body), 1) for each in loops) + sum(
-        map(_trips, others)
-    )
+    total = 0.0
+    for stmt in body:
+        inner = sum(map(_trips, ir.bodies_of(stmt)))
+        total += (ir.value_of(stmt.extent) or math.inf) * max(inner, 1) if isinstance(stmt, ir.For) else inner
+    return total
 
 
 def _has_wrapping_index(body: ir.Body) -> bool:

@@ -94,7 +94,7 @@ def positions(label: str, *boxes: Slice) -> Iterator[tuple[list[Value], Callable
 
 
 def may_overlap(one: Slice, other: Slice) -> bool:
-    """Whether to stage one side. A call may pass one tensor for two parameters, so a tile between tensors is too."""
+    """Whether the boxes are in one buffer, or are small boxes of two tensors, which a call may make the same."""
     if one.array.buffer.root is other.array.buffer.root:
         return True
     trace = in_kernel()

@@ -146,7 +146,8 @@ def getter(method: Any) -> Any:
         return method
 
     def get(key: Any, *default: Any) -> Any:
-        if _has_run_time_part(key) and key not in table and not all(map(_has_run_time_part, table)):
+        numbers = (each for each in table if isinstance(each, int | float | tuple) and not _has_run_time_part(each))
+        if _has_run_time_part(key) and key not in table and list(numbers):
             raise mistake(
                 f"`{key}` is known only at run time, so it cannot be looked up in a dict; use `if` or a tensor"
             )
