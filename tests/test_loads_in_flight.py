@@ -95,3 +95,13 @@ def test_a_long_copy_is_unrolled_in_batches():
             T.copy(x[b * 64 : b * 64 + 64, :], out[b * 64 : b * 64 + 64, :])
 
     assert re.search(r"batch < 3; .*\s+#pragma unroll\s+for \(int chunk = 0; chunk < 12;", source_of(narrow))
+
+
+def test_a_long_loop_that_calls_a_function_stays_a_loop():
+    @T.prim_func
+    def tabulate(x: T.Tensor(1 << 16, "float32"), out: T.Tensor(1 << 16, "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1 << 16):
+                out[i] = T.tanh(x[i])
+
+    assert "for (int chunk = 0; chunk < 128;" in source_of(tabulate)

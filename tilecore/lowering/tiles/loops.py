@@ -25,7 +25,7 @@ from .shuffles import is_fetch, lower_fetch
 
 _MOST_UNROLLED_CHUNKS, _MOST_BATCHED_CHUNKS = 32, 16
 _FEW_CHUNKS, _FEW_REGISTERS = 4, 48
-_FEW_TRIPS = 8
+_FEW_TRIPS, _FEW_ACCESSES = 8, 4
 _MOST_UNROLLED_ACCESSES = 4096  # over all trips, for a serial loop of more than _MOST_UNROLLED_CHUNKS trips
 _MOST_UNROLLED_NODES = 16_000  # in one loop; the assembler's time grows faster than the code does
 
@@ -161,10 +161,18 @@ def over_chunks(
         if rounds <= _MOST_UNROLLED_CHUNKS:
             return repeat("chunk", rounds, one)
         # A long loop is unrolled in batches, so that the loads of a batch wait for memory together.
-        size = max(n for n in range(1, _MOST_BATCHED_CHUNKS + 1) if rounds % n == 0) if context.lanes > 1 else 1
+        size = max(n for n in range(1, _MOST_BATCHED_CHUNKS + 1) if rounds % n == 0)
+        if context.lanes == 1 or not _is_light(one(ir.var("chunk"))):
+            return repeat("chunk", rounds, one, "serial")
         return repeat("batch", rounds // size, lambda b: repeat("chunk", size, lambda c: one(b * size + c)), "serial")
     counter = ir.var("chunk", ir.dtype_of(rounds))
     return (ir.For(counter, rounds, one(counter)),)
+
+
+def _is_light(body: ir.Body) -> bool:
+    """Whether it is a few accesses and operators. Copies of anything more would take the assembler long."""
+    nodes = (node for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr))
+    return len(list(ir.accesses(body))) <= _FEW_ACCESSES and all(ir.op_of(node) != "call" for node in nodes)
 
 
 def over_own_chunks(
