@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from .. import ir
-from ..engines import QueueEngine
+from ..engines import BulkEngine, QueueEngine
 from ..errors import Location
 from ..layout.fragment import Layout
 from ..layout.shared import SharedLayout
@@ -273,6 +273,16 @@ def raw_addresses_in(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Expr]:
 def from_plugins(context: Context, hook: str) -> list[Any]:
     """The results of a hook for this target, from all plugins, as one list."""
     return [each for group in getattr(context._hooks, hook)(target=context.target) for each in group]
+
+
+def bulk_engines(context: Context) -> list[BulkEngine]:
+    """The target's engines that a producer warp can drive."""
+    return [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, BulkEngine)]
+
+
+def may_have_producer(context: Context) -> bool:
+    """Whether the target and the options allow a producer warp. The planner may still decline one."""
+    return bool(bulk_engines(context)) and context.options.allows("warp_specialization")
 
 
 def queue_engines(context: Context) -> list[QueueEngine]:

@@ -19,7 +19,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..language._tracer.reach import ATOMS, COLLECTIONS, compound, filled_cells, is_users, mentions, wrapped
+from ..language._tracer.reach import (
+    ATOMS,
+    COLLECTIONS,
+    compound,
+    filled_cells,
+    is_frozen_dataclass,
+    is_users,
+    mentions,
+    wrapped,
+)
 
 __all__ = ["Dependencies", "Guard"]
 
@@ -112,7 +121,8 @@ class Dependencies:
         self._seen[id(thing)] = thing
         if isinstance(thing, COLLECTIONS):
             self._collection(thing)
-            self._owners += [(thing, set())] * is_users(thing)  # a NamedTuple has methods too
+            if is_users(thing):  # a NamedTuple has methods too
+                self._owners.append((thing, set()))
         elif isinstance(thing, np.ndarray):
             self._terms[f"{self._label(thing)}.tobytes() == {self._label(thing.tobytes())}"] = None
         elif isinstance(thing, torch.Tensor):
@@ -158,7 +168,7 @@ class Dependencies:
             wanted |= {name for name in dir(owner) if not name.startswith("_")}
             if hasattr(owner, "__dict__"):  # `getattr(owner, name, default)` also depends on what is absent
                 self._terms[f"len({self._label(owner)}.__dict__) == {len(vars(owner))}"] = None
-        is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+        is_frozen = is_frozen_dataclass(owner)
         if not isinstance(owner, type):
             wanted.discard("__init__")
         for name in sorted(wanted - done):

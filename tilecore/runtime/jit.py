@@ -19,6 +19,7 @@ from ..errors import ArgumentError, ProgramError
 from ..language._tracer.eager import OMITTED, Specialization, signature_annotations, specialize
 from ..language._tracer.functions import Function
 from ..language._tracer.parameters import Reading
+from ..language._tracer.reach import is_frozen_dataclass
 from ..language._tracer.rewrite import Outline
 from ..language._values.trace import NoProgramError
 from . import pickles
@@ -52,7 +53,7 @@ def _frozen(name: str, value: Any) -> Hashable:
         raise ArgumentError(
             f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
         )
-    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
+    if is_frozen_dataclass(value):
         held = (getattr(value, each.name, None) for each in fields(value))  # type: ignore[arg-type]
         return type(value), value, *(_frozen(name, each) for each in held if isinstance(each, Hashable))
     return type(value), repr(value) if isinstance(value, float) else value

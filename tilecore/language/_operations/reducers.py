@@ -36,8 +36,10 @@ class Reducer(Array):
     def __getitem__(self, key: Any) -> Any:
         """`r[i] += macro()` reads its element late. Read before the macro, it would be a number and not an update."""
         place = self.place(key)
-        if not (self.is_accumulating and isinstance(place, Element)):
-            return super().__getitem__(key)
+        if not isinstance(place, Element):
+            return place
+        if not self.is_accumulating:
+            return place.load()
         found = Variable(place)
         found.is_claimed = True
         return found

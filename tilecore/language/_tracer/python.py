@@ -142,7 +142,7 @@ def _contains(sought: Any, items: Any) -> Any:
 
 def getter(method: Any) -> Any:
     """A method named `get`. A dict's refuses a run-time key that it lacks, since that may equal one of its numbers."""
-    if not isinstance(table := getattr(method, "__self__", None), dict):
+    if not isinstance(method, BuiltinMethodType) or not isinstance(table := method.__self__, dict):
         return method
 
     def get(key: Any, *default: Any) -> Any:
@@ -153,7 +153,7 @@ def getter(method: Any) -> Any:
             )
         return method(key, *default)
 
-    return get if isinstance(method, BuiltinMethodType) else method
+    return get
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {

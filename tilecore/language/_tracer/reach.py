@@ -37,6 +37,10 @@ def is_users(thing: Any) -> bool:
     return kind is SimpleNamespace or kind.__module__ == "argparse" or not is_library(kind.__module__)
 
 
+def is_frozen_dataclass(thing: Any) -> bool:
+    return bool(getattr(getattr(type(thing), "__dataclass_params__", None), "frozen", False))
+
+
 class Mentions(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]  # and any other name

@@ -221,10 +221,11 @@ class _Vectorizer:
             ):
                 self._narrowed(1, buffer, loop, "one lane may use an element that another writes")
                 continue
+            is_local = buffer.scope == "local"  # then a move pays only if it narrows, or widens float8
+            if is_local and not (writes or "float8" in buffer.dtype):
+                continue
             dtype = _held_as(ir.load(buffer, indices), accesses, own, loop)
-            # In registers, a move pays only if it narrows, or widens float8.
-            is_idle = buffer.scope == "local" and (dtype == buffer.dtype or not (writes or "float8" in buffer.dtype))
-            if is_idle or (width := self._width(buffer, indices, loop, lanes)) == 1:
+            if (is_local and dtype == buffer.dtype) or (width := self._width(buffer, indices, loop, lanes)) == 1:
                 continue
             location = next(stmt.location for stmt in simple if buffer in ir.buffers_in([stmt]))
             held[name] = values = local(f"{buffer.name}_lanes", dtype, lanes)

@@ -11,11 +11,10 @@ from dataclasses import replace
 from functools import partial
 
 from ... import ir
-from ...engines import BulkEngine
 from ...strategy import Decline
 from ..analysis.boxes import is_same
 from ..analysis.pressure import sees_its_threads
-from ..context import Context, from_plugins
+from ..context import Context, bulk_engines
 from .numbering import MOST_TILES, Numbering
 from .waves import why_dependent, with_names_written_out
 
@@ -195,7 +194,7 @@ def _forget_share(stmt: ir.Stmt) -> list[ir.Stmt] | None:
 
 
 def recover_grid(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    has_scheduler = any(isinstance(each, BulkEngine) for each in from_plugins(context, "tilecore_load_engines"))
+    has_scheduler = bool(bulk_engines(context))
     if has_scheduler and _is_plain_product(kernel, context):
         is_allowed = all(map(context.options.allows, ("grid_recovery", "schedules", "persistent")))
         found = _recovered(kernel, context) if is_allowed else None

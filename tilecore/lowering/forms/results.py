@@ -14,13 +14,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ...engines import BulkEngine
 from ..analysis.boxes import box_of, is_own_element
 from ..analysis.masks import holds_throughout
 from ..analysis.pressure import sees_its_threads
 from ..analysis.streams import foreseeable_in
 from ..build import rewrite_knowing
-from ..context import Context, from_plugins
+from ..context import Context, bulk_engines
 from .waves import with_names_written_out
 
 
@@ -68,7 +67,7 @@ def _split(loop: ir.Parallel, sums: set[ir.Buffer], facts: ir.Facts) -> tuple[ir
 def split_result_loops(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     loops = [stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages]
     sums = {stmt.c.buffer for stmt in ir.find(loops, ir.Gemm)}
-    engines = [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, BulkEngine)]
+    engines = bulk_engines(context)
     if not sums or not engines or not context.options.automatic_barriers or sees_its_threads(kernel):
         return kernel
     for loop in ir.find(kernel.body, ir.Parallel):  # retiling may transpose the sums into another fragment

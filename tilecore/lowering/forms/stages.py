@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ... import ir
-from ...engines import BulkEngine
 from ..analysis.streams import Stream, survey_loads
-from ..context import Context, from_plugins, queue_engines
+from ..context import Context, may_have_producer, queue_engines
 
 _MOST_SHORT_TRIPS = 4  # a loop this short gains a few percent at best, and may lose more in occupancy
 _LEAST_WARPS = 4  # beside fewer, a producer warp costs more than it gains
@@ -46,7 +45,9 @@ def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel  # its author has scheduled it
     if context.memory_pressure or not context.options.automatic_barriers or not queue_engines(context):
         return kernel
-    main = _main_loops(kernel, context) if kernel.threads >= _LEAST_WARPS * context.target.warp_size else []
+    if kernel.threads < _LEAST_WARPS * context.target.warp_size or not ir.contains(kernel.body, ir.Gemm):
+        return kernel
+    main = _main_loops(kernel, context)
     if not main or not all(map(context.options.allows, ("schedules", "deepen"))):
         return kernel
     found = survey_loads(replace(kernel, body=_staged(kernel.body, {loop.var: 2 for loop in main}))).values()
@@ -56,8 +57,7 @@ def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             stage_bytes[stream.loop.var] += _bytes(stream.copy.dst.buffer.root)
             without_producer |= {stream.loop.var} if stream.why_not_from_the_start else set()
     # A producer warp overlaps the loads of one stage already, and the planner deepens its rings where that pays.
-    engines = from_plugins(context, "tilecore_load_engines")
-    if any(isinstance(each, BulkEngine) for each in engines) and context.options.allows("warp_specialization"):
+    if may_have_producer(context):
         main = [loop for loop in main if not loop.stages or loop.var in without_producer]
     main = [loop for loop in main if stage_bytes[loop.var]]
     stages = {loop.var: min(max(_RING_BYTES // stage_bytes[loop.var], 2), _MOST_STAGES) for loop in main}

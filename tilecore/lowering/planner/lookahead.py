@@ -5,21 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ...engines import BulkEngine, QueueEngine
+from ...engines import QueueEngine
 from ..analysis.streams import in_iteration, in_version, versioned_tile
 from ..build import repeat, when
-from ..context import Context, from_plugins
+from ..context import Context, bulk_engines
 from .plan import Channel
 
 
 def _fences_for(channel: Channel, context: Context) -> ir.Body:
     """The proxy fence, if a background product or a bulk store may read what the threads loaded."""
     readers = [stmt for stream in channel.loads for stmt in stream.readers]
-    is_read_in_background = any(each.offer.background for each in ir.find(readers, ir.Gemm)) or any(
-        (each.src.buffer.scope, each.dst.buffer.scope) == ("shared", "global") for each in ir.find(readers, ir.Copy)
-    )
-    engines = from_plugins(context, "tilecore_load_engines") if is_read_in_background else ()
-    return tuple(each.fence for each in engines if isinstance(each, BulkEngine) and each.fence)
+    copied = {(each.src.buffer.scope, each.dst.buffer.scope) for each in ir.find(readers, ir.Copy)}
+    if ("shared", "global") in copied or any(each.offer.background for each in ir.find(readers, ir.Gemm)):
+        return tuple(each.fence for each in bulk_engines(context) if each.fence)
+    return ()
 
 
 class Stages:

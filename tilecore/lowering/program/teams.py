@@ -21,22 +21,25 @@ def _needs_a_team(body: Iterable[ir.Stmt]) -> bool:
     return any(is_tile_operation(stmt) or isinstance(stmt, kinds) for stmt in ir.walk(body))
 
 
-def _adds_a_fragment(stmt: ir.Stmt) -> bool:
-    """Whether it holds an update such as `total[0] += sums[0]`, which a team makes once."""
-    stores = (each for each in ir.find([stmt], ir.Store) if each.buffer.scope in ("global", "shared"))
-    reads = ((each.buffer.root, ir.roots_read([each])) for each in stores)
-    return any(own in read and any(root.scope == "fragment" for root in read) for own, read in reads)
+def is_update(stmt: ir.Stmt, is_one_warp: bool = False) -> bool:
+    """Whether it is an update such as `total[0] += sums[0]` that a team makes once, if its members agree on it."""
+    if not isinstance(stmt, ir.Store) or stmt.buffer.scope not in ("global", "shared"):
+        return False
+    read = ir.roots_read([stmt])
+    return stmt.buffer.root in read and (is_one_warp or any(root.scope == "fragment" for root in read))
 
 
-def _values(expr: ir.Expr, thread: ir.Var, team: ir.Team) -> tuple[np.ndarray, np.ndarray]:
+def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var) -> tuple[np.ndarray, np.ndarray]:
+    """The members, and the value of index arithmetic in each. Any variable other than the thread counts as 1."""
     members = np.array(sorted(team.members))
+    values = {**dict.fromkeys(ir.free_vars(expr), np.int64(1)), thread: members}
     with np.errstate(divide="ignore"):
-        return members, np.broadcast_to(ir.evaluate(expr, {thread: members}), members.shape)
+        return members, np.broadcast_to(ir.evaluate(expr, values), members.shape)
 
 
 def sides_of(condition: ir.Expr, thread: ir.Var, team: ir.Team) -> tuple[ir.Team, ir.Team]:
     """The members for which a condition on the thread alone holds, and the others."""
-    members, holds = _values(condition, thread, team)
+    members, holds = values_in(team, condition, thread)
     return ir.Team.of(members[holds.astype(bool)]), ir.Team.of(members[~holds.astype(bool)])
 
 
@@ -46,7 +49,7 @@ def within(body: ir.Body, thread: ir.Var, team: ir.Team) -> ir.Body:
     def fold(expr: ir.Expr) -> ir.Expr:
         if thread not in ir.free_vars(expr):
             return expr
-        if is_of_thread_alone(expr, thread) and len(found := np.unique(_values(expr, thread, team)[1])) == 1:
+        if is_of_thread_alone(expr, thread) and len(found := np.unique(values_in(team, expr, thread)[1])) == 1:
             return ir.const(int(found[0]), ir.dtype_of(expr))
         return ir.with_operands(expr, [fold(child) for child in ir.operands(expr)])
 
@@ -129,16 +132,20 @@ class _Finder:
             return (self._barrier(stmt, team),)
         if is_tile_operation(stmt):
             return for_team(stmt, team, self._context)
-        if not ir.bodies_of(stmt) or not ((needs_one := _needs_a_team([stmt])) or _adds_a_fragment(stmt)):
+        if not ir.bodies_of(stmt):
+            return (stmt,)
+        needs_one = _needs_a_team([stmt])
+        if not needs_one and not any(map(is_update, ir.walk([stmt]))):
             return (stmt,)
         if isinstance(stmt, ir.If) and any(map(self._is_static, terms := split(stmt.condition, "and", "bitand"))):
-            inside, _ = sides_of(ir.all_of([*filter(self._is_static, terms)]), self._thread, team)
-            return self._branch(stmt, terms, team) if needs_one or inside.size > 1 else (stmt,)
+            return self._branch(stmt, terms, team, needs_one)
         return (ir.map_bodies(stmt, lambda inner: self.body(inner, team)),)
 
-    def _branch(self, branch: ir.If, terms: list[ir.Expr], team: ir.Team) -> ir.Body:
+    def _branch(self, branch: ir.If, terms: list[ir.Expr], team: ir.Team, needs_a_team: bool) -> ir.Body:
         static, others = [*filter(self._is_static, terms)], [term for term in terms if not self._is_static(term)]
         inside, outside = sides_of(ir.all_of(static), self._thread, team)
+        if not needs_a_team and inside.size <= 1:  # it only holds an update, which a lone thread makes once anyway
+            return (branch,)
         taken = (replace(branch, condition=ir.all_of(others)),) if others else branch.then
         if not inside.size or not outside.size:
             return self.body(taken if inside.size else branch.otherwise, team)

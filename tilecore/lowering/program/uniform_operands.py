@@ -11,6 +11,7 @@ from ... import ir
 from ...errors import ProgramError
 from ..analysis.divergence import Divergence
 from ..context import Context
+from .teams import values_in
 
 
 def _is_tile_atomic(stmt: ir.Stmt) -> bool:
@@ -28,11 +29,7 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
 
 def _surely_differs(index: ir.Expr, thread: ir.Var, team: ir.Team) -> bool:
     """Whether two members give the index different values, with every other variable set to 1."""
-    if not ir.is_index_arithmetic(index) or thread not in (names := ir.free_vars(index)):
-        return False
-    with np.errstate(divide="ignore"):
-        values = ir.evaluate(index, {**dict.fromkeys(names, np.int64(1)), thread: np.array(sorted(team.members))})
-    return len(np.unique(values)) > 1
+    return ir.is_index_arithmetic(index) and len(np.unique(values_in(team, index, thread)[1])) > 1
 
 
 def _check_copy(copy: ir.Copy, thread: ir.Var, team: ir.Team) -> None:

@@ -13,21 +13,14 @@ from functools import partial
 from ... import ir
 from ..analysis.divergence import Divergence
 from ..context import Context
-from .teams import for_team
+from .teams import for_team, is_update
 
 _WARP = 32
 
 
-def _is_update(stmt: ir.Stmt, is_one_warp: bool) -> bool:
-    if not isinstance(stmt, ir.Store) or stmt.buffer.scope not in ("global", "shared"):
-        return False
-    read = ir.roots_read([stmt])
-    return stmt.buffer.root in read and (is_one_warp or any(root.scope == "fragment" for root in read))
-
-
 def _updates(body: ir.Body, is_one_warp: bool = False) -> Iterator[ir.Stmt]:
     for stmt in body:
-        if _is_update(stmt, is_one_warp):
+        if is_update(stmt, is_one_warp):
             yield stmt
         elif isinstance(stmt, ir.Role):
             yield from _updates(stmt.body, stmt.team.size > 1 and stmt.team.is_within(_WARP))

@@ -10,11 +10,10 @@ import math
 from dataclasses import replace
 
 from ... import ir
-from ...engines import BulkEngine
 from ...strategy import Decline
 from ..analysis.streams import Stream, is_foreseeable_within, is_unsynchronised, survey_loads
 from ..build import rewrite_knowing
-from ..context import Context, from_plugins, queue_engines
+from ..context import Context, may_have_producer, queue_engines
 from ..redirect import swap_buffers
 
 _LEAST_RATIO = 16  # of a loop's tile to a staged load, which then hardly adds to the shared memory
@@ -73,7 +72,6 @@ def share_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Sends a load through a new shared tile, which the planner pipelines along with the loop's other tiles."""
-    engines = from_plugins(context, "tilecore_load_engines")
     queue = next(iter(queue_engines(context)), None)
     loops = (stmt for stmt in ir.find(kernel.body, ir.For) if stmt.stages > 1)
     loads: dict[ir.Stmt, ir.For] = {copy: loop for loop in loops for copy in _fragment_loads(loop, kernel)}
@@ -81,7 +79,7 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     if not all(map(context.options.allows, ("schedules", queue.name, "staged_fragments"))):
         return kernel
-    has_producer = any(isinstance(e, BulkEngine) for e in engines) and context.options.allows("warp_specialization")
+    has_producer = may_have_producer(context)
     streams = [each for each in survey_loads(kernel).values() if isinstance(each, Stream)]
 
     def change(copy: ir.Stmt) -> ir.Body | None:

@@ -160,10 +160,10 @@ def over_chunks(
             return repeat("chunk", rounds, one, "rolled")
         if rounds <= _MOST_UNROLLED_CHUNKS:
             return repeat("chunk", rounds, one)
-        # A long loop is unrolled in batches, so that the loads of a batch wait for memory together.
-        size = max(n for n in range(1, _MOST_BATCHED_CHUNKS + 1) if rounds % n == 0)
         if context.lanes == 1 or not _is_light(one(ir.var("chunk"))):
             return repeat("chunk", rounds, one, "serial")
+        # A long loop is unrolled in batches, so that the loads of a batch wait for memory together.
+        size = max(n for n in range(1, _MOST_BATCHED_CHUNKS + 1) if rounds % n == 0)
         return repeat("batch", rounds // size, lambda b: repeat("chunk", size, lambda c: one(b * size + c)), "serial")
     counter = ir.var("chunk", ir.dtype_of(rounds))
     return (ir.For(counter, rounds, one(counter)),)
