@@ -231,6 +231,23 @@ def test_products_of_two_dtypes_into_one_accumulator(build, device):
     assert_exact(out, a.double() @ a.double().T + b.double() @ b.double().T)
 
 
+def test_many_products_into_an_accumulator_that_single_threads_write(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((128, 16), "float16"), out: T.Tensor((128, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((128, 16), "float16"), T.alloc_fragment((128, 128), "float32")
+            T.copy(a, tile)
+            T.clear(acc)
+            acc[T.get_thread_binding(), T.get_thread_binding()] = 1
+            for _ in [0] * 5:
+                T.gemm(tile, tile, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    a, out = whole((128, 16), "float16"), poisoned((128, 128), "float32", device)
+    build(kernel)(guarded(a, device), out)
+    assert_exact(out, torch.eye(128) + 5 * a.double() @ a.double().T)
+
+
 def test_real_numbers_are_summed_in_float32(build, device):
     a, b = (torch.randn(shape, generator=torch.Generator().manual_seed(0)).half() for shape in ((64, 128), (128, 64)))
     out = poisoned((64, 64), "float32", device)

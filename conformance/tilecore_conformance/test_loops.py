@@ -121,6 +121,23 @@ def test_a_run_time_extent_over_a_fragment_loses_no_iteration(build, device, n):
     assert_exact(out, torch.where(torch.stack(written), torch.stack(values), -1))
 
 
+def test_a_fragment_in_shared_memory_still_bounds_a_run_time_extent(build, device):
+    @T.prim_func
+    def kernel(out: T.Tensor((32, 32), "int32"), n: T.int32):
+        with T.Kernel(1, threads=32):
+            tile, rows = T.alloc_fragment((32, 32), "int32"), T.alloc_fragment(32, "int32")
+            T.clear(tile)
+            T.fill(rows, 2)
+            tile[T.get_thread_binding(), T.get_thread_binding()] = 5
+            for i, j in T.Parallel(32, n):
+                tile[i, j] += rows[i]
+            T.copy(tile, out)
+
+    out = poisoned((32, 32), "int32", device)
+    build(kernel)(out, 20)
+    assert_exact(out, 5 * torch.eye(32, dtype=torch.int32) + 2 * (torch.arange(32) < 20))
+
+
 def test_a_run_time_extent_that_may_pass_its_fragment_needs_a_bound(build):
     @T.prim_func
     def kernel(out: T.Tensor(80, "int32"), n: T.int32):

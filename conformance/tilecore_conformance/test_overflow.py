@@ -155,15 +155,15 @@ def test_bytes_that_are_shifted_and_named(build, device):
 
 
 def test_division_toward_zero_at_the_limits(build, device):
-    pairs = [(a, b) for a in (LEAST, MOST, -6, -7, 0, 7) for b in (3, -3, MOST)]
+    pairs = [(a, b) for a in (LEAST, MOST, -6, -7, 0, 7) for b in (3, -3, MOST, LEAST)]
 
     @T.prim_func
-    def kernel(x: T.Tensor((18, 2), "int32"), out: T.Tensor((18, 2), "int32")):
+    def kernel(x: T.Tensor((24, 2), "int32"), out: T.Tensor((24, 2), "int32")):
         with T.Kernel(1, threads=32):
-            for i in T.Parallel(18):
+            for i in T.Parallel(24):
                 out[i, 0], out[i, 1] = T.truncdiv(x[i, 0], x[i, 1]), T.truncmod(x[i, 0], x[i, 1])
 
-    out = poisoned((18, 2), "int32", device)
+    out = poisoned((24, 2), "int32", device)
     build(kernel)(guarded(torch.tensor(pairs, dtype=torch.int32), device), out)
     assert_exact(out, [[int(a / b), a - int(a / b) * b] for a, b in pairs])
 
@@ -183,13 +183,14 @@ def test_a_sum_with_a_term_that_is_always_negative(build, device):
     assert_exact(out, 7 | x.abs())
 
 
-def test_a_negated_byte_as_an_exponent(build, device):
+@pytest.mark.parametrize("dtype", ["uint8", "uint32"])
+def test_a_negated_unsigned_exponent(build, device, dtype):
     @T.prim_func
-    def kernel(x: T.Tensor(3, "uint8"), out: T.Tensor(3, "float32")):
+    def kernel(x: T.Tensor(3, dtype), out: T.Tensor(3, "float32")):
         with T.Kernel(1, threads=32):
             for i in T.Parallel(3):
                 out[i] = 2 ** -x[i]
 
     out = poisoned(3, "float32", device)
-    build(kernel)(guarded(torch.tensor([0, 1, 3], dtype=torch.uint8), device), out)
+    build(kernel)(guarded(torch.tensor([0, 1, 3], dtype=getattr(torch, dtype)), device), out)
     assert_close(out, [1, 0.5, 0.125], rtol=1e-6, atol=0)

@@ -233,6 +233,29 @@ def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monke
     assert_exact(apply(x, function), [5])
 
 
+def test_a_module_that_the_function_imports_is_followed(target, device, monkeypatch, tmp_path):
+    (tmp_path / "lazy_settings").mkdir()
+    (tmp_path / "lazy_settings" / "gains.py").write_text("GAIN = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @tilecore.jit
+    def apply(x):
+        from lazy_settings import gains
+
+        x: T.Tensor(1, "int32")
+        out = T.empty(1, "int32")
+        with T.Kernel(1, threads=1):
+            out[0] = x[0] * gains.GAIN
+        return out
+
+    x = guarded(torch.ones(1, dtype=torch.int32), device)
+    for gain in 5, 7, 2:  # at the first call, the module has not been imported yet
+        before = apply(x)
+        assert_exact(before, [sys.modules["lazy_settings.gains"].GAIN])
+        sys.modules["lazy_settings.gains"].GAIN = gain
+        assert_exact(apply(x), [gain])
+
+
 def test_equal_settings_that_trace_differently_get_their_own_kernels(target, device):
     @dataclasses.dataclass(frozen=True)
     class Settings:

@@ -60,7 +60,10 @@ def test_variables_in_containers(build, device):
         v[0], v[1] = v[1], v[0]
         v[2], v[0], v[1] = v
         (v[0], v[1]), v[2] = (v[2], v[0]), v[1] * 2
-        old = list(v)
+        old, history, flat = list(v), [], []
+        history.append(list(v))
+        history.insert(0, tuple(v))
+        flat.extend(v)
         v[0] = v[1] + v[2]
         table = {"a": new(0), "b": new(1)}
         spare = table["a"]
@@ -73,15 +76,15 @@ def test_variables_in_containers(build, device):
         for position, one in enumerate(v):
             v[position] = one + 100
             late.append(one)
-        return [*v, *old, *late, table["a"], table["b"], pair.low, pair.high]
+        return [*v, *old, *history[0], *history[1], *flat, *late, table["a"], table["b"], pair.low, pair.high]
 
     @T.prim_func
-    def kernel(x: T.Tensor(3, "int32"), out: T.Tensor(13, "int32")):
+    def kernel(x: T.Tensor(3, "int32"), out: T.Tensor(22, "int32")):
         with T.Kernel(1, threads=1):
             for row, value in enumerate(T.macro(shuffle)(lambda n: T.alloc_var("int32", x[n]))):
                 out[row] = value
 
-    numbers, out = [7, 3, 11], poisoned(13, "int32", device)
+    numbers, out = [7, 3, 11], poisoned(22, "int32", device)
     build(kernel)(integers(numbers, device), out)
     assert_exact(out, shuffle(numbers.__getitem__))
 

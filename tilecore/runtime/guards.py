@@ -12,7 +12,10 @@ import functools
 import inspect
 import keyword
 import operator
+import sys
 from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -74,21 +77,33 @@ class Dependencies:
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set(annotated)
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes that have been looked for
+        self._imports: list[str] = []
         self._tensors: list[torch.Tensor] = []
         self._ahead: list[Any] = [function]
         self._globals(inspect.unwrap(function).__globals__, sorted(annotated))
         for argument in arguments:
             self._argument(argument)
-        while self._ahead:
+        self._follow()
+
+    def _follow(self) -> None:
+        while self._ahead or self._imported():
+            self._ahead += self._imported()
             while self._ahead:
                 self._visit(self._ahead.pop())
             for owner, done in self._owners:
                 self._attributes(owner, done)
-        for tensor in self._tensors if self._names & _OF_ELEMENTS else ():
+        while self._tensors and self._names & _OF_ELEMENTS:
+            tensor = self._tensors.pop()
             self._terms[f"{self._label(tensor)}._version == {tensor._version}"] = None
+
+    def _imported(self) -> list[ModuleType]:
+        """The loaded modules that functions import for themselves, and that have not been followed yet."""
+        found = (sys.modules.get(name) for name in self._imports)
+        return [module for module in found if module is not None and id(module) not in self._seen]
 
     def guard(self) -> Guard | None:
         """A test that the values are unchanged, or None if there are none. Those that tracing changed are left out."""
+        self._follow()  # into the modules that tracing was the first to import
         if not self._terms:
             return None
         if (whole := _compiled(self._terms, self._values))():
@@ -156,6 +171,10 @@ class Dependencies:
         found = mentions(function.__code__)
         self._names |= found.attributes
         self._globals(function.__globals__, found.globals)
+        for name in found.imports:
+            with suppress(ImportError):  # a relative import outside a package
+                whole = resolve_name(name, function.__globals__.get("__package__"))
+                self._imports += [whole, whole.partition(".")[0]]  # `import a.b` binds `a`
         for cell in filled_cells(function):
             self._expect(f"{self._label(cell)}.cell_contents", cell.cell_contents)
         self._ahead += compound([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])

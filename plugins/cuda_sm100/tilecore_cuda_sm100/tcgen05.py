@@ -41,14 +41,15 @@ def _scale_columns(rows: int, gemm: ir.Gemm) -> int:
 def _columns_needed(context: Context) -> int:
     """An upper bound on the kernel's tensor-memory columns, if all its products used tcgen05."""
     columns: dict[object, int] = {}
+    in_shared = {tile.name for tile in context.movable}  # each product stages such an accumulator afresh
     for gemm in ir.find(context.source.body, ir.Gemm):
         if gemm.mnk[0] % LANES == 0:
             (m, n, k), c = gemm.mnk, gemm.c.buffer
             rows = _rows(m, n, context)
-            stays = gemm.c.shape == c.shape and c.base is None and c.dtype.bits == 32
+            stays = gemm.c.shape == c.shape and c.base is None and c.dtype.bits == 32 and c.name not in in_shared
             stays = stays and rows is not None and context.layouts.get(c, rows.layout(n)) == rows.layout(n)
             a_columns = m // LANES * k * gemm.a.buffer.dtype.bits // 32 * (gemm.a.buffer.scope == "fragment")
-            columns[c if stays else gemm.c] = aligned(m // LANES * n)
+            columns[c if stays else (gemm, c)] = aligned(m // LANES * n)
             columns[gemm] = aligned(a_columns) + aligned(_scale_columns(m, gemm)) + aligned(_scale_columns(n, gemm))
     return sum(columns.values())
 

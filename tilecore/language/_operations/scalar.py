@@ -97,8 +97,9 @@ def truncdiv(a: Integer, b: Integer, span: None = None) -> Value:
 
 def truncmod(a: Integer, b: Integer, span: None = None) -> Value:
     """The integer remainder with the sign of `a`, as in C."""
-    remainder = (as_value(a) % abs(b)).named("remainder")  # not of abs(a), which overflows for the least integer
-    return select(logical("and", as_value(a) < 0, remainder != 0), remainder - abs(b), remainder)
+    a, b = as_value(a), as_value(b)
+    remainder = (a % b).named("remainder")  # not of absolute values, which overflow for the least integer
+    return select(logical("and", (a < 0) != (b < 0), remainder != 0), remainder - b, remainder)
 
 
 def _of_bits(name: str, operation: Callable[[Any, Any], Any], doc: str) -> Callable[..., Any]:
@@ -284,8 +285,12 @@ def _is_negative(exponent: Value) -> bool:
     """Whether it is meant to be: it may be below 0, and is either never above or written as `-x`."""
     if exponent.kind.bits < 32:  # the negation of a uint8 is computed in int32
         exponent = convert(exponent, INT32)
-    (least, most), expr = bounds(exponent), exponent.use()
-    return least < 0 and (most <= 0 or (ir.op_of(expr) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0))
+    least, most = bounds(exponent)
+    return least < 0 and (most <= 0 or _is_negation(exponent))
+
+
+def _is_negation(value: Value) -> bool:
+    return ir.op_of(expr := value.use()) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0
 
 
 def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
@@ -295,6 +300,8 @@ def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
     if known is not None and known == 2:
         base = convert(base, kind).named("base")
         return base * base
+    if exponent.kind in ("uint32", "uint64") and _is_negation(exponent):  # `-x` has wrapped around
+        return apply("pow", *floats(base, convert(exponent, ir.dtype(exponent.kind[1:]))))
     if kind.is_float or _is_negative(exponent):
         return apply("pow", *floats(base, exponent))
     if base.constant is not None and known is not None:

@@ -8,7 +8,7 @@ or loop in which it was assigned, and a read that could differ on the device is 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 from ...errors import Location, ProgramError
@@ -132,21 +132,25 @@ def _with_own_variables(value: Any, depth: int = 0) -> Any:
     """After `old = list(v)`, a store to `v[0]` leaves `old[0]` alone, as it would if they held numbers."""
     if type(value) not in _CONTAINERS:
         return value
-    for inner in compound(value.values() if type(value) is dict else value):
-        if type(inner) in (list, dict) and depth < _MOST_DEPTH:
-            _with_own_variables(inner, depth + 1)
-    borrowed = [
-        (key, held)
-        for key, held in (value.items() if type(value) is dict else enumerate(value))
-        if type(held) is Variable and held.container is not None and held.container is not value
-    ]
-    if not borrowed:
-        return value
-    if type(value) is tuple:
-        return tuple(_with_own_variables(list(value)))
-    for key, held in borrowed:
-        value[key] = Variable(variable(UNNAMED, held.kind, held))
+    own: dict[Any, Any] = {}
+    for key, held in value.items() if type(value) is dict else enumerate(value):
+        if type(held) is Variable and held.container is not None and held.container is not value:
+            own[key] = Variable(variable(UNNAMED, held.kind, held))
+        elif type(held) in _CONTAINERS and depth < _MOST_DEPTH:
+            if (new := _with_own_variables(held, depth + 1)) is not held:
+                own[key] = new
+    if own and type(value) is tuple:
+        return tuple(own.get(key, held) for key, held in enumerate(value))
+    for key, new in own.items():
+        value[key] = new
     return value
+
+
+def adder(method: Any) -> Any:
+    """What to call for `method`, which is named like `append`. The list or dict gets its own copies of variables."""
+    if type(method) is not BuiltinMethodType:
+        return method
+    return lambda *args, **kwargs: (method(*args, **kwargs), _with_own_variables(method.__self__))
 
 
 def item(value: Any) -> Any:

@@ -34,10 +34,13 @@ from .._values.scalars import (
     twin_kind,
 )
 from .._values.trace import Frame, active, current, here, in_kernel, mistake
-from .names import UNBOUND, assign, assign_outer, bind, bind_item, container, item, read, unpacked
+from .names import UNBOUND, adder, assign, assign_outer, bind, bind_item, container, item, read, unpacked
 from .parameters import Guess, declare
 
-__all__ = ["UNBOUND", "assign", "assign_outer", "bind", "bind_item", "container", "declare", "item", "read", "unpacked"]
+__all__ = [
+    "UNBOUND", "adder", "assign", "assign_outer", "bind", "bind_item", "container", "declare", "item", "read",
+    "unpacked",
+]  # fmt: skip
 
 _MOST_ARMS, _ARMS_IN_RUN = 40, 8  # the longest elif chain that stays nested; the group size in longer ones
 

@@ -44,12 +44,19 @@ def is_frozen_dataclass(thing: Any) -> bool:
 class Mentions(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]  # and any other name
+    imports: tuple[str, ...]  # what its own import statements name, as `a` and `a.b` for `from a import b`
 
 
 @functools.lru_cache(maxsize=1024)
 def mentions(code: CodeType) -> Mentions:
-    """The globals and the attribute names that a function's code refers to, including its nested functions."""
-    loads = [step for step in dis.get_instructions(code) if step.opname.startswith("LOAD_")]
+    """The globals, attribute names and modules that a function's code refers to, including its nested functions."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    loads = [step for step in steps if step.opname.startswith("LOAD_")]
+    imports: list[str] = []
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            names = [step.argval, *(f"{step.argval}.{member}".lstrip(".") for member in members.argval or ())]
+            imports += ["." * level.argval + name for name in names]
     found = [step.argval for step in loads if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     attributes = set(code.co_names)
     owners = (owner.argval for step, owner in itertools.pairwise(loads) if step.argval == "getattr")
@@ -59,6 +66,7 @@ def mentions(code: CodeType) -> Mentions:
         if isinstance(constant, CodeType):
             found += mentions(constant).globals
             attributes |= mentions(constant).attributes
+            imports += mentions(constant).imports
         elif code.co_flags & LAZY_ANNOTATIONS:
             texts = [text for text in (constant if isinstance(constant, tuple) else [constant]) if type(text) is str]
             words = [
@@ -66,7 +74,7 @@ def mentions(code: CodeType) -> Mentions:
             ]
             found += words
             attributes.update(words)
-    return Mentions(tuple(dict.fromkeys(found)), frozenset(attributes))
+    return Mentions(tuple(dict.fromkeys(found)), frozenset(attributes), tuple(imports))
 
 
 def filled_cells(function: FunctionType) -> list[CellType]:

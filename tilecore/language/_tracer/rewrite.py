@@ -36,7 +36,7 @@ from ...errors import Location, ProgramError
 
 HELPER = "_tilecore_"
 _ADAPTED_BUILTINS = ("max", "min", "int", "float", "bool", "all", "any", "round")
-_ADDERS = ("append", "extend", "add", "update")
+_ADDERS = ("append", "extend", "insert", "add", "update")
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
@@ -249,9 +249,11 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         match node.value:
-            case ast.Call(func=ast.Attribute(value=ast.Name() as owner, attr=method) as callee) if method in _ADDERS:
+            case ast.Call(func=ast.Attribute(value=owner, attr=method) as callee) as call if method in _ADDERS:
                 self.generic_visit(node)
-                callee.value = _helper("read", owner, owner.id, owner.id not in self.inner, True)
+                if isinstance(owner, ast.Name):
+                    callee.value = _helper("read", owner, owner.id, owner.id not in self.inner, True)
+                call.func = _helper("adder", call.func)
                 return node
         return self.generic_visit(node)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from ... import ir
@@ -14,7 +14,8 @@ from ..build import counters_of, when
 _MOST_ITERATIONS = 1 << 20  # along one axis
 
 
-def with_static_extents(loop: ir.Parallel, facts: ir.Facts) -> list[ir.Stmt]:
+def with_static_extents(loop: ir.Parallel, facts: ir.Facts, moved: Set[ir.Buffer]) -> list[ir.Stmt]:
+    """`moved` holds the tiles that the user declared as fragments, and that are kept in shared memory."""
     extents = [extent if ir.value_of(extent) is None else ir.value_of(extent) for extent in loop.extents]
     if any(isinstance(extent, int) and extent <= 0 for extent in extents):
         return []
@@ -22,7 +23,8 @@ def with_static_extents(loop: ir.Parallel, facts: ir.Facts) -> list[ir.Stmt]:
     tests = []
     for axis, (variable, extent) in enumerate(zip(loop.vars, extents, strict=True)):
         if fragments and not isinstance(extent, int):
-            bound = min(facts.bounds(extent)[1], _Reach(loop, variable, facts).of(loop.body, is_outermost=True))
+            reach = _Reach(loop, variable, facts, moved).of(loop.body, is_outermost=True)
+            bound = min(facts.bounds(extent)[1], reach)
             if bound > _MOST_ITERATIONS:
                 raise ProgramError(
                     f"this T.Parallel indexes the fragment {', '.join(fragments)}, so the extent of "
@@ -41,8 +43,8 @@ class _Reach:
     0`.
     """
 
-    def __init__(self, loop: ir.Parallel, variable: ir.Var, facts: ir.Facts) -> None:
-        self._variable, self._facts = variable, facts
+    def __init__(self, loop: ir.Parallel, variable: ir.Var, facts: ir.Facts, moved: Set[ir.Buffer]) -> None:
+        self._variable, self._facts, self._moved = variable, facts, moved
         statements = list(ir.walk(loop.body))
         for counter, extent in (each for stmt in (loop, *statements) for each in counters_of(stmt)):
             if ir.value_of(extent) is None or ir.value_of(extent) > 0:
@@ -64,7 +66,8 @@ class _Reach:
         loads = [load for expr in ir.exprs_of(stmt) for load, is_sure in loads_with_certainty(expr) if is_sure]
         places = [(ir.buffer_of(load), ir.operands(load)) for load in loads]
         for buffer, indices in places + ([(stmt.buffer, stmt.indices)] if isinstance(stmt, ir.Store) else []):
-            for index, size in zip(indices, buffer.shape, strict=True) if buffer.scope == "fragment" else ():
+            is_fragment = buffer.scope == "fragment" or buffer.root in self._moved
+            for index, size in zip(indices, buffer.shape, strict=True) if is_fragment else ():
                 offset = self._facts.simplify(index - self._variable)
                 if self._moving.isdisjoint(ir.free_vars(offset)):
                     # An outermost statement also runs in the first iteration, where a negative offset is outside.

@@ -59,7 +59,7 @@ def stage_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if isinstance(stmt, ir.Reduce):
             return _staged_reduction(stmt)
         if isinstance(stmt, ir.Parallel):
-            return with_static_extents(stmt, facts)
+            return with_static_extents(stmt, facts, context.movable)
         return None
 
     return replace(kernel, body=rewrite_knowing(kernel.body, facts, change))
