@@ -24,6 +24,7 @@ class Fallback:
 # In the order in which they are tried.
 FALLBACKS = {
     "one_cta": Fallback("one CTA has all the registers of an SM", True, True),
+    "tiles_in_shared": Fallback("no shared tile is kept in registers", True, False),
     "fragments_in_place": Fallback("nothing is loaded into registers an iteration ahead", True, False),
     "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),

@@ -52,6 +52,7 @@ from .tiles.fragments import place_fragments, resolve_fragment_views
 from .tiles.memory_layouts import lay_out_memory
 from .tiles.normalize import drop_unlaunched_body, name_loaded_operands, stage_tile_operations
 from .tiles.operations import lower_tile_operations
+from .tiles.private_tiles import keep_tiles_in_registers
 from .tiles.products import choose_products
 from .tiles.reducers import hoist_tallies
 from .tiles.running_sums import defer_running_sums
@@ -108,6 +109,7 @@ PASSES: dict[str, Pass] = {
     "name_lookups": name_lookups,
     "find_copy_loops": find_copy_loops,
     "add_stages": add_stages,
+    "keep_tiles_in_registers": keep_tiles_in_registers,
     "share_loaded_operands": share_loaded_operands,
     "schedule_program": _schedules("program"),
     "split_result_loops": split_result_loops,

@@ -47,12 +47,10 @@ def _most_threads(context: Context) -> int:
     return min(context.target.block_registers // context.target.thread_registers, context.target.max_threads)
 
 
-def _may_have_more_threads(kernel: ir.Kernel, context: Context) -> bool:
-    """Whether doubling the threads changes no result, and still leaves each thread the target's most registers."""
+def has_free_layouts(kernel: ir.Kernel, context: Context) -> bool:
+    """Whether the program neither says nor can tell which thread holds an element, or runs an iteration."""
     target, loops = context.target, ir.find(kernel.body, ir.Parallel)
     if target.warp_size == 1 or kernel.threads % target.warp_size or not context.options.automatic_barriers:
-        return False
-    if 2 * kernel.threads * max(kernel.min_blocks, 1) > _most_threads(context):  # those blocks share the registers
         return False
     if context.program.sources or kernel.barriers or kernel.cooperative or sees_its_threads(kernel):
         return False
@@ -73,7 +71,8 @@ def with_enough_threads(context: Context) -> ir.Kernel:
     Two 128x128 float32 accumulators take 256 registers in each of 128 threads, so such a kernel gets 256 threads.
     """
     kernel = context.source
-    if not _fragments(kernel.body) or not _may_have_more_threads(kernel, context):
+    is_full = 2 * kernel.threads * max(kernel.min_blocks, 1) > _most_threads(context)  # those blocks share registers
+    if is_full or not _fragments(kernel.body) or not has_free_layouts(kernel, context):
         return kernel
     bits = max((sum(each.size * each.dtype.bits for each in held) for held in held_across_products(kernel)), default=0)
     room, threads = 32 * (context.target.thread_registers - _OTHER_REGISTERS), kernel.threads

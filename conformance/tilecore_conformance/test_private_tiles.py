@@ -1,0 +1,48 @@
+"""A shared tile gives the same results whether or not the compiler keeps it in registers."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+
+@pytest.mark.parametrize(
+    ("use", "in_registers"),
+    [
+        ("own", {"key", "products"}),
+        ("transposed", {"key"}),
+        ("shifted", {"products"}),
+        ("staged", {"products"}),
+        ("by a thread", set()),
+    ],
+)
+def test_scores_of_keys_that_are_loaded_one_at_a_time(build, device, target, use, in_registers):
+    @T.prim_func
+    def main(
+        query: T.Tensor((32, 32), "float32"), keys: T.Tensor((5, 32), "float32"), out: T.Tensor((5, 32), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            key, products = T.alloc_shared(32, "float32"), T.alloc_shared((32, 32), "float32")
+            held, scores = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment(32, "float32")
+            T.copy(query, held)
+            for k in T.Pipelined(5, num_stages=2 * (use == "staged")):
+                T.copy(keys[k, :], key)
+                for i, j in T.Parallel(32, 32):
+                    place = (j, i) if use == "transposed" else (i, j)
+                    products[place] = held[i, j] * key[(j + 1) % 32 if use == "shifted" else j]
+                T.reduce_sum(products, scores, dim=int(use != "transposed"))
+                T.copy(scores, out[k, :])
+            if use == "by a thread" and T.get_thread_binding() == 3:
+                out[4, 0] = products[0, 0]
+
+    query, keys = whole((32, 32), "float32"), whole((5, 32), "float32", seed=1)
+    kernel, out = build(main), poisoned((5, 32), "float32", device)
+    kernel(guarded(query, device), guarded(keys, device), out)
+    expected = torch.roll(keys, -(use == "shifted"), 1) @ query.T
+    if use == "by a thread":
+        expected[4, 0] = query[0, 0] * keys[4, 0]
+    assert_exact(out, expected)
+    found = {name for name in ("key", "products") if f"{name} is kept in registers" in kernel.explain()}
+    assert found == (in_registers if target.warp_size > 1 else set())
