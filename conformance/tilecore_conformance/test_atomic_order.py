@@ -166,3 +166,39 @@ def test_a_loop_of_each_threads_own_length_keeps_order_at_loaded_indices(build, 
     out = poisoned(64, "int32", device)
     build(kernel)(guarded(x, device), guarded(torch.zeros_like(x), device), out)
     assert_exact(out, v)
+
+
+@pytest.mark.needs("named_barriers")
+@pytest.mark.parametrize("waiter", ["everyone", "one thread"])
+def test_no_load_passes_the_acquire_of_a_flag_from_outside(build, device, waiter):
+    """Block 1 stands for another GPU: it reaches the other's parameters through their addresses."""
+
+    @T.prim_func
+    def kernel(
+        a: T.Tensor((64, 512), "float16"),
+        ready: T.Tensor(8, "int32"),
+        peer: T.Tensor(2, "int64"),
+        c: T.Tensor((64, 64)),
+    ):
+        with T.Kernel(2, threads=128) as block:
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            if block == 1:
+                data, flags = T.make_tensor(peer[0], (64, 512), "float16"), T.make_tensor(peer[1], (8,), "int32")
+                for part in range(8):
+                    T.fill(data[:, part * 64 : part * 64 + 64], 1)
+                    if T.get_thread_binding() == 0:
+                        T.atomic_store(flags[part], 1, memory_order="release")
+            else:
+                T.clear(acc)
+                for part in T.Pipelined(8, num_stages=3):
+                    if waiter == "everyone" or T.get_thread_binding() == 127:
+                        while T.atomic_load(ready[part], memory_order="acquire") == 0:
+                            pass
+                    T.copy(a[0, part * 64], tile)
+                    T.gemm(tile, tile, acc)
+                T.copy(acc, c)
+
+    a, ready = guarded(torch.zeros(64, 512).half(), device), guarded(torch.zeros(8, dtype=torch.int32), device)
+    peer, c = guarded(torch.tensor([a.data_ptr(), ready.data_ptr()]), device), poisoned((64, 64), "float32", device)
+    build(kernel)(a, ready, peer, c)
+    assert_exact(c, torch.full((64, 64), 512))

@@ -204,3 +204,61 @@ def test_a_copy_cluster_that_cannot_be_made(build, wrong, message):
 
         build(kernel)
     assert "test_clusters.py:" in str(caught.value)
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.parametrize("reader", ["product", "store", "threads"])
+def test_a_message_shows_that_its_sender_has_read_the_one_before(build, device, reader):
+    """Two blocks send each other six messages through two inboxes, with no other signal."""
+
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "float16"), out: T.Tensor((2, 6, 64, 64), "float32")):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, *inboxes = (T.alloc_shared((64, 64), "float16") for _ in [0, 1, 2])
+            acc, full = T.alloc_fragment((64, 64), "float32"), T.alloc_cluster_barrier([1, 1])
+            T.copy(a[rank, :, :], mine)
+            for trip in range(3):
+                for side, inbox in enumerate(inboxes):
+                    ends = (mine[0, :8], inbox[0, :8]) if reader == "threads" else (mine, inbox)
+                    T.copy_cluster(*ends, dst_block=1 - rank, remote_barrier=full[side])
+                    T.barrier_wait(full[side], trip % 2)
+                    if reader == "product":
+                        T.gemm(mine, inbox, acc, clear_accum=trip + side == 0)
+                    elif reader == "store":
+                        T.copy(inbox, out[rank, 2 * trip + side, :, :])
+                    else:
+                        for i, j in T.Parallel(64, 64):
+                            acc[i, j] = inbox[0, j % 8]
+            if reader != "store":
+                T.copy(acc, out[rank, 5, :, :])
+
+    a = whole((2, 64, 64), "float16")
+    build(kernel)(guarded(a, device), out := poisoned((2, 6, 64, 64), "float32", device))
+    other = a.flip(0).float()
+    expected = {"product": 6 * a.float() @ other, "store": other, "threads": other[:, :1, :8].repeat(1, 64, 8)}
+    assert_exact(out[:, 5], expected[reader])
+
+
+@pytest.mark.smoke
+@pytest.mark.needs("clusters")
+def test_two_blocks_each_load_half_of_an_operand(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((128, 512), "float16"), b: T.Tensor((512, 64), "float16"), c: T.Tensor((128, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            half, acc = T.alloc_shared((32, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            T.cluster_sync()
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(a[rank * 64, k * 64], left)
+                T.copy(b[k * 64 + rank * 32, 0], half)
+                T.copy(half, right[rank * 32, 0])
+                T.copy_cluster(half, right[rank * 32 : rank * 32 + 32, :], dst_block=1 - rank)
+                T.cluster_sync()
+                T.gemm(left, right, acc)
+                T.cluster_sync()
+            T.copy(acc, c[rank * 64, 0])
+
+    a, b = whole((128, 512), "float16"), whole((512, 64), "float16", seed=1)
+    build(kernel)(guarded(a, device), guarded(b, device), c := poisoned((128, 64), "float32", device))
+    assert_exact(c, a.double() @ b.double())

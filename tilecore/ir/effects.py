@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
-from .stmt import Atomic, Copy, Gemm, Reduce, Stmt, Store
-from .walk import exprs_of, operands_of, walk
+from .stmt import Atomic, Body, Copy, Declare, Gemm, Reduce, Stmt, Store
+from .walk import exprs_of, find, operands_of, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,24 @@ def roots_read(body: Iterable[Stmt]) -> set[Buffer]:
 
 def roots_written(body: Iterable[Stmt]) -> set[Buffer]:
     return {access.buffer.root for access in accesses(body) if access.writes}
+
+
+def is_signalled_from_outside(body: Body) -> bool:
+    """Whether an atomic may acquire what another stream or GPU has written, as in an all-gather that feeds a product.
+
+    A flag that the body also releases is taken to be among its own blocks, unless it writes through raw addresses.
+    """
+    found = [access for access in accesses(body) if access.buffer.scope == "global"]
+    flags = {access.buffer.root for access in found if access.acquires}
+    if not flags or not flags <= {access.buffer.root for access in found if access.releases}:
+        return bool(flags)
+    return not roots_written(body).isdisjoint(each.buffer for each in find(body, Declare) if each.address is not None)
+
+
+def roots_changed(body: Body) -> set[Buffer]:
+    """The buffers that may change while a kernel's body runs: those that it writes, and any that others may."""
+    tensors = {each.root for each in buffers_in(body) if each.scope == "global"}
+    return roots_written(body) | (tensors if is_signalled_from_outside(body) else set())
 
 
 def buffers_in(body: Iterable[Stmt]) -> list[Buffer]:

@@ -242,3 +242,11 @@ def key_of(expr: Expr | int) -> Hashable:
 
 def same(left: Expr | int, right: Expr | int) -> bool:
     return key_of(left) == key_of(right)
+
+
+def widened(index: Expr | int) -> Expr:
+    """The index with its leaves cast to int64. Casting only the result is too late if `block * 1024 + i` overflows."""
+    index = as_expr(index)
+    if dtype_of(index) == "int32" and op_of(index) in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
+        return with_operands(index, [widened(child) for child in operands(index)])
+    return const(value_of(index), "int64") if op_of(index) == "const" else cast(index, "int64")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from .. import ir
+from ..ir.expr import widened
 from ..layout.choose import vector_widths
 from ..layout.fragment import Digit, weighted
 from ..layout.sites import loop_of
@@ -130,24 +131,23 @@ def tile_copy(src: ir.Region, dst: ir.Region, like: ir.Stmt) -> ir.Stmt:
     return copy if simple else loop_of(copy)
 
 
-def in_bounds(buffer: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Facts, count: int = 1) -> list[ir.Expr]:
-    """The bounds checks for `count` consecutive elements starting at `indices`, less those that `facts` proves."""
+def in_bounds(
+    buffer: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Facts, count: int = 1, *, is_short: bool = True
+) -> list[ir.Expr]:
+    """The bounds checks for `count` consecutive elements starting at `indices`, less those that `facts` proves.
+
+    For a tensor, `is_short` is `context.has_short_offsets(buffer)`. If false, checks are in 64 bits, as addresses are.
+    """
     conditions = []
     for axis, (index, extent) in enumerate(zip(indices, buffer.shape, strict=True)):
+        if not is_short:
+            index, extent = widened(index), widened(extent)
         index = facts.simplify(index if ir.dtype_of(index) in ("int32", "int64") else ir.cast(index, "int64"))
         is_whole = axis < len(indices) - 1 or (facts.is_multiple(index, count) and facts.is_multiple(extent, count))
         last = index if is_whole else index + (count - 1)
         conditions += [index >= 0] * (not facts.proves(index >= 0))
         conditions += [last < extent] * (not facts.proves_below(last, extent))
     return conditions
-
-
-def widened(index: ir.Expr | int) -> ir.Expr:
-    """The index with its leaves cast to int64. Casting only the result is too late if `block * 1024 + i` overflows."""
-    index = ir.as_expr(index)
-    if ir.dtype_of(index) == "int32" and ir.op_of(index) in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
-        return ir.with_operands(index, [widened(child) for child in ir.operands(index)])
-    return ir.const(ir.value_of(index), "int64") if ir.op_of(index) == "const" else ir.cast(index, "int64")
 
 
 def counters_of(stmt: ir.Stmt) -> list[tuple[ir.Var, ir.Expr | int]]:

@@ -53,7 +53,7 @@ def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
             if ir.loads_in(index)
         }
         place = [lets[axis].var if axis in lets else index for axis, index in enumerate(copy.source_at(position))]
-        exists = ir.all_of(in_bounds(src.buffer, place, facts))
+        exists = ir.all_of(in_bounds(src.buffer, place, facts, is_short=context.has_short_offsets(src.buffer)))
         ends = ref(dst.buffer, dst.at(position), "w"), ref(src.buffer, place, "r")
         return [*lets.values(), replace(call("copy_async", *ends, exists, constants=[size]), location=copy.location)]
 

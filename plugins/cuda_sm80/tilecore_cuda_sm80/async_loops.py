@@ -70,7 +70,7 @@ def _started(loop: ir.Parallel, context: Context) -> ir.Block | Decline:
     bits = tensor.dtype.bits
     if (size := next((size for size in (16, 8, 4) if size * 8 >= bits and fits(size * 8 // bits)), None)) is None:
         return Decline("rows must start and end at multiples of 4 bytes")
-    exists = ir.all_of([condition, *in_bounds(tensor, source, facts)])
+    exists = ir.all_of([condition, *in_bounds(tensor, source, facts, is_short=context.has_short_offsets(tensor))])
     start = call("copy_async", ref(tile, store.indices, "w"), ref(tensor, source, "r"), exists, constants=[size])
 
     def piece(position: list[ir.Expr]) -> ir.Body:

@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 
 from ... import ir
 from ...errors import ShapeError
+from ...ir.expr import widened
 from .. import dtypes
 from .._values.arrays import UNNAMED, Array, Slice, Storage, Variable, is_same, shape_text, simplified
 from .._values.build import allocate
 from .._values.integers import as_index, static_int
-from .._values.scalars import INT64, Integer, Scalar, Value, convert, describe
+from .._values.scalars import INT64, Integer, Scalar, Value, as_value, convert, describe, wrap
 from .._values.trace import current, here, mistake
 from .._values.vectors import VectorArray, of_vectors
 
@@ -127,7 +128,8 @@ def _alias(operation: str, source: Any, shape: Any, dtype: Any, strides: Any) ->
     view = Array(
         ir.Buffer(f"{array.name}_view", extents, dtypes.stored(dtype), old.scope, None, old.root, here()), dtype
     )
-    if not is_same(old_bits, new_bits := math.prod(view.shape) * dtype.bits):
+    new_bits = math.prod(view.shape) * dtype.bits
+    if not (is_same(old_bits, new_bits) or is_same(*(wrap(widened(as_value(n).use())) for n in (old_bits, new_bits)))):
         unit = ("elements", old.dtype.bits) if dtype.bits == old.dtype.bits else ("bits", 1)
         raise mistake(
             f"{operation} cannot make {array} of {array.dtype}, {old_bits // unit[1]} {unit[0]}, "

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ... import ir
+from ...ir.effects import roots_changed
 from .footprints import Clashes, Footprint, footprints, started_by_hand
 from .polling import reached
 
@@ -25,7 +26,7 @@ class Hazards:
     def __init__(self, kernel: ir.Kernel, diverging: set[ir.Stmt]) -> None:
         self._clashes, self._diverging = Clashes(kernel, kernel.threads), diverging
         self._by_hand = started_by_hand(kernel.body)
-        self._written, self._body = ir.roots_written(kernel.body), kernel.body
+        self._written, self._body = roots_changed(kernel.body), kernel.body
 
     @cached_property
     def _data(self) -> set[ir.Var | ir.Buffer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ..build import widened
+from ...ir.expr import widened
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _INT32 = ir.dtype("int32")

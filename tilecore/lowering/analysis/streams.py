@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import ir
+from ...ir.effects import roots_changed
 from ...layout.sites import team_within
 from ...strategy import Decline
 from ..context import Context
@@ -138,7 +139,7 @@ class _Foresight:
     def why_not(self, around: Sequence[ir.Stmt], copy: ir.Copy) -> Decline | None:
         """Why it is not known in advance whether the copy will run, or what it will read. None if both are known."""
         if not self._is_steady(tensor := copy.src.buffer.root):
-            return Decline(f"the kernel writes {tensor.name}, or makes it from an address")
+            return Decline(f"the kernel writes {tensor.name}, makes it from an address, or waits for other writers")
         if not all(map(_keeps_its_jumps, self._body)):
             return Decline("a break, continue or return may skip it")
         if not all(isinstance(stmt, ir.For | ir.If) for stmt in around):
@@ -182,9 +183,9 @@ def views_sized_in(body: ir.Body) -> set[ir.Buffer]:
 
 
 def changing_buffers(kernel: ir.Kernel) -> set[ir.Buffer]:
-    """The buffers that cannot be read early: written ones, and declared ones such as a tensor at a raw address."""
+    """The buffers that cannot be read early: changed ones, and declared ones such as a tensor at a raw address."""
     declared = {stmt.buffer for stmt in ir.find(kernel.body, ir.Declare)}
-    return ir.roots_written(kernel.body) | declared
+    return roots_changed(kernel.body) | declared
 
 
 def foreseeable_in(kernel: ir.Kernel) -> Callable[[ir.Expr], bool]:

@@ -8,8 +8,9 @@ from functools import cache
 from typing import Any
 
 from ... import ir
+from ...ir.expr import widened
 from ...layout.shared import flatten, unflatten
-from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when, widened
+from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when
 from ..context import Context
 
 
@@ -28,7 +29,8 @@ class _Addresser:
     def _guard(self, buffer: ir.Buffer, indices: Sequence[ir.Expr], count: int = 1) -> list[ir.Expr]:
         if buffer.scope != "global":
             return []
-        return [self.expr(each) for each in in_bounds(buffer, self._indices(buffer, indices), self.facts, count)]
+        checks = in_bounds(buffer, self._indices(buffer, indices), self.facts, count, is_short=self._is_short(buffer))
+        return [self.expr(each) for each in checks]
 
     def _offset(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         if not indices:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import ir
 from ...errors import Location
+from ...ir.effects import roots_changed
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
@@ -69,7 +70,7 @@ def _map_keeps_runs(buffer: ir.Buffer, count: int, context: Context) -> bool:
 class _Vectorizer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self.context, self.facts = context, context.facts(kernel)
-        self._ever_written = ir.roots_written(kernel.body)
+        self._ever_written = roots_changed(kernel.body)
 
     def change(self, stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         if not isinstance(stmt, ir.For) or stmt.kind != "vectorized":

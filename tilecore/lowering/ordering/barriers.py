@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...errors import Location, ProgramError
+from ...ir.effects import roots_changed
 from ..analysis.footprints import Clashes, Footprint, footprints, own_footprints, started_by_hand
 from ..analysis.hazards import is_one_access
 from ..analysis.signals import Signals, signalled
@@ -107,7 +108,7 @@ class _Placer:
         self._fenced = [each for each in self._everything if each.access in self._fences]
         self._awaitable = [each for each in self._everything if each.access in self._by_hand]
         self._has_signals = bool(signalled(kernel.body))
-        self._written = ir.roots_written(kernel.body)
+        self._written = roots_changed(kernel.body)
         # Cached, since nested loops would take exponential time otherwise.
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}
         self._footprints: dict[ir.Stmt | tuple[ir.Stmt], list[Footprint]] = {}  # keys: stmt, or (loop,) for its body

@@ -86,6 +86,8 @@ def _must_land_before(flight: _Flight, stmt: ir.Stmt) -> bool:
     fills_a_tile = any(access.writes and access.buffer.scope == "shared" for access in flight.lasting)
     if _may_hand_over(stmt) or (fills_a_tile and any(map(_may_meet, ir.walk([stmt])))):
         return True
+    if flight.token.chains and isinstance(stmt, ir.Call) and stmt.name.startswith("fence"):
+        return True  # a signal follows anyway, and ptxas 12.9 can crash on a fence between a product and its wait
     if flight.token.chains and any(each.queue == flight.token.queue and not each.chains for each in _tokens_in([stmt])):
         return True  # that product is awaited inside a branch, and ptxas cannot keep this one in flight through it
     lasting, touched = flight.lasting, list(ir.accesses([stmt]))

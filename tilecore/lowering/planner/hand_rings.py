@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ... import ir
+from ...ir.effects import roots_changed
 from ...strategy import Decline
 from ..analysis.streams import in_version, with_versions
 from ..context import Context
@@ -128,7 +129,7 @@ def stage_hand_rings(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not isinstance(loop, ir.For) or loop.stages < 2 or ir.contains(loop.body, ir.Jump):
             return loop
         roles = [r for fork in loop.body if isinstance(fork, ir.Fork) for r in fork.body if isinstance(r, ir.Role)]
-        written, new = ir.roots_written(kernel.body), loop
+        written, new = roots_changed(kernel.body), loop
         for channel in (each for role in roles for each in _channels(role, written)):
             if not (context.options.allows("hand_rings") and context.options.allows("schedules")):
                 break

@@ -14,6 +14,7 @@ import numpy as np
 
 from ... import ir
 from ...engines import BulkEngine
+from ...ir.effects import roots_changed
 from ...strategy import Decline
 from ..analysis.streams import Stream
 from ..context import Context, MemoryPressure
@@ -140,7 +141,7 @@ def _why_no_padding(
     """Why an odd row's last tile cannot be paired with a padding CTA, which runs the main loop only to multicast."""
     if main is None:
         return Decline("no loop holds only the producer's loads and products")
-    if any(root.scope == "global" for root in ir.roots_read(main.before) & ir.roots_written(kernel.body)):
+    if any(root.scope == "global" for root in ir.roots_read(main.before) & roots_changed(kernel.body)):
         return Decline("what precedes the loop reads what the peer writes")
     why = main.why_not_repeatable() or why_unanswered(channels, main, peer_goes_on=True)
     return why or (None if context.options.allows("cluster_padding") else Decline("it is turned off"))

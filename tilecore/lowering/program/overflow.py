@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import ir
+from ...ir.expr import widened
 from ..analysis.ranges import Range, range_of
-from ..build import counters_of, widened
+from ..build import counters_of
 from ..context import MOST_ELEMENTS_FOR_32_BITS, Context
 
 _INT32, _INT64 = ir.dtype("int32"), ir.dtype("int64")

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ... import ir
+from ...ir.effects import is_signalled_from_outside
+from ...ir.expr import widened
 from ..helpers import memory
 from ..helpers.atomics import add_vector, atomic
 from ..helpers.casts import cast
@@ -50,6 +52,7 @@ class KernelPrinter(Expressions):
         self._threads = range(kernel.threads)  # the threads that can reach the statement being printed
         self._in_loop = False
         self._communicates = False  # threads may see each other's writes to global memory
+        self._has_other_writers = library.dialect.starts_early(kernel) or is_signalled_from_outside(kernel.body)
         self._local_bytes = 0
         self._declared: set[ir.Buffer] = set()
 
@@ -82,8 +85,8 @@ class KernelPrinter(Expressions):
         if not isinstance(parameter, ir.Buffer):
             return value_type(self.library, ir.dtype_of(parameter))
         kind = element_type(self.library, parameter.dtype)
-        if self.library.dialect.starts_early(self._kernel):
-            return f"Pointer<{'const ' * (parameter not in self.written)}{kind}>"  # the previous kernel may write it
+        if self._has_other_writers:
+            return f"Pointer<{'const ' * (parameter not in self.written)}{kind}>"
         if parameter not in self.written:
             return f"Pointer<const {kind}> __restrict__"
         # The compiler may move `__restrict__` accesses across barriers, so omit it if threads communicate.
@@ -175,8 +178,7 @@ class KernelPrinter(Expressions):
         elif declare.address is not None:
             count = ir.const(1, "int64")
             for extent, stride in zip(buffer.shape, buffer.element_strides, strict=True):
-                extent, stride = (ir.cast(ir.as_expr(each), "int64") for each in (extent, stride))
-                count = count + (extent - 1) * stride
+                count = count + (widened(extent) - 1) * widened(stride)
             count = (count + 1) // 2 if buffer.dtype.bits == 4 else count
             kind, arguments = element_type(self.library, buffer.dtype), (self.print(declare.address), self.print(count))
             place = f"{self.library.use(memory.global_array(self.library))}<{kind}>({', '.join(arguments)})"

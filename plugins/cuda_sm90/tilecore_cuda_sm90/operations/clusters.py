@@ -149,11 +149,12 @@ def _send(copy: ir.Copy, dst_block: Any, barrier: ir.Ref | None) -> None:
         ir.Ref(copy.dst.buffer, copy.dst.at(position), "w", count),
         ir.Ref(copy.src.buffer, copy.src.at(position), "r", count),
     )
-    signal = [barrier] if barrier else []
-    piece = call("store_remote", dst, src, rank, *signal, constants=[count * bits // 8, bool(barrier)])
-    body = [ir.Parallel(tuple(counters), (*shape[:-1], shape[-1] // count), (piece,), label=copy.label)]
-    if barrier:
-        body.append(_once(call("mbarrier_expect_remote", barrier, rank, math.prod(shape) * bits // 8)))
+    counter = [barrier] if barrier else []
+    piece = call("store_remote", dst, src, rank, *counter, constants=[count * bits // 8, bool(barrier)])
+    body: list[ir.Stmt] = [ir.Parallel(tuple(counters), (*shape[:-1], shape[-1] // count), (piece,), label=copy.label)]
+    if barrier:  # the signal also tells the receiver that the team has finished all that it did before
+        signal = call("mbarrier_expect_remote", barrier, rank, math.prod(shape) * bits // 8)
+        body += ir.Barrier(for_team=True), _once(signal)
     op.native(_COPY, _FEATURE, body)
 
 
