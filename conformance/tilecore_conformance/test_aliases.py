@@ -87,3 +87,20 @@ def test_a_tile_operation_between_two_parameters_in_place(build, device, operati
     values = whole((32, 32), "int32", 99)
     build(main)(a := guarded(values, device), a, 32)
     assert_exact(a, values.T if operation == "transpose" else values[[0, *range(31)]])
+
+
+def test_one_tensor_twice_that_is_written_only_if_its_rows_are_ragged(build, device):
+    m, n = T.dynamic("m"), T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((m, n), "float32"), y: T.Tensor((m, n), "float32"), out: T.Tensor(64, "float32")):
+        with T.Kernel(1, threads=64):
+            if n % 4 != 0:
+                for i in T.Parallel(64):
+                    y[0, i] = 7
+            for i in T.Parallel(64):
+                out[i] = x[0, 63 - i]
+
+    x, out = guarded(torch.zeros(1, 65), device), poisoned(64, "float32", device)
+    build(main)(x, x, out)
+    assert_exact(out, [7] * 64)

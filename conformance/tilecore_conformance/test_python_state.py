@@ -1,6 +1,7 @@
 """Python objects that change: under run-time control flow, and between two calls of a jit function."""
 
 import dataclasses
+import functools
 import itertools
 import sys
 import types
@@ -209,7 +210,24 @@ class Gain(typing.NamedTuple):
         return x * GAIN
 
 
-@pytest.mark.parametrize("way", ["forward", "iterated", "absent", "method", "tuple"])
+class Inherited(Scale):
+    def forward(self, x):
+        return super().forward(x)
+
+    @functools.cached_property
+    def kept(self):
+        return 2
+
+    def lazy(self):
+        if self.late is None:
+            self.late = 2
+        return self.late
+
+
+ELSEWHERE = "module", "private", "super", "layers", "cached", "lazy", "default"
+
+
+@pytest.mark.parametrize("way", ["forward", "iterated", "absent", "method", "tuple", *ELSEWHERE])
 def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monkeypatch, way):
     @tilecore.jit
     def apply(x, function):
@@ -220,7 +238,16 @@ def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monke
         return out
 
     scale, taps, options = Scale(), Taps(), types.SimpleNamespace()
+    module, child, layers = types.ModuleType("settings"), Inherited(), torch.nn.ModuleList([scale])
+    module.factor, options._factor, child.late, table = 2, 2, None, dict.fromkeys("abcde", 2)
     function, change = {
+        "module": (lambda x: x * getattr(module, "factor", 1), (module, "factor", 5)),
+        "private": (lambda x: x * getattr(options, "_factor", 1), (options, "_factor", 5)),
+        "super": (child, (child, "factor", 5)),
+        "layers": (lambda x: layers[0](x), (scale, "factor", 5)),
+        "cached": (lambda x: x * child.kept, (child, "kept", 5)),
+        "lazy": (lambda x: x * child.lazy(), (child, "late", 5)),
+        "default": (lambda x: x * table.setdefault("f", 2), (table, "f", 5)),
         "forward": (scale, (scale, "factor", 5)),
         "iterated": (lambda x: x * sum(taps), (taps, "factor", 5)),
         "absent": (lambda x: x * getattr(options, "factor", 2), (options, "factor", 5)),
@@ -229,7 +256,7 @@ def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monke
     }[way]
     x = guarded(torch.ones(1, dtype=torch.int32), device)
     assert_exact(apply(x, function), [2])
-    monkeypatch.setattr(*change, raising=False)
+    monkeypatch.setitem(*change) if way == "default" else monkeypatch.setattr(*change, raising=False)
     assert_exact(apply(x, function), [5])
 
 
@@ -272,3 +299,14 @@ def test_equal_settings_that_trace_differently_get_their_own_kernels(target, dev
     x = guarded(torch.tensor([2**24], dtype=torch.int32), device)
     assert_exact(advance(x, Settings(1)), [2**24 + 1])
     assert_exact(advance(x, Settings(1.0)), [2**24])  # the sum is a float32
+
+    @dataclasses.dataclass(frozen=True)
+    class Derived:
+        half: dataclasses.InitVar[int]
+
+        def __post_init__(self, half):
+            object.__setattr__(self, "step", 2 * half)
+
+    for step in 2, 4:
+        assert_exact(advance(x, Derived(step // 2)), [2**24 + step])
+        assert_exact(advance(x, type("Table", (dict,), {"step": step})()), [2**24 + step])

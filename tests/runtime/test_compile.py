@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+import tvm_ffi
 from small_programs import add_to, scale
 
 import tilecore
@@ -264,3 +265,39 @@ def test_the_traced_function_of_a_factory():
 
 def test_the_installed_plugins_all_load():
     assert registry().problems == {}
+
+
+def test_only_an_address_may_be_given_as_a_tensor(tmp_path):
+    @T.prim_func
+    def shift(source: T.ptr, target: T.int64, by: T.int64):
+        with T.Kernel(4, threads=1) as i:
+            T.make_tensor(target, 4, "int64")[i] = T.make_tensor(source + 8, 4, "int64")[i] + by
+
+    kernel, x = tilecore.compile(shift, target="cpu"), torch.arange(5)
+    kernel.export_library(tmp_path / "shift.so")
+    for function in kernel, tvm_ffi.load_module(tmp_path / "shift.so").shift:
+        function(x, out := poisoned(4, "int64", "cpu"), 4)
+        assert_exact(out, [5, 6, 7, 8])
+        with pytest.raises(Exception, match="by must be a whole number"):
+            function(x, out, x.max())
+
+
+def test_an_output_is_never_allocated_over_itself():
+    pitch = T.dynamic("pitch")
+
+    @T.prim_func
+    def copy(x: T.StridedTensor((3, 4), (pitch, 1)), out: T.StridedTensor((3, 4), (pitch, 1))):
+        with T.Kernel(1):
+            T.copy(x, out)
+
+    kernel = tilecore.compile(copy, out_idx=1, target="cpu")
+    assert_exact(kernel(torch.ones(3, 4)), torch.ones(3, 4))
+    with pytest.raises(ArgumentError, match="out would have the strides"):
+        kernel(torch.ones(4).expand(3, 4))
+
+
+def test_a_kernel_keeps_the_options_that_it_was_given():
+    options = {"tilecore.tf32": False}
+    kernel = tilecore.compile(add_to, pass_configs=options)
+    options["tilecore.tf32"] = True
+    assert kernel.pass_configs == {"tilecore.tf32": False}

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 
+import numpy as np
 import pytest
 import torch
 import torch._inductor.config
@@ -324,3 +325,70 @@ def test_a_function_that_is_given_to_a_class_later_is_a_method_too():
 
     Layer.scale = tilecore.jit(scale, target="cpu")
     assert Layer().scale(torch.arange(8.0)).tolist() == [3 * n for n in range(8)]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_call_that_writes_only_through_addresses_is_kept(backend):
+    @T.prim_func
+    def double(table: T.Tensor(1, "int64")):
+        with T.Kernel(4, threads=1) as i:
+            weights = T.make_tensor(table[0], 4, "float32")
+            weights[i] *= 2
+
+    kernel, weights = tilecore.compile(double), torch.ones(4)
+    operator = kernel.as_custom_op(f"addresses_{backend}::double")
+    step = compiled(lambda table, x: (kernel(table), operator(table), x + 1)[2], backend)
+    step(torch.tensor([weights.data_ptr()]), torch.ones(2))
+    assert_exact(weights, [4] * 4)
+
+
+def test_a_write_that_only_ragged_rows_make_is_declared():
+    m, n = T.dynamic("m"), T.dynamic("n")
+
+    @T.prim_func
+    def ends(x: T.Tensor((m, n), "float32"), first: T.Tensor(m, "float32"), last: T.Tensor(m, "float32")):
+        with T.Kernel(m, threads=1) as row:
+            first[row] = x[row, 0]
+            if n % 4 != 0:
+                last[row] = x[row, n - 1]
+
+    kernel = tilecore.compile(ends, out_idx=1)
+    for function in kernel, kernel.as_custom_op("ragged::ends"):
+        total = compiled(lambda x, f: f(x, last := torch.zeros(2)) + last)
+        assert_exact(total(torch.arange(10.0).view(2, 5), function), [4, 14])
+
+
+def test_a_numpy_scalar_breaks_the_graph():
+    function = torch.compile(lambda x, gain: affine(x, None, gain), backend="aot_eager")
+    for size in 4, 16:
+        assert_exact(function(torch.ones(3), 1 / np.sqrt(size)), [size**-0.5] * 3)
+
+
+def test_what_a_dataclass_works_out_for_itself_is_kept():
+    @dataclasses.dataclass(frozen=True)
+    class Head:
+        size: int
+        factor = 1.0
+
+        def __post_init__(self):
+            object.__setattr__(self, "factor", self.size**-0.5)
+
+    head = Head(16)
+    assert_exact(compiled(lambda x: convert(x, Settings(), head, "float32", T.abs))(torch.ones(8)), [0.25] * 8)
+
+
+def test_a_tuned_output_shape_is_known_after_one_call(monkeypatch):
+    times = iter([2.0, 1.0])
+    monkeypatch.setattr(_search, "do_bench", lambda *args, **kwargs: next(times))
+
+    @tilecore.autotune(configs=[{"parts": 4}, {"parts": 2}])
+    @tilecore.jit
+    def firsts(x, parts):
+        x: T.Tensor(4, "float32")
+        out = T.empty(parts, "float32")
+        with T.Kernel(parts, threads=1) as i:
+            out[i] = x[i]
+        return out
+
+    assert_exact(firsts(x := torch.arange(4.0)), [0, 1])
+    assert_exact(compiled(lambda x: firsts(x) + 1)(x), [1, 2])

@@ -1,5 +1,6 @@
 """The profiler, the tuner and the testing helpers."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -235,3 +236,21 @@ def test_trials_never_update_a_calls_own_tensor_through_its_address():
     with set_autotune_inputs(for_trials):
         increment(table)
     assert own.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_two_launches_that_read_and_write_through_addresses(row):
+    @tilecore.autotune(configs=[{"threads": 32}, {"threads": 64}], warmup=1, rep=1)
+    @tilecore.jit(target="cpu")
+    def double(table, threads=32):
+        table: T.Tensor(2, T.ptr)
+        kept = T.alloc_global(4, "float32")
+        with T.Kernel(4, threads=threads) as i:
+            kept[i] = T.make_tensor(table[0], 4, "float32")[i]
+        with T.Kernel(4, threads=threads) as i:
+            T.make_tensor(table[row], 4, "float32")[i] = kept[i] * 2
+
+    data = torch.ones(2, 4, device="cpu")
+    with contextlib.nullcontext() if row else pytest.raises(TuningError, match="updated through an address"):
+        double(torch.tensor([each.data_ptr() for each in data], device="cpu"))
+    assert data.tolist() == [[1] * 4, [1 + row] * 4]

@@ -79,6 +79,11 @@ def _bucketed(value: Any, bucket: Callable[[int], Hashable]) -> Hashable:
     return tuple(map(bucket, value.shape)), value.stride()[-1:] == (1,), value.dtype, value.device
 
 
+def _on_meta(key: Any) -> Any:
+    """The key as `torch.compile` would have it, whose example tensors are on no device."""
+    return tuple(map(_on_meta, key)) if type(key) is tuple else "meta" if isinstance(key, torch.device) else key
+
+
 @dataclasses.dataclass(frozen=True)
 class _Winner:
     readings: Sequence[Reading]  # where the tensors give compile-time values
@@ -180,7 +185,11 @@ class TunedFunction(TraceableFunction):
         configs = self._configs_for(args, kwargs, named)
         if not named.keys().isdisjoint(frozenset().union(*configs)):
             return self._function._foresee(args, kwargs)
-        if self._winner(self._key(args, named), named) or not any(map(torch.is_tensor, named.values())):
+        wanted = _on_meta(self._key(args, named))
+        for key in list(self._winners):
+            if _on_meta(key) == wanted and (winner := self._winner(key, named)):
+                return winner.function, winner.keywords
+        if not any(map(torch.is_tensor, named.values())):
             function, keywords, _ = self._choose(args, kwargs)
             return function, {name: value for name, value in keywords.items() if name not in kwargs}
         return self._apply(self._first_that(configs, lambda config: self._build(config, args, kwargs))[0], {})

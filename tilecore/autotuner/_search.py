@@ -197,10 +197,11 @@ class Search:
 def _updated_by_address(program: ir.Program) -> ir.Buffer | None:
     """A tensor from `T.make_tensor` that is read and then written. Copying the arguments does not copy it."""
     body = [stmt for kernel in program.kernels for stmt in kernel.body]
-    first = {access.buffer.root: access for access in reversed(list(ir.accesses(body)))}
-    updated = {tensor for tensor in ir.roots_written(body) if first[tensor].reads}
-    declared = (each.buffer for each in ir.find(body, ir.Declare) if each.address is not None)
-    return next((each for each in declared if each in updated), None)
+    # Each launch has its own variables, so tensors are told apart by how their addresses are written.
+    addresses = {s.buffer: ir.format_expr(s.address) for s in ir.find(body, ir.Declare) if s.address is not None}
+    found = [(addresses[each.buffer.root], each) for each in ir.accesses(body) if each.buffer.root in addresses]
+    first = dict(reversed(found))
+    return next((each.buffer.root for address, each in found if each.writes and first[address].reads), None)
 
 
 def _reason(failure: Exception) -> str:

@@ -506,6 +506,7 @@ class Program:
     irregularity: Irregularity = Irregularity()  # of the calls that it is being lowered for
     pass_configs: tuple[tuple[str, Any], ...] = ()  # set by the function itself; the caller's override them
     compile_flags: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()  # the int64 parameters that are not addresses, so a call cannot give a tensor for one
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self  # it is immutable, and TVM's expressions do not survive a copy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,8 @@ from .. import ir
 from ..errors import ArgumentError, ProgramError
 from ..lowered import Aliases, Lowered
 from ..target import Target
-from .tensors import Values, allocate, name_of, overlap, packing, tensor_shape, tensor_strides, variables_of
+from .tensors import Values, allocate, layout_of, name_of, overlap, packing, tensor_shape, tensor_strides, variables_of
+from .uses import Uses
 
 Completer = Callable[[Sequence[Any]], list[Any] | None]
 
@@ -94,7 +95,11 @@ class Signature:
         return [everything[at] for at in self.outputs] or None
 
     def _allocate(self, at: int, values: Values, device: torch.device) -> torch.Tensor:
-        tensor = allocate(self.everything[at], values, device)
+        tensor = allocate(buffer := self.everything[at], values, device)
+        axes = zip(tensor.shape, tensor.stride(), strict=True) if buffer.strides else ()
+        if any(stride == 0 and extent > 1 for extent, stride in axes) and tensor.numel():
+            problem = f"{buffer.name} would have the strides {tensor.stride()}, so its elements would share memory"
+            raise self.error(f"{problem}; pass the tensor that its strides are read from as .contiguous()")
         return tensor.zero_() if at in self._sums else tensor
 
     def completer(self, device: torch.device, example: Sequence[Any] = ()) -> Completer:
@@ -233,7 +238,7 @@ class Signature:
 
     def _scalar(self, variable: ir.Var, value: Any) -> int | float:
         name, dtype = ir.name_of(variable), ir.dtype_of(variable)
-        if dtype == "int64" and isinstance(value, torch.Tensor):  # a T.ptr
+        if dtype == "int64" and isinstance(value, torch.Tensor) and name not in self.program.numbers:  # a T.ptr
             return self._address(name, value)
         if dtype.is_float and isinstance(value, numbers.Real):
             return dtype.convert(float(value))
@@ -340,13 +345,13 @@ class Signature:
                 raise self.error(f"with {_numbers(values)} the grid is {grid}; {target.name} allows {target.max_grid}")
 
 
-def aliases_in(lowered: Lowered, values: Values) -> Aliases:
+def aliases_in(uses: Uses, values: Values) -> Aliases:
     """Pairs (parameter, first parameter given the same tensor), for each tensor that is passed twice and written."""
-    groups: dict[int, list[ir.Buffer]] = {}
+    groups: dict[Hashable, list[ir.Buffer]] = {}
     for buffer, tensor in _tensors(values):
-        if buffer in lowered.touched and tensor.numel():
-            groups.setdefault(tensor.data_ptr(), []).append(buffer)  # `bind` has refused any other overlap with these
-    shared = (group for group in groups.values() if not lowered.written.isdisjoint(group))
+        if buffer in uses.touched and tensor.numel():
+            groups.setdefault(tuple(layout_of(tensor).values()), []).append(buffer)
+    shared = (group for group in groups.values() if not uses.written.isdisjoint(group))
     return tuple((other, first) for first, *others in shared for other in others)
 
 

@@ -18,7 +18,7 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return () if results is None else tuple(results) if isinstance(results, list | tuple) else (results,)
 
 
-def define(name: str, kernel: JITKernel, signature: Signature, written: frozenset[ir.Buffer]) -> Any:
+def define(name: str, kernel: JITKernel, signature: Signature) -> Any:
     if name.count("::") != 1:
         raise signature.error(f'an operator\'s name has the form "library::operator", unlike {name!r}')
     declarations, mutated = [], []
@@ -26,7 +26,7 @@ def define(name: str, kernel: JITKernel, signature: Signature, written: frozense
         if not isinstance(parameter, ir.Buffer):
             dtype = ir.dtype_of(parameter)
             kind = "float" if dtype.is_float else "bool" if dtype == "bool" else "SymInt"
-        elif parameter in written:
+        elif parameter in kernel._uses.written:
             kind = f"Tensor(a{at}!)"
             mutated.append(f"arg{at}")
         else:
@@ -47,6 +47,8 @@ def define(name: str, kernel: JITKernel, signature: Signature, written: frozense
 
     operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
     operator.register_fake(describe)
+    if kernel._uses.has_effects:  # else torch removes a call whose results are not used
+        torch.fx.has_side_effect(operator._opoverload)
     return operator
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import ArgumentError
@@ -25,6 +26,8 @@ def packed(value: Any) -> Any:
     """Encode `value` for a graph. Dynamo traces this function, and so guards the graph on everything that it reads."""
     if isinstance(value, torch.Tensor) or type(value) in _PLAIN:
         return value
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", packed(type(value)), *[packed(item) for item in value]
     if isinstance(value, (tuple, list)):
@@ -34,7 +37,7 @@ def packed(value: Any) -> Any:
     if isinstance(value, (type, enum.Enum, FunctionType, frozenset, range)):
         return "object", _number_of(value)
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.eq:  # type: ignore[union-attr]
-        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        fields = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in value.__dataclass_fields__}
         return "dataclass", packed(type(value)), packed(fields)
     return "object", _number_at(id(value), type(value))
 

@@ -139,27 +139,25 @@ def _differs(kernel: JITKernel, how: str) -> ArgumentError:
 
 
 @cache
-def _operator(name: str, outputs: int, writes: bool) -> Any:
+def _operator(name: str, outputs: int, writes: bool, has_effects: bool) -> Any:
     """torch lets an operator that writes return only a fixed number of tensors, so each number is an overload."""
-    overload = f"returns_{outputs}{'_in_place' * writes}"
+    overload = f"returns_{outputs}{'_in_place' * writes}{'_with_effects' * has_effects}"
     values = "str site, SymInt[] sizes, Scalar[] numbers, Tensor[] read" + ", Tensor(a!)[] written" * writes
     _library.define(f"{name}.{overload}({values}) -> ({', '.join(['Tensor'] * outputs)})")  # type: ignore[no-untyped-call]
     _library.impl(f"{name}.{overload}", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"tilecore::{name}.{overload}", _describe, lib=_library)
-    return getattr(getattr(torch.ops.tilecore, name), overload)
+    operator = getattr(getattr(torch.ops.tilecore, name), overload)
+    return torch.fx.has_side_effect(operator) if has_effects else operator
 
 
 def _written(kernel: JITKernel, inputs: Sequence[Any]) -> list[tuple[str, torch.Tensor]]:
     """The inputs that a call may write. If it writes through any raw address, those passed as a `T.ptr` count."""
-    outline = kernel._ordinary.outline
-    is_raw = bool(
-        outline.program.sources or outline.written - {*outline.program.parameters, *outline.program.workspaces}
-    )
+    uses = kernel._uses
     return [
         (name_of(parameter), value)
         for parameter, value in zip(kernel._signature.inputs, inputs, strict=False)
         if isinstance(value, torch.Tensor)
-        and (parameter in outline.written if isinstance(parameter, ir.Buffer) else is_raw)
+        and (parameter in uses.written if isinstance(parameter, ir.Buffer) else uses.writes_addresses)
     ]
 
 
@@ -268,6 +266,6 @@ def _expand(handle: str, arguments: Any) -> Any:
     _sites.setdefault(key := f"{name}:{hashlib.sha256(repr((site, len(written))).encode()).hexdigest()[:16]}", site)
     sizes = [size for each in outputs for size in (*each.shape, *each.stride())]
     with torch.no_grad():  # as in an ordinary call, autograd knows of a kernel only through an autograd.Function
-        operator = _operator(name, len(outputs), bool(written))
+        operator = _operator(name, len(outputs), bool(written), kernel._uses.has_effects)
         results = operator(key, sizes, numbers, read, *[written] * bool(written))
     return list(results) if len(outputs) > 1 else results

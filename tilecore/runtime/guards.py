@@ -72,11 +72,13 @@ class Dependencies:
     def __init__(self, function: Callable[..., Any], annotated: Set[str], arguments: Iterable[Any]) -> None:
         """`annotated` are the names in the annotations of the function's body, which Python does not compile."""
         self._terms: dict[str, None] = {}
+        self._renewals: dict[str, Callable[[], list[str]]] = {}  # give what replaces a term that tracing broke
         self._values: dict[str, Any] = {"same": _is_same}
         self._labels: dict[int, str] = {}
         self._seen: dict[int, Any] = {}
         self._names: set[str] = set(annotated)
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes that have been looked for
+        self._texts: set[str] = set()  # the strings that may be given to `getattr`
         self._imports: list[str] = []
         self._tensors: list[torch.Tensor] = []
         self._ahead: list[Any] = [function]
@@ -102,13 +104,22 @@ class Dependencies:
         return [module for module in found if module is not None and id(module) not in self._seen]
 
     def guard(self) -> Guard | None:
-        """A test that the values are unchanged, or None if there are none. Those that tracing changed are left out."""
+        """A test that the values are unchanged, or None if there are none.
+
+        One that tracing changed, such as a counter, is left out, unless tracing only filled it in.
+        """
         self._follow()  # into the modules that tracing was the first to import
         if not self._terms:
             return None
         if (whole := _compiled(self._terms, self._values))():
             return whole
-        kept = [term for term in self._terms if _compiled([term], self._values)()]
+        kept = []
+        for term in self._terms:
+            if _compiled([term], self._values)():
+                kept.append(term)
+            elif term in self._renewals:
+                with suppress(LookupError, AttributeError):  # tracing removed it
+                    kept += self._renewals[term]()
         return _compiled(kept, self._values) if kept else None
 
     def _label(self, value: Any) -> str:
@@ -119,7 +130,9 @@ class Dependencies:
     def _expect(self, place: str, value: Any) -> None:
         if not (isinstance(value, ModuleType) and not is_users(value)):
             label = self._label(value)
-            self._terms[f"({place} is {label} or same({place}, {label}))"] = None
+            self._terms[term := f"({place} is {label} or same({place}, {label}))"] = None
+            if value is None:
+                self._renewals[term] = lambda: [f"same({place}, {self._label(eval(place, dict(self._values)))})"]
             self._ahead.append(value)
 
     def _argument(self, value: Any) -> None:
@@ -142,6 +155,8 @@ class Dependencies:
             self._terms[f"{self._label(thing)}.tobytes() == {self._label(thing.tobytes())}"] = None
         elif isinstance(thing, torch.Tensor):
             self._tensors += [] if thing.is_inference() else [thing]
+        elif isinstance(thing, torch.nn.Module) and not is_users(thing):  # a ModuleList may hold the user's own
+            self._ahead += thing.children()
         else:
             self._ahead += wrapped(thing)
             if isinstance(thing, FunctionType) and is_users(thing):
@@ -155,12 +170,19 @@ class Dependencies:
         if isinstance(items, tuple | frozenset):
             return
         if type(items) in (list, dict) and len(items) <= _FEW:
-            self._terms[f"len({label}) == {len(items)}"] = None
+            self._terms[term := f"len({label}) == {len(items)}"] = None
             for key, item in items.items() if isinstance(items, dict) else enumerate(items):
                 self._expect(f"{label}[{self._label(key)}]", item)
         else:
             kind = next(kind for kind in COLLECTIONS if isinstance(items, kind))
-            self._terms[f"{label} == {self._label(kind(items))}"] = None
+            self._terms[term := f"{label} == {self._label(kind(items))}"] = None
+        if isinstance(items, dict):
+            self._renewals[term] = functools.partial(self._holding, items, dict(items))
+
+    def _holding(self, items: dict[Any, Any], before: dict[Any, Any]) -> list[str]:
+        """The term for a dict that tracing changed: it keeps what was left alone or added, and may gain more keys."""
+        steady = {key: item for key, item in items.items() if before.get(key, item) is item}
+        return [f"{self._label(items)}.items() >= {self._label(steady)}.items()"]
 
     def _globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -170,6 +192,7 @@ class Dependencies:
     def _function(self, function: FunctionType) -> None:
         found = mentions(function.__code__)
         self._names |= found.attributes
+        self._texts |= found.texts
         self._globals(function.__globals__, found.globals)
         for name in found.imports:
             with suppress(ImportError):  # a relative import outside a package
@@ -183,11 +206,13 @@ class Dependencies:
         kind = type(owner)
         has_own_lookup = hasattr(kind, "__getattr__")  # as a torch module has, for its children
         wanted = self._names | _CALLED_UNNAMED
-        if not self._names.isdisjoint(_REFLECTIVE) and not isinstance(owner, ModuleType):
-            wanted |= {name for name in dir(owner) if not name.startswith("_")}
+        if not self._names.isdisjoint(_REFLECTIVE):
+            wanted |= self._texts
+            if not isinstance(owner, ModuleType):
+                wanted |= {name for name in dir(owner) if not name.startswith("_")}
             if hasattr(owner, "__dict__"):  # `getattr(owner, name, default)` also depends on what is absent
                 self._terms[f"len({self._label(owner)}.__dict__) == {len(vars(owner))}"] = None
-        is_frozen = is_frozen_dataclass(owner)
+        is_frozen, bases = is_frozen_dataclass(owner), [base for base in kind.__mro__[1:] if is_users(base)]
         if not isinstance(owner, type):
             wanted.discard("__init__")
         for name in sorted(wanted - done):
@@ -199,7 +224,10 @@ class Dependencies:
             if found is _MISSING or not name.isidentifier() or keyword.iskeyword(name):
                 continue
             is_bound = hasattr(type(found), "__get__") and name not in getattr(owner, "__dict__", ())
+            self._ahead += (vars(base)[name] for base in bases if name in vars(base))  # `super()` reaches these
             if isinstance(found, functools.cached_property):
+                place = f"vars({self._label(owner)}).get({name!r})"
+                self._expect(place, None)
                 continue
             if is_bound and isinstance(found, FunctionType) and is_users(found) and not isinstance(owner, type):
                 self._expect(f"{self._label(owner)}.{name}.__func__", found)  # a method can be replaced too

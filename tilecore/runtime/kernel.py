@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +32,7 @@ from .options import parse_options
 from .plugins import TargetLike, registry
 from .tensors import KernelParam, Values
 from .traceable import Traceable, outside_graphs
+from .uses import Uses
 
 if TYPE_CHECKING:
     from ..layout.picture import Picture
@@ -64,7 +67,8 @@ class JITKernel(TileLangKernel, Traceable):
         self._options, self._without_effect = parse_options(pass_configs, compile_flags, func)
         if rewrite := rewriter(self.target):
             self._options = replace(self._options, rewrite_source=rewrite)
-        self.execution_backend, self.pass_configs, self.compile_flags = execution_backend, pass_configs, compile_flags
+        self.execution_backend = execution_backend
+        self.pass_configs, self.compile_flags = pass_configs and dict(pass_configs), copy.copy(compile_flags)
         self._signature = Signature(func, out_idx)
         self._asked = {"out_idx": out_idx, "target": target}
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
@@ -95,7 +99,7 @@ class JITKernel(TileLangKernel, Traceable):
         tried = []
         signature = self._signature_of(self._ordinary)
         values, device = signature.bind(arguments, self._ordinary.outline, lambda: self.device)
-        aliases = aliases_in(self._ordinary.outline, values)
+        aliases = aliases_in(self._uses, values)
         for build in self._builds_for(values, aliases):
             if build is not self._ordinary:
                 signature = self._signature_of(build)
@@ -154,6 +158,10 @@ class JITKernel(TileLangKernel, Traceable):
                         self._launch = launch
                     else:
                         self._shortcuts.append((signature.completer(device, example), launch))
+
+    @cached_property
+    def _uses(self) -> Uses:
+        return Uses(self.prim_func, self._ordinary.outline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = {"pass_configs": self.pass_configs, "compile_flags": self.compile_flags}
@@ -246,14 +254,14 @@ class JITKernel(TileLangKernel, Traceable):
         """
         signature = self._signature
         least, takes_outputs = len(signature.inputs) + len(signature.outputs), True
-        if backward is not None and not self._ordinary.outline.written.isdisjoint(signature.inputs):
+        if backward is not None and not self._uses.written.isdisjoint(signature.inputs):
             raise signature.error("an operator that writes to its inputs cannot have a backward")
         if isinstance(backward, JITKernel):
             if (count := len(backward._signature.inputs)) not in (least, least + len(signature.outputs)):
                 expected = "the inputs, perhaps the outputs, and the outputs' gradients"
                 raise signature.error(f"its backward kernel must take {expected}, not {count} arguments")
             backward, takes_outputs = backward.as_custom_op(f"{name}_backward"), count > least
-        operator = custom_op.define(name, self, signature, self._ordinary.outline.written)
+        operator = custom_op.define(name, self, signature)
         if backward is not None:
             custom_op.add_backward(operator, signature, backward, takes_outputs)
         return operator

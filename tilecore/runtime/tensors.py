@@ -109,25 +109,24 @@ class KernelParam:
         return allocate(self.parameter, values, self.device)
 
 
+def layout_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Where the tensor's elements lie, as NumPy's array interface says it."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize * (extent > 1) for extent, stride in axes),
+    }
+
+
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether two tensors share a byte without being the same elements in the same places.
 
     The left and right halves of a matrix interleave, and share none. NumPy decides that from addresses alone.
     """
-    layouts = [
-        {
-            "version": 3,
-            "data": (tensor.data_ptr(), True),
-            "typestr": f"|V{tensor.itemsize}",
-            "shape": tuple(tensor.shape),
-            "strides": tuple(
-                stride * tensor.itemsize * (extent > 1)
-                for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            ),
-        }
-        for tensor in (one, other)
-    ]
-    if layouts[0] == layouts[1]:
+    if (layouts := [layout_of(one), layout_of(other)])[0] == layouts[1]:
         return False
     first, second = (np.asarray(SimpleNamespace(__array_interface__=layout)) for layout in layouts)
     return bool(np.may_share_memory(first, second, max_work=100_000))  # type: ignore[arg-type]

@@ -163,9 +163,18 @@ def _finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Pro
         trace.name, (*inputs, *outputs), tuple(trace.kernels), tuple(range(len(inputs), len(inputs) + len(outputs))),
         tuple(trace.workspaces), tuple(trace.sources), function.location, tuple(trace.idle_hints),
         pass_configs=tuple(trace.pass_configs.items()), compile_flags=tuple(trace.compile_flags),
+        numbers=_numbers(trace),
     )  # fmt: skip
     _check_sizes(program, inputs)
     return program
+
+
+def _numbers(trace: FunctionTrace) -> tuple[str, ...]:
+    """The int64 parameters that are neither annotated as addresses nor given to `T.make_tensor` as they are."""
+    declared = ir.find((stmt for kernel in trace.kernels for stmt in kernel.body), ir.Declare)
+    addresses = {each.address for each in declared if each.address is not None}
+    scalars = (each for name, each in trace.parameters.items() if ir.is_expr(each) and name not in trace.pointers)
+    return tuple(ir.name_of(each) for each in scalars if ir.dtype_of(each) == "int64" and each not in addresses)
 
 
 def _check_sizes(program: ir.Program, inputs: list[Any]) -> None:

@@ -184,6 +184,7 @@ class FunctionTrace(Trace):
         self.likely: Mapping[str, int] = {}  # good guesses, so that the user's checks on the sizes pass
         self.asked: set[str] = set()
         self.parameters: dict[str, ir.Buffer | ir.Var] = {}
+        self.pointers: set[str] = set()  # the parameters that are annotated T.ptr
 
     def size(self, name: str) -> int:
         self.asked.add(name)
@@ -216,6 +217,7 @@ class FunctionTrace(Trace):
         if isinstance(annotation, Value):  # a size, which the caller gives
             self.parameters[name] = annotation.use()
             return annotation
+        self.pointers |= {name} if annotation is dtypes.ptr else set()
         self.parameters[name] = ir.var(name, dtypes.stored(annotation))
         return wrap(self.parameters[name])
 

@@ -44,6 +44,7 @@ def is_frozen_dataclass(thing: Any) -> bool:
 class Mentions(NamedTuple):
     globals: tuple[str, ...]
     attributes: frozenset[str]  # and any other name
+    texts: frozenset[str]  # the string constants that could be names
     imports: tuple[str, ...]  # what its own import statements name, as `a` and `a.b` for `from a import b`
 
 
@@ -59,6 +60,7 @@ def mentions(code: CodeType) -> Mentions:
             imports += ["." * level.argval + name for name in names]
     found = [step.argval for step in loads if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     attributes = set(code.co_names)
+    spelt = {constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()}
     owners = (owner.argval for step, owner in itertools.pairwise(loads) if step.argval == "getattr")
     if all(owner in ("T", "torch") for owner in owners):  # `getattr(torch, dtype)` reads nothing of the user's
         attributes.discard("getattr")
@@ -67,6 +69,7 @@ def mentions(code: CodeType) -> Mentions:
             found += mentions(constant).globals
             attributes |= mentions(constant).attributes
             imports += mentions(constant).imports
+            spelt |= mentions(constant).texts
         elif code.co_flags & LAZY_ANNOTATIONS:
             texts = [text for text in (constant if isinstance(constant, tuple) else [constant]) if type(text) is str]
             words = [
@@ -74,7 +77,7 @@ def mentions(code: CodeType) -> Mentions:
             ]
             found += words
             attributes.update(words)
-    return Mentions(tuple(dict.fromkeys(found)), frozenset(attributes), tuple(imports))
+    return Mentions(tuple(dict.fromkeys(found)), frozenset(attributes), frozenset(spelt), tuple(imports))
 
 
 def filled_cells(function: FunctionType) -> list[CellType]:

@@ -154,9 +154,9 @@ def _likely(outline: Lowered, target: Target) -> Iterator[ir.Irregularity]:
 
 def _variants(kernel: JITKernel, in_place: InPlace) -> dict[Aliases, list[Build]]:
     """The builds for likely calls, those for the calls that the kernel has met, and the one that assumes nothing."""
-    outline, met = kernel._ordinary.outline, list(kernel._builds)
-    groups = [[each for each in _sharing(kernel.prim_func, names) if each in outline.touched] for names in in_place]
-    groups = [group for group in groups if len(group) > 1 and not outline.written.isdisjoint(group)]
+    outline, uses, met = kernel._ordinary.outline, kernel._uses, list(kernel._builds)
+    groups = [[each for each in _sharing(kernel.prim_func, names) if each in uses.touched] for names in in_place]
+    groups = [group for group in groups if len(group) > 1 and not uses.written.isdisjoint(group)]
     ways = [
         tuple((other, first) for first, *others in chosen for other in others)
         for count in range(len(groups) + 1)

@@ -67,8 +67,7 @@ static inline int tc_read(tc_call *call, const TVMFFIAny *arguments, int count, 
     const DLTensor *tensor = type == kTVMFFITensor        ? (DLTensor *)(argument->v_obj + 1)
                              : type == kTVMFFIDLTensorPtr ? argument->v_ptr
                                                           : NULL;
-    bool is_whole = type == kTVMFFIInt || type == kTVMFFIBool,
-         is_pointer = parameter->least == INT64_MIN; /* T.ptr is int64 */
+    bool is_whole = type == kTVMFFIInt || type == kTVMFFIBool, is_pointer = parameter->code == 1;
     known[at] = type != kTVMFFINone;
     if (parameter->kind == TC_FLOAT) {
       if (!is_whole && type != kTVMFFIFloat)

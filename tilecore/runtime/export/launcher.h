@@ -21,7 +21,7 @@ enum { TC_WORKSPACE_ALIGNMENT = 256, TC_LOWEST_ADDRESS = 1 << 16 };
 typedef struct {
   const char *name, *dtype;
   enum { TC_TENSOR, TC_UNUSED_TENSOR, TC_FLOAT, TC_INTEGER } kind;
-  int code, bits, rank; /* of a tensor; the code is DLPack's */
+  int code, bits, rank; /* of a tensor; the code is DLPack's. An integer has the code 1 if it is a T.ptr */
   int64_t least, most;  /* of an integer */
 } tc_parameter;
 

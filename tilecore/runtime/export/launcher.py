@@ -101,7 +101,8 @@ class Launcher:
         if dtype.is_float:
             return c.braces(*names, "TC_FLOAT", 0, 0, 0, 0, 0)
         least = dtype.smallest if at < len(self.program.parameters) else 0
-        return c.braces(*names, "TC_INTEGER", 0, 0, 0, least, min(dtype.largest, 2**63 - 1))
+        is_pointer = least == -(2**63) and name_of(thing) not in self.program.numbers
+        return c.braces(*names, "TC_INTEGER", int(is_pointer), 0, 0, least, min(dtype.largest, 2**63 - 1))
 
     def number_checks(self) -> Iterator[str]:
         for at, thing in enumerate(self.slots):
