@@ -268,3 +268,20 @@ def test_a_strided_loop_between_loaded_bounds(build, device, start, stop):
     x, out = whole((128,), "int32"), poisoned((1,), "int64", device)
     build(gather)(guarded(torch.tensor([start, stop], dtype=torch.int32), device), guarded(x, device), out)
     assert out.item() == sum(i + (int(x[i]) if 0 <= i < 128 else 0) for i in range(start, stop, 7))
+
+
+@pytest.mark.parametrize("uses_its_thread", [False, True])
+def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread):
+    @T.prim_func
+    def kernel(out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            own = T.alloc_var("int32", T.get_thread_binding() if uses_its_thread else 5)
+            for i in T.Parallel(64, loop_layout=T.Fragment((64,), forward_thread_fn=lambda i: i ^ 1)):
+                out[i] = own
+
+    if uses_its_thread:
+        with pytest.raises(ProgramError, match="depends on which thread runs it"):
+            build(kernel)
+    else:
+        build(kernel)(out := poisoned(64, "int32", device))
+        assert_exact(out, [5] * 64)

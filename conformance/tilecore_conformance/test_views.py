@@ -198,3 +198,44 @@ def test_a_layout_on_a_tensor_keeps_the_vectors_that_it_can(build, device, targe
     assert_exact(out, expected.view(out.shape))
     if "float32" in target.vector_atomics:
         assert f"out is written {width} bytes at a time" in compiled.explain()
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    ("held", "seen"),
+    [
+        ("int8", "int32"),
+        ("int32", "int8"),
+        ("float16", "int64"),
+        ("int32", "bfloat16"),
+        ("int4", "int32"),
+        ("int32", "int4"),
+    ],
+)
+def test_a_local_array_seen_with_another_width(build, device, held, seen):
+    """Each thread fills 16 bytes, exchanges two elements through the view, and stores both forms."""
+    own, other = (128 // T.dtype(each).bits for each in (held, seen))
+
+    @T.prim_func
+    def main(x: T.Tensor((32, own), held), at: T.int32, a: T.Tensor((32, own), held), b: T.Tensor((32, other), seen)):
+        with T.Kernel(1, threads=32):
+            thread, array = T.get_thread_binding(), T.alloc_local((2, own // 2), held)
+            for i in T.vectorized(own):
+                array[i // (own // 2), i % (own // 2)] = x[thread, i]
+            view = T.view(array, (other,), seen)
+            view[0], view[at] = view[at], view[0]
+            for i in T.serial(own):
+                a[thread, i] = array[i // (own // 2), i % (own // 2)]
+            for i in T.vectorized(other):
+                b[thread, i] = view[i]
+
+    # No float among these bytes is a NaN or subnormal.
+    x = torch.randint(0x11, 0x3C, (32, 16), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    x[:, ::2] += 0xC0
+    nibbles = torch.stack([x & 15, x >> 4], 2).view(32, other, -1)
+    nibbles = nibbles[:, [other - 1, *range(1, other - 1), 0]].view(32, 16, 2)
+    a, b = (poisoned((32, 16), "uint8", device) for _ in range(2))
+    types = [T.dtype(each).as_torch() for each in (held, seen)]
+    build(main)(guarded(x, device).view(types[0]), other - 1, a.view(types[0]), b.view(types[1]))
+    for found in a, b:
+        assert_exact(found, nibbles[..., 0] | nibbles[..., 1] << 4)

@@ -36,6 +36,7 @@ from .planner.registers_ahead import load_registers_ahead
 from .planner.tile_scheduler import lower_tile_loops, rasterize_grid
 from .program.budgets import check_budgets
 from .program.gathers import flatten_gathers
+from .program.local_views import resolve_local_views
 from .program.overflow import wrap_overflow
 from .program.owners import assign_fragments
 from .program.refusals import refuse_mistakes
@@ -94,6 +95,7 @@ def _storage(step: str) -> Pass:
 PASSES: dict[str, Pass] = {
     "refuse_mistakes": refuse_mistakes,
     "drop_unlaunched_body": drop_unlaunched_body,
+    "resolve_local_views": resolve_local_views,
     "roll_repeats": roll_repeats,
     "name_settled_variables": name_settled_variables,
     "name_assumed_elements": name_assumed_elements,

@@ -317,6 +317,8 @@ class Signature:
         if (shape := tensor_shape(buffer, values)) != tensor.shape:
             raise mismatch("shape", shape, tuple(tensor.shape))
         strides = tensor_strides(buffer, values)
+        if tensor.numel() and any(extent > 1 and stride % 1 for extent, stride in zip(shape, strides, strict=True)):
+            raise self.error(f"{buffer.name} packs two elements to a byte, so each row must have an even number")
         axes = zip(shape, strides, tensor.stride(), strict=True)
         if tensor.numel() and any(extent > 1 and stride != found for extent, stride, found in axes):
             hint = f"; pass {buffer.name}.contiguous()" if buffer.strides is None and not tensor.is_contiguous() else ""

@@ -202,3 +202,21 @@ def test_a_test_that_needs_a_later_gpu_is_skipped(monkeypatch):
     monkeypatch.setenv("TILECORE_TARGET", "gfx942")
     marks = tilecore.testing.requires_cdna, tilecore.testing.requires_gfx950
     assert [mark.args for each in marks for mark in each.marks()] == [(False,), (True,)]
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_negative_fnuz_constants(dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 64), dtype), out: T.Tensor((3, 2), "float32")):
+        with T.Kernel(1, threads=64):
+            greatest, filled = T.alloc_fragment(2, dtype), T.alloc_fragment(2, dtype)
+            tile = T.alloc_fragment((2, 64), dtype)
+            T.copy(x, tile)
+            T.reduce_max(tile, greatest)
+            T.fill(filled, -1.5)
+            for i in T.Parallel(2):
+                out[0, i], out[1, i], out[2, i] = greatest[i], filled[i], T.min_value(dtype)
+
+    x = torch.tensor([[-4.0, -2] * 32, [-8, 3] * 32]).to(ir.dtype(dtype).as_torch())
+    expected = [[-2, 3], [-1.5] * 2, [torch.finfo(x.dtype).min] * 2]
+    assert_exact(run(kernel, x, shape=(3, 2), dtype="float32")[1], expected)

@@ -248,8 +248,9 @@ def Parallel(
 ) -> Loop:
     """`for i, j in T.Parallel(M, N)`: independent iterations, which the compiler divides among the block's threads.
 
-    `loop_layout`, a `T.Fragment`, fixes which thread runs each iteration. `annotations` holds hints. `coalesced_width`
-    and `prefer_async` are ignored.
+    `loop_layout`, a `T.Fragment`, fixes which thread runs each iteration. One that cannot be followed is refused if the
+    body depends on its thread, and else ignored. `annotations` holds hints. `coalesced_width` and `prefer_async` are
+    ignored.
     """
     return _Parallel(extents, loop_layout, hints=annotations)
 

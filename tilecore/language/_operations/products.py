@@ -11,6 +11,7 @@ from ... import ir
 from ...errors import ShapeError
 from .._values.arrays import Slice, Tile, as_slice, is_one
 from .._values.build import allocate, each
+from .._values.integers import as_index
 from .._values.scalars import Integer, Scalar, condition
 from .._values.trace import here, mistake, whole_block
 from .memory import view
@@ -136,9 +137,9 @@ def mma_gemm_blockscaled(
 ) -> None:
     """`T.gemm_scaled` for NVFP4, with the scales in `SFA` and `SFB` packed four to a 32-bit word, lowest byte first.
 
-    The scale of element k of row r is in word `[r, (k_start + k) // 64]`. With `sf_layout="blockscaled_chunk_kmajor"`,
-    a scale tile holds only this GEMM's words. For an operand of R rows, the word's flat index is then
-    `k // 64 * R + r % 32 * (R // 32) + r // 32`.
+    The scale of element k of row r is in word `[r, (k_start + k) // 64]`, and `k_start` is a multiple of 64. With
+    `sf_layout="blockscaled_chunk_kmajor"`, a scale tile holds only this GEMM's words. For an operand of R rows, the
+    word's flat index is then `k // 64 * R + r % 32 * (R // 32) + r // 32`.
     """
     name = "T.mma_gemm_blockscaled"
     whole_block(name)
@@ -147,11 +148,16 @@ def mma_gemm_blockscaled(
     if sf_layout not in (None, "rowmajor", "blockscaled_chunk_kmajor"):
         raise mistake(f"sf_layout is None or 'blockscaled_chunk_kmajor', not {sf_layout!r}")
     *sizes, k = traced_product(A, B, C, False, True, policy, clear_accum).mnk
-    scales = []
+    scales, start = [], as_index(k_start, "k_start").constant or 0
+    if start % 64:
+        raise mistake(f"{name} needs a k_start that is a multiple of 64, not {start}", ShapeError)
     for given, rows in zip((SFA, SFB), sizes, strict=True):
         words, is_chunked = _matrix(given, "a scale", ("shared",)), sf_layout == "blockscaled_chunk_kmajor"
         height, width = words.as_region(name).shape
-        is_enough = height * width * 64 >= rows * k and rows % 32 == 0 if is_chunked else height >= rows
+        if is_chunked:
+            is_enough = height * width * 64 >= rows * k and rows % 32 == 0
+        else:
+            is_enough = height >= rows and width * 64 >= start + k
         if words.kind.bits != 32 or not words.kind.is_integer or k % 64 or not is_enough:
             need = f"a 32-bit integer for every 64 of K = {k} in each of {rows} rows"
             raise mistake(f"{name} needs {need}, which {words} of {words.dtype} does not give", ShapeError)

@@ -111,7 +111,8 @@ def tvm_thread_allreduce(
 ) -> None:
     """All-reduce `value` along the block axis whose index is `thread_index`. Each thread stores the result in `dst`.
 
-    The operator comes from the enclosing `T.attr`. A thread whose `predicate` is false contributes the identity.
+    The operator comes from the enclosing `T.attr`. Every thread along the axis must make the call. To leave one out,
+    give it a false `predicate`: it then contributes the identity.
     """
     whole_block("T.tvm_thread_allreduce")
     reducer, state = _scoped.get(), launch()

@@ -1,7 +1,8 @@
-"""A copy, or an atomic on a tile, is done once for the team, so all threads must give it the same operands."""
+"""Checks the operands of what is shared out among a team: any member may do a part, so all must give the same."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ... import ir
 from ...errors import ProgramError
+from ...layout.fit import from_thread_map
 from ..analysis.divergence import Divergence
 from ..context import Context
 from .teams import values_in
@@ -42,6 +44,22 @@ def _check_copy(copy: ir.Copy, thread: ir.Var, team: ir.Team) -> None:
             )
 
 
+def _check_loop_layout(loop: ir.Parallel, mapping: ir.ThreadMap, team: ir.Team, varies: Callable[..., bool]) -> None:
+    """A `loop_layout` that cannot be followed is dropped, which is right only if any thread would do the same."""
+    shape = tuple(ir.value_of(extent) for extent in loop.extents)
+    if None not in shape and (layout := from_thread_map(mapping, shape)) and layout.threads <= team.size:
+        return
+    outer = {each for each in ir.roots_read(loop.body) - ir.roots_written(loop.body) if each.scope == "local"}
+    private = [ir.load(root, [0] * len(root.shape)) for root in outer]
+    exchanges = any(call.name.startswith(("shuffle", "ballot", "match_any")) for call in ir.find(loop.body, ir.Call))
+    if exchanges or any(map(varies, (*(ir.vars_used([loop]) - ir.vars_defined([loop])), *private))):
+        raise ProgramError(
+            f"this loop depends on which thread runs it, but its loop_layout cannot be followed by {team}. That takes "
+            "constant extents, and a thread that is a sum of digits of the indices, such as `i % 4 * 32 + j // 8`",
+            loop.location,
+        )
+
+
 def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Refuse a copy whose place differs among the team's threads, and a tile atomic whose operand may.
 
@@ -49,6 +67,7 @@ def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     own.
     """
     has_own_places = kernel.thread_var in ir.vars_used(ir.find(kernel.body, ir.Copy))
+    has_own_places |= any(loop.thread_map for loop in ir.find(kernel.body, ir.Parallel))
     if not has_own_places and not any(map(_is_tile_atomic, ir.walk(kernel.body))):
         return kernel
     divergence = Divergence(kernel, context.facts())
@@ -58,6 +77,8 @@ def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
         if isinstance(stmt, ir.Copy):
             _check_copy(stmt, kernel.thread_var, team)
+        if isinstance(stmt, ir.Parallel) and stmt.thread_map:
+            _check_loop_layout(stmt, stmt.thread_map, team, lambda value: divergence.varies(value, context.team))
         if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
             return (stmt,) if stmt in divergence.statements else None
         atomic, is_single = ir.find(stmt.body, ir.Atomic)[0], all(ir.value_of(extent) == 1 for extent in stmt.extents)
