@@ -171,7 +171,7 @@ def test_a_loop_of_each_threads_own_length_keeps_order_at_loaded_indices(build, 
 @pytest.mark.needs("named_barriers")
 @pytest.mark.parametrize("waiter", ["everyone", "one thread"])
 def test_no_load_passes_the_acquire_of_a_flag_from_outside(build, device, waiter):
-    """Block 1 stands for another GPU: it reaches the other's parameters through their addresses."""
+    """Block 1 stands for another stream: it reaches the other's parameters through their addresses."""
 
     @T.prim_func
     def kernel(
@@ -202,3 +202,28 @@ def test_no_load_passes_the_acquire_of_a_flag_from_outside(build, device, waiter
     peer, c = guarded(torch.tensor([a.data_ptr(), ready.data_ptr()]), device), poisoned((64, 64), "float32", device)
     build(kernel)(a, ready, peer, c)
     assert_exact(c, torch.full((64, 64), 512))
+
+
+@pytest.mark.needs("tma")
+def test_tma_loads_what_another_block_has_released(build, device):
+    @T.prim_func
+    def kernel(middle: T.Tensor((64, 64), "int32"), flag: T.Tensor(1, "int32"), out: T.Tensor((64, 64), "int32")):
+        with T.Kernel(2, threads=128) as block:
+            tile, full = T.alloc_shared((64, 64), "int32"), T.alloc_barrier(128)
+            if block == 0:
+                T.fill(middle, 7)
+                if T.get_thread_binding() == 0:
+                    T.atomic_store(flag[0], 1, memory_order="release")
+            else:
+                while T.atomic_load(flag[0], memory_order="acquire") == 0:
+                    pass
+                T.tma_copy(middle, tile, barrier=full)
+                T.barrier_arrive(full)
+                T.barrier_wait(full, 0)
+                for i, j in T.Parallel(64, 64):
+                    out[i, j] = tile[i, j]
+
+    compiled, (middle, out) = build(kernel), (poisoned((64, 64), "int32", device) for _ in range(2))
+    compiled(middle, guarded(torch.zeros(1, dtype=torch.int32), device), out)
+    assert_exact(out, torch.full((64, 64), 7))
+    assert "fence.proxy.async" in compiled.get_ptx()  # the emulator checks these fences only for shared memory

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore import ir
 
 from .harness import assert_close, assert_exact, guarded, poisoned
 
@@ -194,3 +195,57 @@ def test_a_negated_unsigned_exponent(build, device, dtype):
     out = poisoned(3, "float32", device)
     build(kernel)(guarded(torch.tensor([0, 1, 3], dtype=getattr(torch, dtype)), device), out)
     assert_close(out, [1, 0.5, 0.125], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint8"])
+def test_shifts_by_the_width_or_more(build, device, dtype):
+    counts, width, value = [0, 5, 31, 32, 33, 63, 64, 100], max(T.dtype(dtype).bits, 32), -77 if dtype[0] == "i" else 77
+
+    @T.prim_func
+    def kernel(x: T.Tensor(9, "int64"), out: T.Tensor((2, 8), "int64"), turned: T.Tensor(4, "int64")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                number, count = T.cast(x[8], dtype), T.cast(x[i], dtype)
+                out[0, i], out[1, i] = T.cast(number << count, dtype), T.cast(number >> count, dtype)
+            word = T.uint32(x[1]) + 0x01020300
+            for j in range(4):
+                turned[j] = word << 8 * j | word >> 32 - 8 * j
+
+    out, turned = poisoned((2, 8), "int64", device), poisoned(4, "int64", device)
+    build(kernel)(guarded(torch.tensor([*counts, value]), device), out, turned)
+    left = [ir.dtype(dtype).convert(value << min(count, width)) for count in counts]
+    assert out.tolist() == [left, [value >> count for count in counts]]
+    assert_exact(turned, [0x01020305, 0x02030501, 0x03050102, 0x05010203])
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint8", "int32"])
+def test_an_unused_division_by_zero_changes_nothing_else(build, device, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 64), "int32"), out: T.Tensor((2, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                given = T.cast(x[1, i], dtype)
+                divisor = T.if_then_else(x[0, i] % 2 != 0, given, T.cast(0, dtype))
+                out[0, i] = divisor
+                quotient = T.cast(x[0, i], dtype) // divisor
+                out[1, i] = T.if_then_else(x[0, i] % 2 != 0, quotient, 7)
+
+    x, out = torch.stack([torch.arange(64), torch.full((64,), 5)]).int(), poisoned((2, 64), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, torch.where(x[0] % 2 != 0, torch.stack([x[1], x[0] // 5]), torch.tensor([[0], [7]])))
+
+
+def test_a_reduction_wraps(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((64, 4), "int32"), out: T.Tensor((2, 64), "int64")):
+        with T.Kernel(1, threads=64):
+            tile, sums = T.alloc_fragment((64, 4), "int32"), T.alloc_fragment(64, "int32")
+            for i, j in T.Parallel(64, 4):
+                tile[i, j] = x[i, j] & MOST
+            T.reduce_sum(tile, sums)
+            for i in T.Parallel(64):
+                out[0, i], out[1, i] = sums[i], sums[i] < 0
+
+    out = poisoned((2, 64), "int64", device)
+    build(kernel)(guarded(torch.full((64, 4), 3 << 28, dtype=torch.int32), device), out)
+    assert_exact(out, [[-(1 << 30)] * 64, [1] * 64])

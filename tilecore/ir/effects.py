@@ -96,7 +96,7 @@ def roots_written(body: Iterable[Stmt]) -> set[Buffer]:
 
 
 def is_signalled_from_outside(body: Body) -> bool:
-    """Whether an atomic may acquire what another stream or GPU has written, as in an all-gather that feeds a product.
+    """Whether an atomic may acquire what another stream has written, as in an all-gather that feeds a product.
 
     A flag that the body also releases is taken to be among its own blocks, unless it writes through raw addresses.
     """

@@ -55,6 +55,13 @@ def select(condition: Any, chosen: Any, otherwise: Any) -> ir.Expr:
     return ir.make("select", condition, chosen, otherwise)
 
 
+def wrapping(op: str, left: ir.Expr, right: ir.Expr) -> ir.Expr:
+    """A sum or product of data. A signed one is done unsigned, since C++ assumes that it never overflows."""
+    if (dtype := ir.dtype_of(left)) not in ("int32", "int64"):
+        return ir.make(op, left, right)
+    return ir.cast(ir.make(op, ir.cast(left, f"u{dtype}"), ir.cast(right, f"u{dtype}")), dtype)
+
+
 def repeat(name: str, extent: int, body: Callable[[Any], Iterable[ir.Stmt]], kind: LoopKind = "unroll") -> ir.Body:
     """A loop whose body is made from its counter. With one iteration there is no loop, and the counter is 0."""
     if extent == 1:

@@ -291,6 +291,15 @@ class _Placer:
             }
         return _Open(found, frozenset(debts))
 
+    def _acquired(self, stmt: ir.Stmt, own: list[Footprint]) -> _Open:
+        """If the statement makes other blocks' writes visible, those need a proxy fence like this block's own."""
+        teams = {each.teams for each in own if each.access.acquires and each.access not in self._own_flags}
+        if isinstance(stmt, ir.Call) and stmt.name in ("sync_grid", "cluster_wait"):
+            teams.add(self._teams)
+        read = (each for each in self._fenced if each.access.reads and not each.access.writes)
+        tensors = {each.root for each in read if each.root.scope == "global"} & self._written if teams else set()
+        return _Open(debts=frozenset(_Debt(tensor, True, each) for tensor in tensors for each in teams))
+
     def _awaited_by(self, wait: ir.Wait) -> list[Footprint]:
         """The accesses that may have lasted until one of the program's own waits."""
         return [
@@ -340,6 +349,7 @@ class _Placer:
                 state = self._publish(stmt, state, out)
             state = self._synchronise(own, state, out)
             state |= self._left_open(each for each in own if each.access not in self._by_hand)
+            state |= self._acquired(stmt, own)
             placed, state = self._inside(stmt, is_loop, loops, state)
             out += placed
         return tuple(out), state

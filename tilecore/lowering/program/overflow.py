@@ -53,6 +53,17 @@ def _wrapped(value: _Value) -> _Value:
     return _Value(ir.cast(_unsigned(value, f"u{dtype}"), dtype), Range.of_type(dtype))
 
 
+def _clamped_shift(op: str, value: ir.Expr, count: ir.Expr) -> ir.Expr:
+    """A shift that pushes every bit out if its count is the width or more, as PTX's does. C++ leaves that undefined."""
+    dtype = ir.dtype_of(value)
+    width = max(dtype.bits, 32)
+    count = ir.cast(count, f"uint{width}")
+    shifted = ir.make(op, value, ir.cast(ir.make("min", count, width - 1), dtype))
+    if op == "shr" and (dtype.is_signed or dtype.bits < 32):
+        return shifted
+    return ir.make("select", ir.make("lt", count, width), shifted, ir.const(0, dtype))
+
+
 def _rebuilt(expr: ir.Expr, children: Sequence[ir.Expr]) -> ir.Expr:
     is_same = all(new.same_as(old) for new, old in zip(children, ir.operands(expr), strict=True))
     return expr if is_same else ir.with_operands(expr, children)
@@ -147,6 +158,10 @@ class _Wrapper:
         name = ir.function_of(expr) if op == "call" else op
         if name == "neg" and is_signed:
             return self._tree(ir.make("sub", 0, children[0]))
+        if op in ("shl", "shr") and dtype.bits >= 8 and dtype != "bool":
+            count = self._tree(children[1]).range
+            if count.low < 0 or count.high >= max(dtype.bits, 32):
+                return self._tree(_clamped_shift(op, *children))
         if op in _MODULAR and is_signed:
             parts = [self._tree(children[0], reach * (op != "shl"))]
             parts.append(self._value(children[1]) if op == "shl" else self._tree(children[1], reach))

@@ -11,7 +11,7 @@ from ... import ir
 from ...layout.choose import vector_widths
 from ...layout.fragment import Digit, Layout
 from ...strategy import Operand, ProductOffer
-from ..build import MOST_UNROLLED_SLOTS, local, over_digits, place_value, repeat, store, when
+from ..build import MOST_UNROLLED_SLOTS, local, over_digits, place_value, repeat, store, when, wrapping
 from ..context import Context
 
 _VECTOR = 4
@@ -94,7 +94,9 @@ def _lower(gemm: ir.Gemm, context: Context) -> ir.Body:
         a, b = (ir.load(held[axis], [place_value(digits[axis], own[axis]) * step + k]) for axis in (0, 1))
         slot = [place_value(layout.slot, values)]
         old = ir.load(acc, slot)
-        new = ir.call("fma", acc.dtype, a, b, old) if acc.dtype.is_float else ir.make("add", ir.make("mul", a, b), old)
+        new = (
+            ir.call("fma", acc.dtype, a, b, old) if acc.dtype.is_float else wrapping("add", wrapping("mul", a, b), old)
+        )
         return [store(acc, slot, new)]
 
     def one_step(number: Any) -> ir.Body:

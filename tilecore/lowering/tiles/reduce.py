@@ -10,7 +10,7 @@ from ... import ir
 from ...layout.choose import shuffled_size, vector_widths
 from ...layout.fragment import Digit, weighted
 from ...layout.shared import BANK_LINE_BYTES, flatten
-from ..build import MOST_UNROLLED_SLOTS, call, lane_mask, local, over_digits, place_value, repeat, store, when
+from ..build import MOST_UNROLLED_SLOTS, call, lane_mask, local, over_digits, place_value, repeat, store, when, wrapping
 from ..context import Context
 
 _NODES = {"sum": "add", "abssum": "add", "absmax": "max"}
@@ -22,7 +22,8 @@ def combine(reduction: ir.Reduce, left: ir.Expr, right: ir.Expr) -> ir.Expr:
     node, dtype = _NODES.get(reduction.op, reduction.op), ir.dtype_of(left)
     if reduction.propagates_nan and dtype.is_float and node in ("max", "min"):
         return ir.call(f"{node}_nan", dtype, left, right)
-    return ir.make(_BOOL_NODES[node] if dtype == "bool" else node, left, right)
+    node = _BOOL_NODES[node] if dtype == "bool" else node
+    return wrapping(node, left, right) if node == "add" else ir.make(node, left, right)
 
 
 def identity(op: ir.ReduceOp, dtype: ir.DType) -> ir.Expr:
