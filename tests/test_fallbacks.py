@@ -31,7 +31,7 @@ def compiled(monkeypatch, reports, *disabled, rows=64):
     return tilecore.compile(program, target="sm_90", pass_configs=configs)
 
 
-@pytest.mark.parametrize("name", [name for name in FALLBACKS if name != "fragments_in_place"])
+@pytest.mark.parametrize("name", [name for name in FALLBACKS if name not in ("fragments_in_place", "tiles_in_shared")])
 def test_the_plan_that_cures_is_kept_and_is_right(monkeypatch, name):
     rows = 128 if name == "tiles_in_order" else 64  # tiles overlap only with two warpgroups
     kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()}, rows=rows)
@@ -61,6 +61,24 @@ def test_a_fragment_that_spills_is_loaded_in_place(monkeypatch):
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
     text = tilecore.compile(weighted_rows(3), target="sm_80", pass_configs={"tilecore.disable": ["one_wave"]}).explain()
     assert "nothing is loaded into registers an iteration ahead" in text and "the load of x does not run ahead" in text
+
+
+def test_a_tile_that_spills_goes_back_to_shared_memory(monkeypatch):
+    @T.prim_func
+    def squares(x: T.Tensor((4, 128), "float32"), out: T.Tensor(4, "float32")):
+        with T.Kernel(1, threads=128):
+            held, sums = T.alloc_fragment((4, 128), "float32"), T.alloc_fragment(4, "float32")
+            tile = T.alloc_shared((4, 128), "float32")
+            T.copy(x, held)
+            T.copy(held, tile)
+            T.reduce_sum(tile, sums)
+            T.copy(sums, out)
+
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    assert "tile tile is kept" in tilecore.compile(squares, target="sm_80").explain()
+    monkeypatch.setattr(CudaModule, "shortfalls", lambda module: [Shortfall(400 * (not module._outline.fallbacks[0]))])
+    text = tilecore.compile(squares, target="sm_80").explain()
+    assert "no shared tile is kept in registers" in text and "tile tile is kept" not in text
 
 
 def test_the_checked_lowering_gives_each_kernel_its_own_fallbacks(monkeypatch):

@@ -241,6 +241,7 @@ def test_a_message_shows_that_its_sender_has_read_the_one_before(build, device, 
 
 @pytest.mark.smoke
 @pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
 def test_two_blocks_each_load_half_of_an_operand(build, device):
     @T.prim_func
     def kernel(a: T.Tensor((128, 512), "float16"), b: T.Tensor((512, 64), "float16"), c: T.Tensor((128, 64))):

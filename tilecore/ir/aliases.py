@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from ..errors import ArgumentError
 from .buffers import Buffer, HiddenParameter
 from .expr import Expr, load, map_loads
 from .stmt import Call, Kernel, Program, Stmt
@@ -26,6 +27,8 @@ def _merged(kernel: Kernel, homes: dict[Buffer, Buffer]) -> Kernel:
     def twin(buffer: Buffer) -> Buffer:
         if (home := homes.get(buffer.root)) is None:
             return buffer
+        if buffer.base is None and (buffer in kernel.layouts) != (home in kernel.layouts):
+            raise ArgumentError(f"{buffer.name} and {home.name} cannot be one tensor, since only one has a T.Layout")
         is_alike = buffer.base is None and buffer.dtype == home.dtype and annotated.isdisjoint((buffer, home))
         return home if is_alike else replace(buffer, base=home)
 

@@ -79,6 +79,10 @@ class Layout:
                 raise mistake(
                     f"the layout of {array} needs an array of {shape_text(sizes)}, which is larger", ShapeError
                 )
+        if (lanes := array.dtype.lanes) > 1:  # the buffer holds numbers, and each vector's stay together
+            last = self._indices[-1]
+            position = (ir.substitute(part, {last: last // lanes}) for part in self._position)
+            return ir.IndexMap(self._indices, (*position, last % lanes))
         return ir.IndexMap(self._indices, self._position)
 
 

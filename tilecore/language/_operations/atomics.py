@@ -143,13 +143,19 @@ def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
     return _add_run(4, dst, value, return_prev)
 
 
+def _one_number(thing: Tile, what: str) -> Element:
+    if isinstance(thing, Vector):
+        raise mistake(f"{what} must be one number, not {thing}; use a T.view with an integer as wide as the vector")
+    return as_element(thing, what)
+
+
 def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Value:
     """Read an element atomically."""
-    found = _atomic("load", as_element(src, "the source of T.atomic_load"), None, memory_order)
+    found = _atomic("load", _one_number(src, "the source of T.atomic_load"), None, memory_order)
     found.use()
     return found
 
 
 def atomic_store(dst: Tile, src: Scalar, memory_order: str = "seq_cst") -> None:
     """Write an element atomically."""
-    _atomic("store", as_element(dst, "the destination of T.atomic_store"), src, memory_order)
+    _atomic("store", _one_number(dst, "the destination of T.atomic_store"), src, memory_order)

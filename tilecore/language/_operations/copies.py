@@ -16,6 +16,7 @@ from .._values.build import allocate, each, when
 from .._values.integers import as_index, static_int
 from .._values.scalars import Integer, Scalar, Value, as_value, convert, every, select
 from .._values.trace import here, in_kernel, mistake
+from .._values.vectors import Run, Vector
 from ..layouts import Fragment
 
 _MOST_STAGED = 64  # elements for each thread
@@ -147,7 +148,9 @@ def copy(
     trace = in_kernel("T.copy")
     if eviction_policy not in (None, "evict_normal", "evict_first", "evict_last"):
         raise mistake(f"eviction_policy is 'evict_normal', 'evict_first' or 'evict_last', not {eviction_policy!r}")
-    if isinstance(src, Packed) and isinstance(dst, Packed) and dst.element is not None:
+    if isinstance(src, Value) and src.element is not None and isinstance(dst, Vector):
+        src = Run.of(src.element, len(dst.values)).load()
+    if isinstance(src, Packed) and isinstance(dst, Packed | Value) and dst.element is not None:
         return src.store_from(dst.element)
     if isinstance(src, Value) and (isinstance(dst, Value) or src.is_kept or src.is_outdated()):
         place = as_slice(dst, "the destination of T.copy").squeezed()
@@ -225,7 +228,7 @@ def im2col(
         raise mistake(f"a window of {kernel}, dilated by {dilation}, does not fit {image} padded by {pad}", ShapeError)
     rows, columns = tile.as_region("T.im2col").shape
     first_row, first_column = as_index(nhw_step, "nhw_step") * rows, as_index(c_step, "c_step") * columns
-    with each((rows, columns), f"im2col {image.name} to {tile.name}") as (i, j):
+    with each((rows, columns), f"im2col {image.name} to {tile.name}", per_thread=tile.space == "local") as (i, j):
         row, column = first_row + i, first_column + j
         y = row // out_width % out_height * stride + column // (channels * kernel) * dilation - pad
         x = row % out_width * stride + column // channels % kernel * dilation - pad

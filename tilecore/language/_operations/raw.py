@@ -10,13 +10,14 @@ from .. import dtypes
 from .._values.arrays import Array, Element, Tile, as_element
 from .._values.build import when
 from .._values.keywords import described
-from .._values.scalars import INT32, INT64, UINT32, Scalar, Value, as_value, condition, convert
+from .._values.scalars import INT32, INT64, UINT32, Scalar, Value, as_value, condition, convert, every
 from .._values.trace import in_kernel, mistake, without_effect
 from .._values.vectors import Run, Vector, bits_as, repacked
 from .memory import view
 
 
-def _run(name: str, operand: Any, scope: str, bits: int) -> Run:
+def _run(name: str, operand: Any, scope: str, bits: int, pred: Scalar | None) -> tuple[Run, Value | None]:
+    """The elements that an access covers, and the condition under which it is made."""
     first = as_element(operand, f"the address of T.{name}")
     array, indices = first.array, first.indices
     if array.buffer.scope != scope:
@@ -24,24 +25,28 @@ def _run(name: str, operand: Any, scope: str, bits: int) -> Run:
     count, is_plain = bits // array.dtype.bits, array.buffer.strides is None
     if not count or (count > 1 and not is_plain and as_value(array.strides[-1]).constant != 1):
         raise mistake(f"T.{name} needs consecutive elements of at most {bits} bits, unlike those of {array.name}")
+    tests = [] if pred is None else [condition(pred)]
     # The address is aligned, so the access can cross into the next row only if a row is not a multiple of its width.
     if is_plain and len(indices) > 1 and as_value(array.shape[-1] % count).constant != 0:
         kind = INT64 if scope == "global" else INT32
         offset = sum(convert(index, kind) * stride for index, stride in zip(indices, array.strides, strict=True))
         first = view(array, math.prod(convert(extent, kind) for extent in array.shape)).at(offset)
-    return Run.of(first, count)
+        for index, extent in zip(indices[1:], array.shape[1:], strict=True) if scope == "global" else ():
+            tests += index >= 0, index < extent  # the flat view's guard covers only the first dimension
+    return Run.of(first, count), every(tests) if tests else None
 
 
 def _read(name: str, scope: str, bits: int, src: Tile, pred: Scalar | None = None) -> Any:
-    words = bits_as(_run(name, src, scope, bits).read(None if pred is None else condition(pred)), UINT32)
+    run, test = _run(name, src, scope, bits, pred)
+    words = bits_as(run.read(test), UINT32)
     return Vector(words) if bits > 32 else words[0]
 
 
 def _write(name: str, scope: str, bits: int, dst: Tile, value: Any, pred: Scalar | None = None) -> None:
-    run = _run(name, dst, scope, bits)
+    run, test = _run(name, dst, scope, bits, pred)
     words = repacked(value, dtypes.uint32.with_lanes(bits // 32))
     values = bits_as(words.values if bits > 32 else [words], run.array.buffer.dtype)
-    with when(condition(True if pred is None else pred)):
+    with when(condition(True if test is None else test)):
         run.write(values)
 
 

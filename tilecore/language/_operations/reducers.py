@@ -16,7 +16,7 @@ from .. import dtypes
 from .._values.arrays import Array, Element, Variable, as_element
 from .._values.build import allocate, each
 from .._values.keywords import formerly
-from .._values.scalars import Scalar, as_value, convert, describe, wrap
+from .._values.scalars import Scalar, as_value, binary, convert, describe, wrap
 from .._values.trace import here, in_kernel, mistake, whole_block
 from .copies import copy, fill
 from .memory import Shape, tile_shape
@@ -48,7 +48,13 @@ class Reducer(Array):
         trace = in_kernel()
         if trace.parallel is None:
             raise mistake(f"the reducer {self.name} can be updated only inside T.Parallel")
-        value = convert(term, self.buffer.dtype).use()
+        kind, term = self.buffer.dtype, as_value(term)
+        if self.op in ("max", "min") and kind.is_integer and term.kind.is_integer:  # a sentinel must not wrap around
+            if term.kind.largest > kind.largest:
+                term = binary("min", term, convert(int(kind.largest), term.kind))
+            if term.kind.smallest < kind.smallest:
+                term = binary("max", term, convert(int(kind.smallest), term.kind))
+        value = convert(term, kind).use()
         trace.add(ir.Atomic(_OPS[self.op], self.use(), element.exprs(), value, location=here()))
 
     def write(self, element: Element, value: Any) -> None:

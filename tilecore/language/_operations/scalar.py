@@ -13,7 +13,7 @@ from ... import ir
 from .. import dtypes
 from .._values import methods
 from .._values.build import counting, variable, when
-from .._values.integers import as_index, bounds
+from .._values.integers import as_index, bounds, is_negation
 from .._values.keywords import described, formerly
 from .._values.scalars import (
     BOOL,
@@ -286,11 +286,7 @@ def _is_negative(exponent: Value) -> bool:
     if exponent.kind.bits < 32:  # the negation of a uint8 is computed in int32
         exponent = convert(exponent, INT32)
     least, most = bounds(exponent)
-    return least < 0 and (most <= 0 or _is_negation(exponent))
-
-
-def _is_negation(value: Value) -> bool:
-    return ir.op_of(expr := value.use()) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0
+    return least < 0 and (most <= 0 or is_negation(exponent))
 
 
 def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
@@ -300,7 +296,7 @@ def pow(x: Scalar, y: Scalar, span: None = None) -> Value:
     if known is not None and known == 2:
         base = convert(base, kind).named("base")
         return base * base
-    if exponent.kind in ("uint32", "uint64") and _is_negation(exponent):  # `-x` has wrapped around
+    if not kind.is_float and exponent.kind in ("uint32", "uint64") and is_negation(exponent):  # `-x` has wrapped around
         return apply("pow", *floats(base, convert(exponent, ir.dtype(exponent.kind[1:]))))
     if kind.is_float or _is_negative(exponent):
         return apply("pow", *floats(base, exponent))

@@ -10,8 +10,8 @@ from ... import ir
 from ...errors import IndexingError, ShapeError
 from .. import dtypes
 from . import methods
-from .integers import as_index
-from .scalars import Integer, NotScalar, Value, as_value, convert, describe, plain, wrap
+from .integers import as_index, is_negation
+from .scalars import Integer, NotScalar, Value, as_value, convert, describe, plain, select, wrap
 from .trace import Frame, active, current, here, in_kernel, mistake, warn
 
 Tile: TypeAlias = "Array | Slice | Value"
@@ -315,8 +315,15 @@ def is_same(left: Integer, right: Integer) -> bool:
 def _is_negative(index: Value) -> bool:
     if index.constant is not None:
         return bool(index.constant < 0)
-    trace = active.get()
-    return trace is not None and index.is_index and index.nodes > 1 and trace.facts.bounds(index.use())[1] < 0
+    if (trace := active.get()) is None or not index.is_index or index.nodes <= 1:
+        return False
+    least, most = trace.facts.bounds(expr := index.use())
+    return most < 0 or (least < 0 and trace.facts.proves_below(expr, 0))  # as `i - n` is, in a loop over n
+
+
+def _from_the_end(bound: Value, size: Any) -> Value:
+    """A slice's bound `-n` counts from the end, unless n turns out to be 0."""
+    return select(bound < 0, bound + size, bound).held() if is_negation(bound) else bound
 
 
 def pick(source: Array | Slice, key: Any) -> Element | Slice:
@@ -348,7 +355,7 @@ def pick(source: Array | Slice, key: Any) -> Element | Slice:
 
     if outer is not None:
         spans = dict(zip(outer.axes, lengths, strict=True))
-        starts = written = list(outer.at(starts).indices)
+        starts, written = (list(outer.at(each).indices) for each in (starts, written))
         lengths = [spans.get(axis) for axis in range(len(starts))]
     if all(length is None for length in lengths):
         return Element(array, tuple(starts), tuple(written))
@@ -361,6 +368,10 @@ def _span(array: Array, item: slice, size: Any) -> tuple[Value, Any]:
         raise mistake(f"a slice of {array.name} cannot have a step; index it in a T.Parallel loop", IndexingError)
     start = as_index(0 if item.start is None else item.start, what).held()
     stop = as_index(size if item.stop is None else item.stop, what).held()
+    if item.stop is None and not _is_negative(start):
+        start = _from_the_end(start, size)
+    if item.start is None and not _is_negative(stop):
+        stop = _from_the_end(stop, size)
     stop_is_negative = _is_negative(stop)
     # `A[b * 64 - 1 : b * 64 + 63]` is a tile with a halo. Its start does not count from the end, even if b is always 0.
     if _is_negative(start) and (start.constant is not None or item.stop is None or stop_is_negative):

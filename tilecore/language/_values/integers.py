@@ -35,6 +35,11 @@ def static_int(thing: Any, what: str, least: int | None = None) -> int:
     return int(value.constant)
 
 
+def is_negation(value: Value) -> bool:
+    """Whether the integer is written as `-x`."""
+    return ir.op_of(expr := value.use()) == "sub" and ir.value_of(ir.operands(expr)[0]) == 0
+
+
 def bounds(value: Value) -> tuple[int, int]:
     """A lower and an upper bound, both inclusive, on a 32- or 64-bit integer value."""
     if value.constant is not None:

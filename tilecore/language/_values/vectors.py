@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -62,6 +62,9 @@ class Vector(Packed):
     __and__, __or__, __xor__ = _operator(operator.and_), _operator(operator.or_), _operator(operator.xor)
     __lshift__, __rshift__ = _operator(operator.lshift), _operator(operator.rshift)
     __floordiv__, __mod__ = _operator(operator.floordiv), _operator(operator.mod)
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __rlshift__, __rrshift__ = _operator(operator.lshift, True), _operator(operator.rshift, True)
+    __rfloordiv__, __rmod__ = _operator(operator.floordiv, True), _operator(operator.mod, True)
     __neg__, __abs__, __invert__ = _operator(operator.neg), _operator(abs), _operator(operator.invert)
     __eq__ = __ne__ = __bool__ = Packed._refuse
     __hash__ = object.__hash__
@@ -159,7 +162,7 @@ class Run(Element):
 
     def load(self) -> Any:
         vector = Vector(self.read())
-        vector.element = self.lane(0)
+        vector.element = replace(self.lane(0), written=self.written)
         return vector
 
     def store(self, value: Any) -> None:
@@ -190,11 +193,24 @@ class VectorArray(Array):
         return Run.of(self.numbers.at(*leading, last * self.dtype.lanes), self.dtype.lanes)
 
     def place(self, key: Any) -> Element | Slice:
-        found, lanes = pick(self, key), self.dtype.lanes
+        return self.in_numbers(pick(self, key))
+
+    def in_numbers(self, found: Element | Slice) -> Element | Slice:
+        """Where the numbers of an element or a slice of this buffer lie."""
         if isinstance(found, Element):
-            return self.at(*found.indices)
-        origin = (*found.origin[:-1], found.origin[-1] * lanes)
-        return Slice(self.numbers, origin, (*found.lengths[:-1], found.extents[-1] * lanes))
+            return replace(self.at(*found.indices), written=self.at(*found.written or found.indices).indices)
+        origin = (*found.origin[:-1], found.origin[-1] * self.dtype.lanes)
+        return _VectorSlice(self.numbers, origin, (*found.lengths[:-1], found.extents[-1] * self.dtype.lanes), found)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _VectorSlice(Slice):
+    """A box of numbers to tile operations, which is indexed by whole vectors."""
+
+    vectors: Any = None  # the same box, in the `VectorArray`
+
+    def place(self, key: Any) -> Element | Slice:
+        return self.vectors.array.in_numbers(pick(self.vectors, key))  # type: ignore[no-any-return]
 
 
 def of_vectors(shape: Sequence[Any], dtype: Any, make: Callable[[list[Any], dtypes.dtype], Array]) -> Array:
@@ -203,7 +219,9 @@ def of_vectors(shape: Sequence[Any], dtype: Any, make: Callable[[list[Any], dtyp
     if kind.lanes == 1:
         return make(list(shape), kind)
     *leading, last = shape or (1,)
-    return VectorArray(make([*leading, last * kind.lanes], kind.with_lanes(1)), shape, kind)
+    if isinstance(numbers := make([*leading, last * kind.lanes], kind.with_lanes(1)), Slice):
+        raise mistake(f"a buffer of {kind} must cover all of {numbers.name}; view it whole, and take a slice")
+    return VectorArray(numbers, shape, kind)
 
 
 def Broadcast(value: Scalar, lanes: int, span: None = None) -> Vector:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ... import ir
 from ...errors import ProgramError
+from ...ir.expr import widened
 from ...layout.fragment import element_numbers
 from ...layout.shared import SharedLayout
+from ..analysis.boxes import is_same
 from ..context import Context
 from ..redirect import key_of_place
 
@@ -37,7 +41,13 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         elif view.scope == "shared" and key_of_place(view, mapping.indices) == key_of_place(view, mapping.position):
             exposed.add(view.root)  # row-major
         else:
-            context.index_maps[view.root] = view, mapping, _mapped_shape(view, mapping, context)
+            shape = _mapped_shape(view, mapping, context)
+            if view.scope == "global":
+                _check_tensor(view, shape, {a.buffer for a in accesses if a.buffer.root is view.root}, context)
+                first, other, _ = context.index_maps.get(view.root, (view, mapping, shape))
+                if _key(first, other) != _key(view, mapping):
+                    raise ProgramError(f"{first.name} and {view.name} share memory, but not a T.Layout", view.location)
+            context.index_maps[view.root] = view, mapping, shape
     for root in dict.fromkeys(access.buffer.root for access in accesses if access.buffer.scope == "shared"):
         swizzled = context.conflict_free(root)
         is_tidy = swizzled.panel_bytes * 8 in (1024, swizzled.row_bits)
@@ -46,6 +56,24 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         elif root not in exposed and (is_tidy or root in multiplied):
             context.shared_layouts[root] = swizzled
     return kernel
+
+
+def _key(view: ir.Buffer, mapping: ir.IndexMap) -> str:
+    """The layout as text. Every T.Layout has indices of the same names."""
+    return str([ir.format_expr(ir.as_expr(each)) for each in (*view.shape, *mapping.position)])
+
+
+def _check_tensor(view: ir.Buffer, mapped: Sequence[Any], used: set[ir.Buffer], context: Context) -> None:
+    """A tensor's T.Layout is applied to every view of its memory, so it must rearrange all of that, and no more."""
+    size, whole, needed = (math.prod(map(widened, shape)) for shape in (view.shape, view.root.shape, mapped))
+    where, name = view.location or context.source.location, view.name
+    if any(each.strides for each in (view, *used)) or not is_same(size, whole):
+        raise ProgramError(f"a T.Layout is for a whole, contiguous tensor, unlike {name}", where)
+    fits = context.facts().simplify(needed <= size)
+    if ir.value_of(fits) == 0:
+        raise ProgramError(f"the T.Layout of {name} needs {needed} elements, but the tensor has {size}", where)
+    if ir.value_of(fits) is None and any(view.root is each for each in context.program.parameters):
+        context.requires.append(fits)  # even of an irregular call, which is refused if it fails
 
 
 def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tuple[ir.Expr | int, ...]:
@@ -71,9 +99,6 @@ def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tu
     numbers = element_numbers(position, shape)
     if numbers.min() < 0 or len(np.unique(numbers)) < view.size:
         raise ProgramError(f"the T.Layout of {view.name} gives a negative position, or one to two elements", where)
-    if view.scope == "global" and math.prod(shape) > view.size:
-        message = f"the T.Layout of {view.name} needs {math.prod(shape)} elements, but the tensor has {view.size}"
-        raise ProgramError(message, where)
     return shape
 
 
