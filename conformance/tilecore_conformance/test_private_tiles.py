@@ -46,3 +46,20 @@ def test_scores_of_keys_that_are_loaded_one_at_a_time(build, device, target, use
     assert_exact(out, expected)
     found = {name for name in ("key", "products") if f"{name} is kept in registers" in kernel.explain()}
     assert found == (in_registers if target.warp_size > 1 else set())
+
+
+def test_a_tile_that_a_loop_of_run_time_length_reads(build, device):
+    @T.prim_func
+    def main(x: T.Tensor(64, "float32"), n: T.int32):
+        with T.Kernel(1, threads=32):
+            held, most = T.alloc_fragment(64, "float32"), T.alloc_shared(1, "float32")
+            tile = T.alloc_shared(64, "float32")
+            T.copy(x, held)
+            T.copy(x, tile)
+            T.reduce_max(held, most)
+            for i in T.Parallel(n):
+                tile[i] -= most[0]
+            T.copy(tile, x)
+
+    build(main)(x := guarded(torch.arange(64.0), device), 40)
+    assert_exact(x, torch.arange(64) - 63 * (torch.arange(64) < 40))

@@ -63,7 +63,7 @@ def test_variables_in_containers(build, device):
         old, history, flat = list(v), [], []
         history.append(list(v))
         history.insert(0, tuple(v))
-        flat.extend(v)
+        flat.extend(v[:])
         v[0] = v[1] + v[2]
         table = {"a": new(0), "b": new(1)}
         spare = table["a"]

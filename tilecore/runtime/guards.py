@@ -13,6 +13,7 @@ import inspect
 import keyword
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from importlib.util import resolve_name
@@ -46,6 +47,7 @@ _SPECIAL = "init call getitem setitem getattr iter next len bool contains int fl
 _CALLED_UNNAMED = frozenset(
     {"forward", *(f"__{n}__" for n in (*_SPECIAL, *_OPERATORS, *(f"r{o}" for o in _OPERATORS)))}
 )
+_MOST_FOREIGN = 64  # functions of another installed package. All that a call into SymPy reaches would take minutes
 _MISSING = object()
 
 
@@ -60,6 +62,10 @@ def _is_same(new: Any, old: Any) -> bool:
     return (type(new) in ATOMS or isinstance(new, np.generic)) and repr(new) == repr(old)
 
 
+def _package(function: Any) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
 def _compiled(terms: Iterable[str], values: dict[str, Any]) -> Guard:
     scope = dict(values)
     exec(f"def holds():\n try: return {' and '.join(terms)}\n except Exception: return False", scope)
@@ -72,7 +78,7 @@ class Dependencies:
     def __init__(self, function: Callable[..., Any], annotated: Set[str], arguments: Iterable[Any]) -> None:
         """`annotated` are the names in the annotations of the function's body, which Python does not compile."""
         self._terms: dict[str, None] = {}
-        self._renewals: dict[str, Callable[[], list[str]]] = {}  # give what replaces a term that tracing broke
+        self._renewals: dict[str, Callable[[], str]] = {}  # for a term that tracing broke, gives one that holds now
         self._values: dict[str, Any] = {"same": _is_same}
         self._labels: dict[int, str] = {}
         self._seen: dict[int, Any] = {}
@@ -80,6 +86,7 @@ class Dependencies:
         self._owners: list[tuple[Any, set[str]]] = []  # each with the attributes that have been looked for
         self._texts: set[str] = set()  # the strings that may be given to `getattr`
         self._imports: list[str] = []
+        self._package, self._followed = _package(inspect.unwrap(function)), Counter[str]()
         self._tensors: list[torch.Tensor] = []
         self._ahead: list[Any] = [function]
         self._globals(inspect.unwrap(function).__globals__, sorted(annotated))
@@ -119,7 +126,7 @@ class Dependencies:
                 kept.append(term)
             elif term in self._renewals:
                 with suppress(LookupError, AttributeError):  # tracing removed it
-                    kept += self._renewals[term]()
+                    kept.append(f"({term} or {self._renewals[term]()})")
         return _compiled(kept, self._values) if kept else None
 
     def _label(self, value: Any) -> str:
@@ -132,7 +139,7 @@ class Dependencies:
             label = self._label(value)
             self._terms[term := f"({place} is {label} or same({place}, {label}))"] = None
             if value is None:
-                self._renewals[term] = lambda: [f"same({place}, {self._label(eval(place, dict(self._values)))})"]
+                self._renewals[term] = lambda: f"same({place}, {self._label(eval(place, dict(self._values)))})"
             self._ahead.append(value)
 
     def _argument(self, value: Any) -> None:
@@ -179,10 +186,10 @@ class Dependencies:
         if isinstance(items, dict):
             self._renewals[term] = functools.partial(self._holding, items, dict(items))
 
-    def _holding(self, items: dict[Any, Any], before: dict[Any, Any]) -> list[str]:
+    def _holding(self, items: dict[Any, Any], before: dict[Any, Any]) -> str:
         """The term for a dict that tracing changed: it keeps what was left alone or added, and may gain more keys."""
         steady = {key: item for key, item in items.items() if before.get(key, item) is item}
-        return [f"{self._label(items)}.items() >= {self._label(steady)}.items()"]
+        return f"{self._label(items)}.items() >= {self._label(steady)}.items()"
 
     def _globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -190,6 +197,10 @@ class Dependencies:
                 self._expect(f"{self._label(scope)}[{name!r}]", scope[name])
 
     def _function(self, function: FunctionType) -> None:
+        if "-packages" in function.__code__.co_filename and (package := _package(function)) != self._package:
+            self._followed[package] += 1
+            if self._followed[package] > _MOST_FOREIGN:
+                return
         found = mentions(function.__code__)
         self._names |= found.attributes
         self._texts |= found.texts

@@ -8,6 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from dataclasses import fields as dataclass_fields
 from pathlib import Path
 from typing import Any, overload
 
@@ -19,7 +20,7 @@ from ..errors import ArgumentError, ProgramError
 from ..language._tracer.eager import OMITTED, Specialization, signature_annotations, specialize
 from ..language._tracer.functions import Function
 from ..language._tracer.parameters import Reading
-from ..language._tracer.reach import fields, is_frozen_dataclass
+from ..language._tracer.reach import compound, fields, is_frozen_dataclass
 from ..language._tracer.rewrite import Outline
 from ..language._values.trace import NoProgramError
 from . import pickles
@@ -49,26 +50,25 @@ def _frozen(name: str, value: Any) -> Hashable:
         return type(value), tuple(_frozen(name, item) for item in value)
     if isinstance(value, dict):
         items = tuple((key, _frozen(name, item)) for key, item in value.items())
-        return (dict, items) if type(value) is dict else (type(value), items, _state_of(name, value))
+        return (dict, items) if type(value) is dict else (type(value), items, _plain_state(value))
     if not isinstance(value, Hashable):
         raise ArgumentError(
             f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
         )
     if is_frozen_dataclass(value):
-        return type(value), None if value.__dataclass_params__.eq else value, _state_of(name, value)  # type: ignore[attr-defined]
+        held = (getattr(value, each.name, None) for each in dataclass_fields(value))  # type: ignore[arg-type]
+        return type(value), value, _plain_state(value), *(_frozen(name, x) for x in held if isinstance(x, Hashable))
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _state_of(name: str, owner: Any) -> Hashable:
-    """A key for an object's own attributes. Equality may leave some out, such as one that `__post_init__` sets."""
-    state = {}
-    for key, item in fields(owner).items():
-        if not isinstance(getattr(type(owner), key, None), functools.cached_property):
-            try:
-                state[key] = _frozen(name, item)
-            except ArgumentError:
-                state[key] = id(item)  # the kernel's guard keeps it alive
-    return tuple(state.items())
+def _plain_state(owner: Any) -> Hashable:
+    """A key for the attributes that are numbers, strings or lists of those. Equality may leave some of them out."""
+    return tuple(
+        (key, _frozen(key, item))
+        for key, item in fields(owner).items()
+        if not compound(item if isinstance(item, list | tuple) else [item])
+        if not isinstance(getattr(type(owner), key, None), functools.cached_property)
+    )
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Any], Any]:

@@ -99,6 +99,8 @@ def truncmod(a: Integer, b: Integer, span: None = None) -> Value:
     """The integer remainder with the sign of `a`, as in C."""
     a, b = as_value(a), as_value(b)
     remainder = (a % b).named("remainder")  # not of absolute values, which overflow for the least integer
+    if remainder.kind in ("uint32", "uint64"):
+        return remainder
     return select(logical("and", (a < 0) != (b < 0), remainder != 0), remainder - b, remainder)
 
 

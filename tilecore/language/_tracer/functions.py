@@ -170,9 +170,12 @@ def _finished(function: Function, trace: FunctionTrace, returned: Any) -> ir.Pro
 
 
 def _numbers(trace: FunctionTrace) -> tuple[str, ...]:
-    """The int64 parameters that are neither annotated as addresses nor given to `T.make_tensor` as they are."""
-    declared = ir.find((stmt for kernel in trace.kernels for stmt in kernel.body), ir.Declare)
-    addresses = {each.address for each in declared if each.address is not None}
+    """The int64 parameters that are neither annotated as addresses, nor used as anything that could be one."""
+    body = [stmt for kernel in trace.kernels for stmt in kernel.body]
+    pointers = {trace.parameters.get(name) for name in trace.pointers}
+    places = [each.address for each in ir.find(body, ir.Declare) if each.address is not None]
+    places += [arg for each in ir.find(body, ir.Call) if each.name == "extern" for arg in each.args if ir.is_expr(arg)]
+    addresses = ir.free_vars_of_all(x for x in places if pointers.isdisjoint(ir.free_vars(x)) and not ir.loads_in(x))
     scalars = (each for name, each in trace.parameters.items() if ir.is_expr(each) and name not in trace.pointers)
     return tuple(ir.name_of(each) for each in scalars if ir.dtype_of(each) == "int64" and each not in addresses)
 

@@ -147,10 +147,10 @@ def _with_own_variables(value: Any, depth: int = 0) -> Any:
 
 
 def adder(method: Any) -> Any:
-    """What to call for `method`, which is named like `append`. The list or dict gets its own copies of variables."""
+    """What to call for `method`, which is named like `append`. `history.append(list(v))` makes new variables."""
     if type(method) is not BuiltinMethodType:
         return method
-    return lambda *args, **kwargs: (method(*args, **kwargs), _with_own_variables(method.__self__))
+    return lambda *args, **kwargs: method(*map(_with_own_variables, args), **kwargs)
 
 
 def item(value: Any) -> Any:

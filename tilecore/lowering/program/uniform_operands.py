@@ -98,7 +98,8 @@ def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             if _surely_differs(place, kernel.thread_var, team):
                 return _with_own_boxes(stmt, name)
         if isinstance(stmt, ir.Parallel) and stmt.thread_map:
-            _check_loop_layout(stmt, stmt.thread_map, team, lambda value: divergence.varies(value, context.team))
+            meant = team if team.size > 1 else context.team  # one thread may stand in for a team without a barrier
+            _check_loop_layout(stmt, stmt.thread_map, team, partial(divergence.varies, team=meant))
         if not (isinstance(stmt, ir.Parallel) and _is_tile_atomic(stmt)):
             return (stmt,) if stmt in divergence.statements else None
         atomic = ir.find(stmt.body, ir.Atomic)[0]

@@ -26,8 +26,10 @@ _BESIDE_PRODUCTS, _ELSEWHERE = 224, 64
 
 def _follows_the_loop(access: ir.Access, loop: ir.Parallel) -> bool:
     """Whether each index is a whole axis of the loop, in order. A read may leave axes out, as `key[j]` does."""
-    extents = [ir.value_of(each) or 0 for each in loop.extents]
-    if access.indices is None or access.atomic or (access.writes and math.prod(extents) != access.buffer.size):
+    extents = [ir.value_of(each) for each in loop.extents]
+    if access.indices is None or access.atomic or None in extents:
+        return False
+    if access.writes and math.prod(extents) != access.buffer.size:
         return False
     axes = zip(loop.vars, extents, strict=True)  # an iterator: each index is looked for after the previous one's axis
     used = (pair for pair in zip(access.indices, access.buffer.static_shape, strict=True) if pair[1] > 1)
