@@ -263,3 +263,33 @@ def test_two_blocks_each_load_half_of_an_operand(build, device):
     a, b = whole((128, 512), "float16"), whole((512, 64), "float16", seed=1)
     build(kernel)(guarded(a, device), guarded(b, device), c := poisoned((128, 64), "float32", device))
     assert_exact(c, a.double() @ b.double())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+@pytest.mark.parametrize("through", ["tile", "tensor"])
+def test_a_remote_arrival_publishes_earlier_stores(build, device, through):
+    blocks = 128 if device == "cuda" else 2
+
+    @T.prim_func
+    def kernel(middle: T.Tensor((blocks, 64, 128), "int32"), out: T.Tensor((blocks, 64, 128), "int32"), step: T.int32):
+        with T.ClusterKernel(blocks, threads=256, cluster_dims=2) as block:
+            mine, theirs = T.alloc_shared((64, 128), "int32"), T.alloc_shared((64, 128), "int32")
+            full, peer = T.alloc_cluster_barrier(1), 1 - T.block_rank_in_cluster()
+            if through == "tile":
+                T.fill(mine, step)
+                T.copy_cluster(mine, theirs, dst_block=peer)
+            else:
+                T.fill(middle[block ^ 1, :, :], step)
+            T.sync_threads()
+            if T.get_thread_binding() == 0:
+                T.mbarrier_arrive(full, cta_id=peer)
+            T.barrier_wait(full, 0)
+            for i, j in T.Parallel(64, 128):
+                out[block, i, j] = theirs[63 - i, j] if through == "tile" else middle[block, 63 - i, j]
+
+    compiled, (middle, out) = build(kernel), (poisoned((blocks, 64, 128), "int32", device) for _ in range(2))
+    for step in range(200 if device == "cuda" else 1):
+        compiled(middle, out, step)
+        assert bool((out == step).all())
+    assert "fence.acq_rel.cluster" in compiled.get_ptx()  # the emulator does not know of scopes

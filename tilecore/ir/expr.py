@@ -12,8 +12,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from ._tvm import ir, tirx, tvm_ffi
 from .dtypes import DType
 from .dtypes import dtype as named_dtype
@@ -57,7 +55,7 @@ def const(value: float, dtype: str = "int32") -> Expr:
     kind = named_dtype(dtype)
     number = kind.convert(value)
     if kind.endswith("fnuz") and number < 0:  # TVM takes the "u" for unsigned
-        return call("reinterpret", kind, const(np.array(number, kind.as_numpy()).view(np.uint8).item(), "uint8"))
+        return call("reinterpret", kind, const(kind.as_numpy().type(number).tobytes()[0], "uint8"))
     if kind.is_float:
         return tirx.FloatImm(str(kind), number)
     if number >= 1 << 63:

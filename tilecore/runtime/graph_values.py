@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from ..errors import ArgumentError
+from ..language._tracer.reach import mentions
 
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.SymBool)
 _objects: list[Any] = []
@@ -36,8 +37,8 @@ def packed(value: Any) -> Any:
         return "dict", *[("tuple", packed(key), packed(item)) for key, item in value.items()]
     if isinstance(value, (type, enum.Enum, FunctionType, frozenset, range)):
         return "object", _number_of(value)
-    if dataclasses.is_dataclass(value) and value.__dataclass_params__.eq:  # type: ignore[union-attr]
-        fields = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in value.__dataclass_fields__}
+    if dataclasses.is_dataclass(value) and _is_only_fields(type(value)):
+        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
         return "dataclass", packed(type(value)), packed(fields)
     return "object", _number_at(id(value), type(value))
 
@@ -71,6 +72,14 @@ def _number_of(value: Any) -> int:
     return next(number for number, each in enumerate(_objects) if each is value)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_only_fields(kind: Any) -> bool:
+    """Whether a dataclass can be rebuilt from its fields: it is compared by them, and `__post_init__` sets no other."""
+    codes = (vars(base)["__post_init__"].__code__ for base in kind.__mro__ if "__post_init__" in vars(base))
+    setters = (found for found in map(mentions, codes) if "__setattr__" in found.attributes)
+    return kind.__dataclass_params__.eq and all(each.texts <= kind.__dataclass_fields__.keys() for each in setters)
+
+
 def _everything() -> Iterator[Any]:
     yield from _objects
     yield from gc.get_objects()  # slow, so only for an object that is new
@@ -88,7 +97,7 @@ def _number_at(address: int, kind: Any) -> int:
     if type(found) is not kind or is_empty:
         raise ArgumentError(
             f"under torch.compile, a compile-time argument of the type {kind.__name__} must be made outside the "
-            "compiled code, or be a frozen dataclass"
+            "compiled code, or be a frozen dataclass with nothing but its fields"
         )
     number: int = _number_of(found)
     return number

@@ -1,4 +1,4 @@
-"""Adds the prologue that initialises a kernel's mbarriers, whether the program or the planner allocated them."""
+"""Initialises the program's and the planner's mbarriers, and fences those that pass data between blocks."""
 
 from __future__ import annotations
 
@@ -16,11 +16,41 @@ def _only_names_a_value(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Assume) or (isinstance(stmt, ir.Call) and stmt.name == "shuffle")
 
 
+def _signalled_remotely(stmt: ir.Stmt) -> ir.Buffer | None:
+    if isinstance(stmt, ir.Call) and stmt.name == "mbarrier_expect_remote":
+        return ir.buffers_in([stmt])[0]
+    return stmt.barrier.buffer if isinstance(stmt, ir.Arrive) and stmt.block is not None else None
+
+
+def _writes_for_other_blocks(kernel: ir.Kernel) -> bool:
+    """Whether it stores to a peer's tile with no `remote_barrier`, or reads a tensor that peers may write.
+
+    Else a remote arrival only hands a tile back, and needs no fence, which would cost a trip to L2.
+    """
+    if any(each.name == "store_remote" and not each.constants[1] for each in ir.find(kernel.body, ir.Call)):
+        return True
+    found = [each for each in ir.accesses(kernel.body) if each.buffer.scope == "global" and not each.commutes_as]
+    places = {a: (a.buffer, *map(ir.key_of, a.region.origin if a.region else a.indices or ())) for a in found}
+    written, roots = {places[each] for each in found if each.writes}, ir.roots_written(kernel.body)
+    return any(each.reads and each.buffer.root in roots and places[each] not in written for each in found)
+
+
 class BarrierObjects:
     scope = "barrier"
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        return kernel
+        """An arrival at another block's barrier overtakes earlier stores, unless a fence lies between."""
+        signalled = {barrier for stmt in ir.walk(kernel.body) if (barrier := _signalled_remotely(stmt))}
+        if not signalled or not _writes_for_other_blocks(kernel):
+            return kernel
+
+        def fenced(stmt: ir.Stmt) -> ir.Body | None:
+            fence = replace(call("fence_cluster"), location=stmt.location)
+            if isinstance(stmt, ir.Await) and stmt.barrier.buffer in signalled:
+                return stmt, fence
+            return (fence, stmt) if _signalled_remotely(stmt) else None
+
+        return replace(kernel, body=ir.rewrite(kernel.body, fenced))
 
     def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
         """One thread initialises the mbarriers, while another warp prefetches the tensor maps."""

@@ -104,6 +104,8 @@ CLUSTERS = by_name(
     ),
     cluster_arrive,
     without_operands("cluster_wait", "barrier.cluster.wait.acquire", "emu::cluster_wait();"),
+    # Gives a signal through an mbarrier, which has the scope of one block, that of the cluster.
+    without_operands("fence_cluster", "fence.acq_rel.cluster", ""),
     # A barrier for the cluster's threads that have not exited. It is relaxed: only fenced writes become visible.
     without_operands(
         "cluster_sync",

@@ -87,7 +87,7 @@ def copy_cluster(
     """Copy from a tensor to the ranks in `cluster_mask`, or from a shared tile to `dst` in the rank `dst_block`.
 
     With `cluster_mask`, every block must call it, and the tile is loaded on return. With `dst_block`, `src` may be
-    overwritten on return. The receiver waits for one arrival on its `remote_barrier`, or else for `T.cluster_sync`.
+    overwritten on return. The receiver waits for one arrival on its `remote_barrier`, or else for a later signal.
     """
     copy = op.copy(src, dst, _COPY)
     if (dst_block is None) == (cluster_mask is None) or (dst_block is None and remote_barrier is not None):
