@@ -253,12 +253,10 @@ def _of_integers(library: Library, op: str, dtype: ir.DType, operands: tuple[str
         divisor = operands[1].rstrip("ul")
         if divisor.isdigit() and int(divisor):
             return infix(operands[0], SYMBOLS[op], operands[1])
-        # An out-of-bounds thread may well have loaded a divisor of 0. C++ would take a bare division for proof that the
-        # thread is in bounds, and drop its guards.
-        name, by_minus_one = ("quotient", negated) if op == "div" else ("remainder_of", "0")
-        device = f"const {kind} result = a {SYMBOLS[op]} (b == 0 ? 1 : b);\nreturn b == 0 ? -1 : result;"
-        model = f"if (b == -1) return {by_minus_one};\n" * dtype.is_signed + device  # the host would trap
-        function = _define(f"{kind} {name}{both}", device, model)
+        # A GPU does not trap on a zero divisor, so the model must not: an out-of-bounds thread may well have loaded 0.
+        name, plain, by_minus_one = ("quotient", "a / b", negated) if op == "div" else ("remainder_of", "a % b", "0")
+        model = f"return b == 0 ? -1 : {f'b == -1 ? {by_minus_one} : ' * dtype.is_signed}{plain};"
+        function = _define(f"{kind} {name}{both}", f"return {plain};", model)
         return library.call(function, *operands)
     if op in SYMBOLS:
         return infix(operands[0], SYMBOLS[op], operands[1])
