@@ -20,7 +20,10 @@ def test_each_thread_fills_its_own_box(build, device):
     def kernel(out: T.Tensor((3, 256), "int32")):
         with T.Kernel(1, threads=64):
             thread, rows = T.get_thread_binding(), T.alloc_fragment((64, 4), "int32")
-            out[0, thread * 4 : thread * 4 + 4] = thread
+            if thread < 48:
+                out[0, thread * 4 : thread * 4 + 4] = thread
+            else:
+                T.fill(out[0, thread * 4 : thread * 4 + 4], thread)
             T.clear(out[1, thread // 32 * 128 : thread // 32 * 128 + 128])
             T.fill(rows[thread, :], thread)
             T.copy(T.reshape(rows, (256,)), out[2, :])
@@ -53,35 +56,34 @@ def test_other_operations_on_a_threads_own_box_are_refused(build, operation):
 
 def test_counting_from_the_end_by_run_time_numbers(build, device):
     @T.prim_func
-    def kernel(x: T.Tensor(N, "int32"), out: T.Tensor((3, 8), "int32"), last: T.int32):
+    def kernel(x: T.Tensor(8, "int32"), out: T.Tensor((3, 8), "int32"), last: T.int32):
         with T.Kernel(1, threads=32):
             T.clear(out)
             T.fill(out[0, -last:], 1)
             T.fill(out[1, :-last], 1)
-            for i in range(N):
-                out[2, i] = x[i - N]
+            for i in T.Parallel(last):
+                out[2, i] = x[i - last]  # a halo
 
     for last in 3, 0:
         build(kernel)(counted(device, 8), out := poisoned((3, 8), "int32", device), last)
         expected = torch.zeros(3, 8)
-        expected[0, -last:], expected[1, :-last], expected[2] = 1, 1, torch.arange(1, 9)
+        expected[0, -last:], expected[1, :-last] = 1, 1
         assert_exact(out, expected)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int32x2"])
-def test_a_row_that_is_indexed_again(build, device, dtype):
+def test_a_halo_before_the_only_block(build, device, dtype):
     lanes = T.dtype(dtype).lanes
 
     @T.prim_func
-    def kernel(x: T.Tensor((2, 4), dtype), out: T.Tensor((2, 4), dtype)):
+    def kernel(x: T.Tensor((2, 4), dtype), out: T.Tensor(4, dtype)):
         with T.Kernel(1, threads=32) as block:
-            row, halo = x[1, :], T.alloc_shared(4, dtype)
-            T.copy(row[block * 4 - 1], halo)
-            for i in T.Parallel(4):
-                out[0, i], out[1, i] = row[i], halo[i]
+            halo = T.alloc_shared(4, dtype)
+            T.copy(x[1, :][block * 4 - 1] if lanes == 1 else x[1, block * 4 - 1], halo)
+            T.copy(halo, out)
 
-    build(kernel)(x := counted(device, 2, 4 * lanes), out := poisoned((2, 4 * lanes), "int32", device))
-    assert_exact(out, [x[1].tolist(), [0] * lanes + x[1, :-lanes].tolist()])
+    build(kernel)(x := counted(device, 2, 4 * lanes), out := poisoned(4 * lanes, "int32", device))
+    assert_exact(out, [0] * lanes + x[1, :-lanes].tolist())
 
 
 def test_a_vector_is_copied_and_laid_out_whole(build, device):
@@ -149,3 +151,14 @@ def test_a_wide_sentinel_does_not_wrap_in_a_reducer(build, device):
 
     build(kernel)(guarded(torch.tensor([5, 2**63 - 1, 3, 9]), device), out := poisoned(1, "int32", device))
     assert_exact(out, [3])
+
+
+def test_a_team_with_no_barrier_gives_each_members_number_to_a_maximum(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), most: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=64):
+            if (thread := T.get_thread_binding()) < 48:
+                T.atomic_max(most, x[thread])
+
+    build(kernel)(counted(device, 64), most := guarded(torch.zeros(1, dtype=torch.int32), device))
+    assert_exact(most, [48])

@@ -315,10 +315,8 @@ def is_same(left: Integer, right: Integer) -> bool:
 def _is_negative(index: Value) -> bool:
     if index.constant is not None:
         return bool(index.constant < 0)
-    if (trace := active.get()) is None or not index.is_index or index.nodes <= 1:
-        return False
-    least, most = trace.facts.bounds(expr := index.use())
-    return most < 0 or (least < 0 and trace.facts.proves_below(expr, 0))  # as `i - n` is, in a loop over n
+    trace = active.get()
+    return trace is not None and index.is_index and index.nodes > 1 and trace.facts.bounds(index.use())[1] < 0
 
 
 def _from_the_end(bound: Value, size: Any) -> Value:

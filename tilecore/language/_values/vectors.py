@@ -193,24 +193,11 @@ class VectorArray(Array):
         return Run.of(self.numbers.at(*leading, last * self.dtype.lanes), self.dtype.lanes)
 
     def place(self, key: Any) -> Element | Slice:
-        return self.in_numbers(pick(self, key))
-
-    def in_numbers(self, found: Element | Slice) -> Element | Slice:
-        """Where the numbers of an element or a slice of this buffer lie."""
+        found, lanes = pick(self, key), self.dtype.lanes
         if isinstance(found, Element):
             return replace(self.at(*found.indices), written=self.at(*found.written or found.indices).indices)
-        origin = (*found.origin[:-1], found.origin[-1] * self.dtype.lanes)
-        return _VectorSlice(self.numbers, origin, (*found.lengths[:-1], found.extents[-1] * self.dtype.lanes), found)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _VectorSlice(Slice):
-    """A box of numbers to tile operations, which is indexed by whole vectors."""
-
-    vectors: Any = None  # the same box, in the `VectorArray`
-
-    def place(self, key: Any) -> Element | Slice:
-        return self.vectors.array.in_numbers(pick(self.vectors, key))  # type: ignore[no-any-return]
+        origin = (*found.origin[:-1], found.origin[-1] * lanes)
+        return Slice(self.numbers, origin, (*found.lengths[:-1], found.extents[-1] * lanes))
 
 
 def of_vectors(shape: Sequence[Any], dtype: Any, make: Callable[[list[Any], dtypes.dtype], Array]) -> Array:

@@ -12,6 +12,7 @@ from ...ir.expr import widened
 from ...layout.shared import flatten, unflatten
 from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when
 from ..context import Context
+from .undefined import bounds_of, clamped_shift, is_shift_count, nonzero
 
 
 class _Addresser:
@@ -73,20 +74,11 @@ class _Addresser:
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):
                 op = op.removeprefix("floor")
-            return ir.make(op, self.expr(children[0]), self._nonzero(children[1]))
+            dividend, by = map(self.expr, children)
+            return ir.make(op, dividend, nonzero(by, bounds_of(children[1], self.facts)))
+        if op in ("shl", "shr") and not is_shift_count(children[1], self.facts):
+            return clamped_shift(op, *map(self.expr, children))
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr
-
-    def _nonzero(self, divisor: ir.Expr) -> ir.Expr:
-        """The divisor, or 1 in place of 0, which a thread beyond a tensor's edge may well have loaded.
-
-        C++ would take a bare division for proof that the thread is in bounds, and drop its guards.
-        """
-        (least, most), new, dtype = self.facts.bounds(divisor), self.expr(divisor), ir.dtype_of(divisor)
-        if least > 0 or most < 0:
-            return new
-        if least == 0 and dtype.bits >= 32:  # a narrower unsigned value may be negative midway
-            return ir.make("max", new, 1)
-        return ir.make("select", ir.make("eq", new, 0), ir.const(1, dtype), new)
 
     def _ref(self, argument: Any) -> Any:
         if isinstance(argument, ir.Ref) and argument.buffer in self.context.addresses:

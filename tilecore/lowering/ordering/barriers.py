@@ -349,7 +349,7 @@ class _Placer:
                 state = self._publish(stmt, state, out)
             state = self._synchronise(own, state, out)
             state |= self._left_open(each for each in own if each.access not in self._by_hand)
-            state |= self._acquired(stmt, own)
+            state |= self._acquired(stmt, own) if self._may_add_a_barrier() else _Open()
             placed, state = self._inside(stmt, is_loop, loops, state)
             out += placed
         return tuple(out), state

@@ -53,17 +53,6 @@ def _wrapped(value: _Value) -> _Value:
     return _Value(ir.cast(_unsigned(value, f"u{dtype}"), dtype), Range.of_type(dtype))
 
 
-def _clamped_shift(op: str, value: ir.Expr, count: ir.Expr) -> ir.Expr:
-    """A shift that pushes every bit out if its count is the width or more, as PTX's does. C++ leaves that undefined."""
-    dtype = ir.dtype_of(value)
-    width = max(dtype.bits, 32)
-    count = ir.cast(count, f"uint{width}")
-    shifted = ir.make(op, value, ir.cast(ir.make("min", count, width - 1), dtype))
-    if op == "shr" and (dtype.is_signed or dtype.bits < 32):
-        return shifted
-    return ir.make("select", ir.make("lt", count, width), shifted, ir.const(0, dtype))
-
-
 def _rebuilt(expr: ir.Expr, children: Sequence[ir.Expr]) -> ir.Expr:
     is_same = all(new.same_as(old) for new, old in zip(children, ir.operands(expr), strict=True))
     return expr if is_same else ir.with_operands(expr, children)
@@ -80,7 +69,6 @@ class _Wrapper:
         # By variable, or by the `ir.key_of` a sum or product that a T.assume bounds.
         self._ranges = ChainMap[Any, Range]({kernel.thread_var: Range(0, kernel.threads - 1)})
         self._has_assumed_sums = False
-        self._loops: list[tuple[ir.Var, ir.Expr]] = []  # the serial loops around the statement, with their extents
         for number, argument in enumerate(self._arguments):
             whole = Range.of_type(ir.dtype_of(argument))
             whole = whole.within(0, _MOST_ELEMENTS) if argument in self._sizes else whole
@@ -159,8 +147,6 @@ class _Wrapper:
         name = ir.function_of(expr) if op == "call" else op
         if name == "neg" and is_signed:
             return self._tree(ir.make("sub", 0, children[0]))
-        if op in ("shl", "shr") and dtype.bits >= 8 and dtype != "bool" and not self._is_a_count(children[1]):
-            return self._tree(_clamped_shift(op, *children))
         if op in _MODULAR and is_signed:
             parts = [self._tree(children[0], reach * (op != "shl"))]
             parts.append(self._value(children[1]) if op == "shl" else self._tree(children[1], reach))
@@ -189,18 +175,6 @@ class _Wrapper:
         if found and not found.fits(held_as) and name in ("floordiv", "div", "abs") and is_signed:
             found = replace(whole, growth=found.growth)
         return _Value(expr, found if found and found.fits(held_as) else Range.of_type(held_as))
-
-    def _is_a_count(self, count: ir.Expr) -> bool:
-        """Whether a shift's count is surely from 0 to the width less 1, as `i - j` is for `j in range(i + 1)`."""
-        found = self._tree(count)
-        if found.parts or found.range.high >= max(ir.dtype_of(count).bits, 32):
-            return False
-        if found.range.low >= 0:
-            return True
-        facts = ir.Facts()
-        for variable, extent in self._loops:
-            facts.bind_range(variable, extent)
-        return facts.proves_below(0 - count, 1)
 
     @staticmethod
     def _cast(expr: ir.Expr, operand: _Value) -> _Value:
@@ -319,10 +293,7 @@ class _Wrapper:
         if isinstance(stmt, ir.For):
             extent = self._value(stmt.extent)
             self._count(stmt.var, extent.range)
-            self._loops.append((stmt.var, extent.expr))
-            body = self.body(stmt.body)
-            self._loops.pop()
-            return replace(stmt, extent=extent.expr, body=body)
+            return replace(stmt, extent=extent.expr, body=self.body(stmt.body))
         counters = zip(stmt.vars, stmt.grid, strict=True) if isinstance(stmt, ir.TileLoop) else counters_of(stmt)
         for variable, size in counters:
             self._count(variable, self._value(ir.as_expr(size)).range)

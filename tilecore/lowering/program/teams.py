@@ -13,6 +13,7 @@ from ...layout.sites import is_tile_operation
 from ..analysis.boxes import split
 from ..analysis.signals import awaited, signalled
 from ..context import Context
+from .own_boxes import by_each_thread, values_in
 from .variables import is_of_thread_alone
 
 
@@ -27,14 +28,6 @@ def is_update(stmt: ir.Stmt, is_one_warp: bool = False) -> bool:
         return False
     read = ir.roots_read([stmt])
     return stmt.buffer.root in read and (is_one_warp or any(root.scope == "fragment" for root in read))
-
-
-def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var) -> tuple[np.ndarray, np.ndarray]:
-    """The members, and the value of index arithmetic in each. Any variable other than the thread counts as 1."""
-    members = np.array(sorted(team.members))
-    values = {**dict.fromkeys(ir.free_vars(expr), np.int64(1)), thread: members}
-    with np.errstate(divide="ignore"):
-        return members, np.broadcast_to(ir.evaluate(expr, values), members.shape)
 
 
 def sides_of(condition: ir.Expr, thread: ir.Var, team: ir.Team) -> tuple[ir.Team, ir.Team]:
@@ -65,6 +58,11 @@ def fork_of(arms: Iterable[tuple[ir.Team, ir.Body]], like: ir.Stmt) -> ir.Body:
         elif body and team.size:
             roles.append(ir.Role.of(str(team), team, body, body[0].location or like.location))
     return (ir.Fork(tuple(roles), location=like.location),) if roles else ()
+
+
+def may_see_its_threads(stmt: ir.Stmt) -> bool:
+    """Whether it matters which members run this. `check_uniform_operands` sees to that, and only then to `for_team`."""
+    return isinstance(stmt, ir.Parallel) and (stmt.thread_map is not None or stmt.label.startswith("atomic "))
 
 
 def for_team(stmt: ir.Stmt, team: ir.Team, context: Context) -> ir.Body:
@@ -131,7 +129,9 @@ class _Finder:
         if isinstance(stmt, ir.Barrier):
             return (self._barrier(stmt, team),)
         if is_tile_operation(stmt):
-            return for_team(stmt, team, self._context)
+            if own := by_each_thread(stmt, self._thread, team):
+                return own
+            return (stmt,) if may_see_its_threads(stmt) else for_team(stmt, team, self._context)
         if not ir.bodies_of(stmt):
             return (stmt,)
         needs_one = _needs_a_team([stmt])

@@ -67,7 +67,9 @@ def _check_tensor(view: ir.Buffer, mapped: Sequence[Any], used: set[ir.Buffer], 
     """A tensor's T.Layout is applied to every view of its memory, so it must rearrange all of that, and no more."""
     size, whole, needed = (math.prod(map(widened, shape)) for shape in (view.shape, view.root.shape, mapped))
     where, name = view.location or context.source.location, view.name
-    if any(each.strides for each in (view, *used)) or not is_same(size, whole):
+    strided = (zip(b.element_strides, ir.row_major_strides(b.shape), strict=True) for b in (view, *used))
+    is_contiguous = all(is_same(*map(widened, pair)) for strides in strided for pair in strides)
+    if not is_contiguous or not is_same(size * view.dtype.bits, whole * view.root.dtype.bits):
         raise ProgramError(f"a T.Layout is for a whole, contiguous tensor, unlike {name}", where)
     fits = context.facts().simplify(needed <= size)
     if ir.value_of(fits) == 0:

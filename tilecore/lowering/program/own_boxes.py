@@ -1,0 +1,58 @@
+"""Tile operations whose box depends on the thread, as in `T.clear(rows[thread, :])`. They cannot be shared out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ... import ir
+from ...errors import ProgramError
+from ..build import LoopKind, counters_of
+
+
+def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var) -> tuple[np.ndarray, np.ndarray]:
+    """The members, and the value of index arithmetic in each. Any variable other than the thread counts as 1."""
+    members = np.array(sorted(team.members))
+    values = {**dict.fromkeys(ir.free_vars(expr), np.int64(1)), thread: members}
+    with np.errstate(divide="ignore"):
+        return members, np.broadcast_to(ir.evaluate(expr, values), members.shape)
+
+
+def _surely_differs(index: ir.Expr, thread: ir.Var, team: ir.Team) -> bool:
+    """Whether two members give the index different values, with every other variable set to 1."""
+    return ir.is_index_arithmetic(index) and len(np.unique(values_in(team, index, thread)[1])) > 1
+
+
+def _places(stmt: ir.Stmt) -> Iterator[tuple[str, ir.Expr]]:
+    """What decides the boxes of a tile operation, each with the name of a buffer."""
+    if isinstance(stmt, ir.Reduce) or (isinstance(stmt, ir.Copy) and not stmt.strategy):
+        yield from ((side.buffer.name, index) for side in (stmt.src, stmt.dst) for index in side.origin)
+    elif isinstance(stmt, ir.Parallel) and stmt.label and not stmt.label.startswith("print"):
+        for access in (each for each in ir.accesses([stmt]) if each.buffer.scope != "local"):
+            yield from ((access.buffer.name, ir.as_expr(each)) for each in (*(access.indices or ()), *stmt.extents))
+
+
+def _with_own_boxes(stmt: ir.Stmt, name: str) -> ir.Body:
+    """An operation whose box in the buffer `name` depends on the thread. Only a fill is right if each does its own."""
+    if not (isinstance(stmt, ir.Parallel) and stmt.label.startswith("fill")):
+        operation = "T.copy" if isinstance(stmt, ir.Copy) else "this operation"
+        raise ProgramError(
+            f"{operation} is shared out among the threads, but its place in {name} depends on the thread; "
+            "for each thread to do its own part, use a serial or vectorized loop",
+            stmt.location,
+        )
+    body = stmt.body
+    for variable, extent in reversed(counters_of(stmt)):
+        kind: LoopKind = "vectorized" if body is stmt.body and isinstance(extent, int) else "serial"
+        body = (ir.For(variable, ir.as_expr(extent), body, kind, location=stmt.location),)
+    return body
+
+
+def by_each_thread(stmt: ir.Stmt, thread: ir.Var, team: ir.Team) -> ir.Body | None:
+    """The operation as each member does it for its own box. None if all have the same box."""
+    if isinstance(stmt, ir.Parallel) and stmt.label.startswith("atomic ") and {*map(ir.value_of, stmt.extents)} == {1}:
+        return None  # `check_uniform_operands` judges an atomic on one element
+    places = (each for each in _places(stmt) if thread in ir.free_vars(each[1]))
+    name = next((name for name, place in places if _surely_differs(place, thread, team)), None)
+    return None if name is None else _with_own_boxes(stmt, name)
