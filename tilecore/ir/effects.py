@@ -109,8 +109,10 @@ def is_signalled_from_outside(body: Body) -> bool:
 
 def roots_changed(body: Body) -> set[Buffer]:
     """The buffers that may change while a kernel's body runs: those that it writes, and any that others may."""
-    tensors = {each.root for each in buffers_in(body) if each.scope == "global"}
-    return roots_written(body) | (tensors if is_signalled_from_outside(body) else set())
+    changed = roots_written(body)
+    if is_signalled_from_outside(body):
+        changed |= {each.root for each in buffers_in(body) if each.scope == "global"}
+    return changed
 
 
 def buffers_in(body: Iterable[Stmt]) -> list[Buffer]:

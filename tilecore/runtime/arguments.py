@@ -349,10 +349,12 @@ class Signature:
 
 def aliases_in(uses: Uses, values: Values) -> Aliases:
     """Pairs (parameter, first parameter given the same tensor), for each tensor that is passed twice and written."""
+    used = [(buffer, tensor) for buffer, tensor in _tensors(values) if buffer in uses.touched and tensor.numel()]
+    if len({tensor.data_ptr() for _, tensor in used}) == len(used):
+        return ()
     groups: dict[Hashable, list[ir.Buffer]] = {}
-    for buffer, tensor in _tensors(values):
-        if buffer in uses.touched and tensor.numel():
-            groups.setdefault(tuple(layout_of(tensor).values()), []).append(buffer)
+    for buffer, tensor in used:
+        groups.setdefault(tuple(layout_of(tensor).values()), []).append(buffer)
     shared = (group for group in groups.values() if not uses.written.isdisjoint(group))
     return tuple((other, first) for first, *others in shared for other in others)
 

@@ -95,12 +95,13 @@ class Dependencies:
         self._follow()
 
     def _follow(self) -> None:
-        while self._ahead or self._imported():
-            self._ahead += self._imported()
+        self._ahead += self._imported()
+        while self._ahead:
             while self._ahead:
                 self._visit(self._ahead.pop())
             for owner, done in self._owners:
                 self._attributes(owner, done)
+            self._ahead += self._imported()
         while self._tensors and self._names & _OF_ELEMENTS:
             tensor = self._tensors.pop()
             self._terms[f"{self._label(tensor)}._version == {tensor._version}"] = None

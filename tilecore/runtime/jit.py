@@ -56,17 +56,18 @@ def _frozen(name: str, value: Any) -> Hashable:
             f"{name} is a compile-time argument, so it must be hashable; a {type(value).__name__} is not"
         )
     if is_frozen_dataclass(value):
-        held = (getattr(value, each.name, None) for each in dataclass_fields(value))  # type: ignore[arg-type]
-        return type(value), value, _plain_state(value), *(_frozen(name, x) for x in held if isinstance(x, Hashable))
+        held = {each.name: getattr(value, each.name, None) for each in dataclass_fields(value)}  # type: ignore[arg-type]
+        keyed = {key: _frozen(name, item) for key, item in held.items() if isinstance(item, Hashable)}
+        return type(value), value, _plain_state(value, keyed.keys()), *keyed.values()
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _plain_state(owner: Any) -> Hashable:
-    """A key for the attributes that are numbers, strings or lists of those. Equality may leave some of them out."""
+def _plain_state(owner: Any, keyed: Set[str] = frozenset()) -> Hashable:
+    """A key for the attributes beyond `keyed` that are numbers, strings or lists of those. Equality may ignore them."""
     return tuple(
         (key, _frozen(key, item))
         for key, item in fields(owner).items()
-        if not compound(item if isinstance(item, list | tuple) else [item])
+        if key not in keyed and not compound(item if isinstance(item, list | tuple) else [item])
         if not isinstance(getattr(type(owner), key, None), functools.cached_property)
     )
 

@@ -217,7 +217,8 @@ class FunctionTrace(Trace):
         if isinstance(annotation, Value):  # a size, which the caller gives
             self.parameters[name] = annotation.use()
             return annotation
-        self.pointers |= {name} if annotation is dtypes.ptr else set()
+        if annotation is dtypes.ptr:
+            self.pointers.add(name)
         self.parameters[name] = ir.var(name, dtypes.stored(annotation))
         return wrap(self.parameters[name])
 

@@ -321,7 +321,8 @@ def _is_negative(index: Value) -> bool:
 
 def _from_the_end(bound: Value, size: Any) -> Value:
     """A slice's bound `-n` counts from the end, unless n turns out to be 0."""
-    return select(bound < 0, bound + size, bound).held() if is_negation(bound) else bound
+    is_in_doubt = is_negation(bound) and not _is_negative(bound)
+    return select(bound < 0, bound + size, bound).held() if is_in_doubt else bound
 
 
 def pick(source: Array | Slice, key: Any) -> Element | Slice:
@@ -366,9 +367,9 @@ def _span(array: Array, item: slice, size: Any) -> tuple[Value, Any]:
         raise mistake(f"a slice of {array.name} cannot have a step; index it in a T.Parallel loop", IndexingError)
     start = as_index(0 if item.start is None else item.start, what).held()
     stop = as_index(size if item.stop is None else item.stop, what).held()
-    if item.stop is None and not _is_negative(start):
+    if item.stop is None:
         start = _from_the_end(start, size)
-    if item.start is None and not _is_negative(stop):
+    if item.start is None:
         stop = _from_the_end(stop, size)
     stop_is_negative = _is_negative(stop)
     # `A[b * 64 - 1 : b * 64 + 63]` is a tile with a halo. Its start does not count from the end, even if b is always 0.

@@ -19,6 +19,10 @@ def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var) -> tuple[np.ndarray,
         return members, np.broadcast_to(ir.evaluate(expr, values), members.shape)
 
 
+def is_tile_atomic(loop: ir.Parallel) -> bool:
+    return loop.label.startswith("atomic ")
+
+
 def _surely_differs(index: ir.Expr, thread: ir.Var, team: ir.Team) -> bool:
     """Whether two members give the index different values, with every other variable set to 1."""
     return ir.is_index_arithmetic(index) and len(np.unique(values_in(team, index, thread)[1])) > 1
@@ -51,7 +55,7 @@ def _with_own_boxes(stmt: ir.Stmt, name: str) -> ir.Body:
 
 def by_each_thread(stmt: ir.Stmt, thread: ir.Var, team: ir.Team) -> ir.Body | None:
     """The operation as each member does it for its own box. None if all have the same box."""
-    if isinstance(stmt, ir.Parallel) and stmt.label.startswith("atomic ") and {*map(ir.value_of, stmt.extents)} == {1}:
+    if isinstance(stmt, ir.Parallel) and is_tile_atomic(stmt) and {*map(ir.value_of, stmt.extents)} == {1}:
         return None  # `check_uniform_operands` judges an atomic on one element
     places = (each for each in _places(stmt) if thread in ir.free_vars(each[1]))
     name = next((name for name, place in places if _surely_differs(place, thread, team)), None)

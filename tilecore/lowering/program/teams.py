@@ -13,7 +13,7 @@ from ...layout.sites import is_tile_operation
 from ..analysis.boxes import split
 from ..analysis.signals import awaited, signalled
 from ..context import Context
-from .own_boxes import by_each_thread, values_in
+from .own_boxes import by_each_thread, is_tile_atomic, values_in
 from .variables import is_of_thread_alone
 
 
@@ -62,7 +62,7 @@ def fork_of(arms: Iterable[tuple[ir.Team, ir.Body]], like: ir.Stmt) -> ir.Body:
 
 def may_see_its_threads(stmt: ir.Stmt) -> bool:
     """Whether it matters which members run this. `check_uniform_operands` sees to that, and only then to `for_team`."""
-    return isinstance(stmt, ir.Parallel) and (stmt.thread_map is not None or stmt.label.startswith("atomic "))
+    return isinstance(stmt, ir.Parallel) and (stmt.thread_map is not None or is_tile_atomic(stmt))
 
 
 def for_team(stmt: ir.Stmt, team: ir.Team, context: Context) -> ir.Body:
