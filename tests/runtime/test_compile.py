@@ -296,8 +296,9 @@ def test_an_output_is_never_allocated_over_itself():
         kernel(torch.ones(4).expand(3, 4))
 
 
-def test_a_kernel_keeps_the_options_that_it_was_given():
-    options = {"tilecore.tf32": False}
+@pytest.mark.parametrize("given", [{"tilecore.tf32": False}, {}])
+def test_a_kernel_keeps_the_options_that_it_was_given(given):
+    options = dict(given)
     kernel = tilecore.compile(add_to, pass_configs=options)
     options["tilecore.tf32"] = True
-    assert kernel.pass_configs == {"tilecore.tf32": False}
+    assert kernel.pass_configs == given

@@ -67,8 +67,8 @@ class JITKernel(TileLangKernel, Traceable):
         self._options, self._without_effect = parse_options(pass_configs, compile_flags, func)
         if rewrite := rewriter(self.target):
             self._options = replace(self._options, rewrite_source=rewrite)
-        self.execution_backend = execution_backend
-        self.pass_configs, self.compile_flags = pass_configs and dict(pass_configs), copy.copy(compile_flags)
+        self.execution_backend, self.compile_flags = execution_backend, copy.copy(compile_flags)
+        self.pass_configs = None if pass_configs is None else dict(pass_configs)
         self._signature = Signature(func, out_idx)
         self._asked = {"out_idx": out_idx, "target": target}
         self._ordinary = Build(func, self.target, self._options, self._registry, assume_ordinary=True)
