@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.errors import ProgramError
 
 from .harness import assert_exact, guarded, poisoned
 
@@ -35,6 +36,26 @@ def test_elements_of_global_and_shared_memory(build, device, dtype):
     for column in range(7):
         extremes = max(weighted[:, column::7].max().item(), 1), min(weighted[:, column::7].min().item(), 1)
         assert_exact(out[:, column], [x[:, column::9].sum().item() + 1, *extremes, x[:, column::7].sum().item() + 1])
+
+
+def test_a_slice_that_is_too_short_for_a_run_is_refused():
+    with pytest.raises(ProgramError, match=r"4 consecutive elements of a row, not .* of out"):
+
+        @T.prim_func
+        def kernel(x: T.Tensor(4), out: T.Tensor((4, 4))):
+            with T.Kernel(1, threads=1):
+                T.atomic_addx4(out[0:4, 0], x)
+
+
+def test_a_tile_that_overlaps_its_source(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(301, "int32")):
+        with T.Kernel(1, threads=64):
+            T.atomic_add(x[1:301], x[0:300])
+
+    before = small(301)
+    build(kernel)(x := guarded(before.clone(), device))
+    assert_exact(x, torch.cat([before[:1], before[1:] + before[:-1]]))
 
 
 def test_tiles(build, device):

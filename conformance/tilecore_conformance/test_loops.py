@@ -171,6 +171,19 @@ def test_persistent_loop(build, device, domain):
     assert_exact(order.flatten(), torch.cat([strip.flatten() for strip in strips]).argsort())
 
 
+def test_a_persistent_loop_over_negative_extents_has_no_trips(build, device):
+    @T.prim_func
+    def kernel(visits: T.Tensor(1, "int32"), m: T.int32, n: T.int32):
+        with T.Kernel(2, threads=1) as worker:
+            for _, _ in T.Persistent([m, n], 2, worker):
+                T.atomic_add(visits[0], 1)
+
+    visits, compiled = guarded(torch.zeros(1, dtype=torch.int32), device), build(kernel)
+    for m, n in [(-2, -3), (-2, 3), (2, 5)]:
+        compiled(visits, m, n)
+    assert_exact(visits, [10])
+
+
 def test_three_dimensional_grid_and_block(build, device):
     @T.prim_func
     def kernel(out: T.Tensor((2, 3, 5, 2, 3, 4), "int32"), bound: T.Tensor((3, 4), "int32")):
@@ -270,16 +283,18 @@ def test_a_strided_loop_between_loaded_bounds(build, device, start, stop):
     assert out.item() == sum(i + (int(x[i]) if 0 <= i < 128 else 0) for i in range(start, stop, 7))
 
 
-@pytest.mark.parametrize("uses_its_thread", [False, True])
-def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread):
+@pytest.mark.parametrize("uses_its_thread, counts", [(False, False), (True, False), (False, True)])
+def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread, counts):
     @T.prim_func
     def kernel(out: T.Tensor(64, "int32")):
         with T.Kernel(1, threads=64):
             own = T.alloc_var("int32", T.get_thread_binding() if uses_its_thread else 5)
             for i in T.Parallel(64, loop_layout=T.Fragment((64,), forward_thread_fn=lambda i: i ^ 1)):
                 out[i] = own
+                if counts:
+                    own += i
 
-    if uses_its_thread:
+    if uses_its_thread or counts:
         with pytest.raises(ProgramError, match="depends on which thread runs it"):
             build(kernel)
     else:

@@ -1,5 +1,6 @@
 """Python objects that change: under run-time control flow, and between two calls of a jit function."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -224,7 +225,7 @@ class Inherited(Scale):
         return self.late
 
 
-ELSEWHERE = "module", "private", "super", "layers", "cached", "lazy", "default"
+ELSEWHERE = "module", "private", "super", "layers", "cached", "lazy", "default", "wrapper", "function"
 
 
 @pytest.mark.parametrize("way", ["forward", "iterated", "absent", "method", "tuple", *ELSEWHERE])
@@ -240,7 +241,11 @@ def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monke
     scale, taps, options = Scale(), Taps(), types.SimpleNamespace()
     module, child, layers = types.ModuleType("settings"), Inherited(), torch.nn.ModuleList([scale])
     module.factor, options._factor, child.late, table = 2, 2, None, dict.fromkeys("abcde", 2)
+    wrapper, helper = collections.UserDict(f=2), lambda x: x * helper.factor
+    helper.factor = 2
     function, change = {
+        "wrapper": (lambda x: x * wrapper["f"], (wrapper, "f", 5)),
+        "function": (helper, (helper, "factor", 5)),
         "module": (lambda x: x * getattr(module, "factor", 1), (module, "factor", 5)),
         "private": (lambda x: x * getattr(options, "_factor", 1), (options, "_factor", 5)),
         "super": (child, (child, "factor", 5)),
@@ -256,7 +261,7 @@ def test_a_change_is_seen_behind_a_call_that_names_nothing(target, device, monke
     }[way]
     x = guarded(torch.ones(1, dtype=torch.int32), device)
     assert_exact(apply(x, function), [2])
-    monkeypatch.setitem(*change) if way == "default" else monkeypatch.setattr(*change, raising=False)
+    monkeypatch.setitem(*change) if way in ("default", "wrapper") else monkeypatch.setattr(*change, raising=False)
     assert_exact(apply(x, function), [5])
 
 

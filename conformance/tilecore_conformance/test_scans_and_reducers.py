@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.errors import ProgramError
 
 from .harness import assert_exact, guarded, poisoned
 
@@ -68,6 +69,37 @@ def test_reducers_in_the_old_form(build, device, threads):
     x, out = integers(12, 60), poisoned((3, 12), "int32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, torch.stack([x.sum(1), x.view(36, 20).amax(0)[:12], x.sum(1) + 1]))
+
+
+def test_an_update_of_a_reducer_may_have_several_terms(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((3, 200), "int32"), out: T.Tensor(2, "int64")):
+        with T.Kernel(1, threads=64):
+            total, peak = T.alloc_reducer(1, "int64"), T.alloc_reducer(1, "int32", op="max")
+            T.clear(total)
+            T.reducer_init(peak)
+            for j in T.Parallel(200):
+                total[0] = x[0, j] + total[0] - x[1, j] + x[2, j]
+                peak[0] = T.max(x[0, j] - 50, T.max(peak[0], x[1, j] - 90))
+            T.finalize_reducer(total, out[0:1])
+            T.finalize_reducer(peak, out[1:2])
+
+    x, out = integers(3, 200), poisoned(2, "int64", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, [int((x[0] - x[1] + x[2]).sum()), int(max(x[0].max() - 50, x[1].max() - 90))])
+
+
+@pytest.mark.parametrize("update", [lambda r: T.int32(r + 0.5), lambda r: T.float16(r) + 1, lambda r: 1 - r])
+def test_what_is_no_plain_update_of_a_reducer_is_refused(update):
+    with pytest.raises(ProgramError, match="total is a 'sum' reducer"):
+
+        @T.prim_func
+        def kernel(out: T.Tensor(1)):
+            with T.Kernel(1):
+                total = T.alloc_reducer(1, "float32")
+                T.clear(total)
+                for _ in T.Parallel(200):
+                    total[0] = update(total[0])
 
 
 def test_reducers_in_the_new_form(build, device):

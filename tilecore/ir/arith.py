@@ -205,8 +205,8 @@ class Facts:
 
     def bounds(self, expr: Expr | int) -> tuple[int, int]:
         """Inclusive lower and upper bounds on `expr`."""
-        if isinstance(expr, int):
-            return expr, expr
+        if isinstance(value := value_of(expr), int):
+            return value, value
         if not is_index_arithmetic(expr):
             return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
         found = self._analyzer.const_int_bound(expr)

@@ -177,8 +177,8 @@ def replication_is_safe(loop: ir.Parallel) -> bool:
     """Whether several threads can run one iteration, if only the first of them writes to memory."""
     if ir.vars_defined(ir.find(loop.body, ir.Call, ir.Atomic)) or ir.roots_written(ir.find(loop.body, ir.Call)):
         return False
-    if _reads_before_writing(loop.body, set(outer_locals_written(loop))):
-        return False  # as in `count += 1`, where each replica would go on from a value of its own
+    if carries_locals(loop):
+        return False  # each replica would go on from a value of its own
     stores = [stmt for stmt in ir.walk(loop.body) if not isinstance(stmt, ir.Atomic)]
     read = {access.buffer.root for stmt in stores for access in ir.own_accesses(stmt) if access.reads}
     return not any(root.scope in ("global", "shared") for root in read & ir.roots_written(loop.body))
@@ -189,6 +189,11 @@ def outer_locals_written(loop: ir.Parallel) -> list[ir.Buffer]:
     own = {stmt.buffer for stmt in ir.find(loop.body, ir.Declare)}
     written = dict.fromkeys(access.buffer.root for access in ir.accesses(loop.body) if access.writes)
     return [root for root in written if root.scope == "local" and root not in own]
+
+
+def carries_locals(loop: ir.Parallel) -> bool:
+    """Whether an iteration may read what its thread's earlier ones wrote to a variable, as in `count += 1`."""
+    return _reads_before_writing(loop.body, set(outer_locals_written(loop)))
 
 
 def _reads_before_writing(body: ir.Body, unwritten: set[ir.Buffer]) -> bool:

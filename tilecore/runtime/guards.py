@@ -169,7 +169,7 @@ class Dependencies:
             self._ahead += wrapped(thing)
             if isinstance(thing, FunctionType) and is_users(thing):
                 self._function(thing)
-            elif is_users(thing):
+            if is_users(thing) and (not isinstance(thing, FunctionType) or vars(thing)):
                 self._owners.append((thing, set()))
 
     def _collection(self, items: Any) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ir
-from .._values.arrays import Element, Tile, as_element, as_slice, unchanged
+from ...errors import ShapeError
+from .._values.arrays import Element, Slice, Tile, as_element, as_slice, unchanged
 from .._values.build import Outcome, counting, when
 from .._values.scalars import NotScalar, Scalar, Value, convert
 from .._values.trace import here, in_kernel, mistake
 from .._values.vectors import Vector, lanes_of
-from .copies import paired, positions
+from .copies import apart_from, paired, positions
 
 _ORDERS: dict[str | None, Any] = {
     None: "relaxed", "relaxed": "relaxed", "consume": "acquire", "acquire": "acquire", "release": "release",
@@ -54,6 +55,8 @@ def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev
         raise mistake(f"return_prev is for a single element, but {operation} is given a tile")
     if isinstance(value, NotScalar) or _is_corner(value, dst):
         source, target = paired(value, dst, operation)
+        if source.is_static and source.array.buffer.root is target.array.buffer.root:
+            source = apart_from(target, source)
         with positions(f"atomic {op} {source.name} to {target.name}", source, target) as (position, inside):
             with when(inside(source)):
                 _atomic(op, target.at(position), source.at(position).load(), memory_order)
@@ -112,6 +115,9 @@ def atomic_xor(dst: Tile, value: Tile | Scalar, memory_order: str | None = None,
 
 def _add_run(count: int, dst: Any, value: Any, return_prev: bool) -> Any:
     operation = f"T.atomic_addx{count}"
+    for side in (each for each in (dst, value) if isinstance(each, Slice)):
+        if side.squeezed().shape and isinstance(side.extents[-1], int) and side.extents[-1] < count:
+            raise mistake(f"{operation} takes {count} consecutive elements of a row, not {side}", ShapeError)
     target = as_element(dst, f"the destination of {operation}")
     what = f"the value of {operation}"
     source = None if isinstance(value, Vector) else as_element(unchanged(value, what), what)

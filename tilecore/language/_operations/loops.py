@@ -292,7 +292,10 @@ class _Persistent(Loop):
 
     def passes(self, names: Names) -> Iterator[Any]:
         labels = index_names(names, "i" * len(self.domain), "T.Persistent")
-        *leading, columns = domain = [extent.held() for extent in self.domain]
+        domain = [extent.held() for extent in self.domain]
+        if sum(bounds(extent)[0] < 0 for extent in domain) > 1:  # two negative extents have a positive product
+            domain = [extent if bounds(extent)[0] >= 0 else binary("max", extent, 0) for extent in domain]
+        *leading, columns = domain
         rows = math.prod(leading, start=as_value(1))
         workers, worker = self.workers.held(), self.worker.held()
         with counting(ceildiv(rows * columns - worker, workers), "wave", stages=self.stages) as wave:

@@ -16,7 +16,7 @@ from .. import dtypes
 from .._values.arrays import Array, Element, Variable, as_element
 from .._values.build import allocate, each
 from .._values.keywords import formerly
-from .._values.scalars import Scalar, as_value, binary, convert, describe, wrap
+from .._values.scalars import Scalar, Value, as_value, binary, convert, describe, wrap
 from .._values.trace import here, in_kernel, mistake, whole_block
 from .copies import copy, fill
 from .memory import Shape, tile_shape
@@ -59,24 +59,32 @@ class Reducer(Array):
 
     def write(self, element: Element, value: Any) -> None:
         """Handle `r[i] = value`. `r[i] += x` and `r[i] = T.max(r[i], x)` are updates, in TileLang's older syntax."""
-        expr = _uncast(as_value(value).use())
-        if not self.is_accumulating or not any(ir.buffer_of(load) is self.buffer for load in ir.loads_in(expr)):
+        expr = as_value(value).use()
+        if not self.is_accumulating or not self._is_read_by(expr):
             element.store(value)
-            return
-        own, op = element.load().use(), ir.op_of(expr)
-        if self.op == "sum" and op == "sub" and ir.same(_uncast(ir.operands(expr)[0]), own):
-            self.update(element, -wrap(ir.operands(expr)[1]))
-            return
-        if op == _OPS[self.op] or (op, self.op) in (("and", "bitand"), ("or", "bitor")):
-            for one, other in (ir.operands(expr), ir.operands(expr)[::-1]):
-                if ir.same(_uncast(one), own):
-                    self.update(element, wrap(other))
-                    return
-        raise mistake(f"{self.name} is a '{self.op}' reducer, so until T.finalize_reducer that is its only update")
+        elif terms := self._terms(expr, element.load().use()):
+            for term in terms:
+                self.update(element, term)
+        else:
+            raise mistake(f"{self.name} is a '{self.op}' reducer, so until T.finalize_reducer that is its only update")
 
+    def _is_read_by(self, expr: ir.Expr) -> bool:
+        return any(ir.buffer_of(load) is self.buffer for load in ir.loads_in(expr))
 
-def _uncast(expr: ir.Expr) -> ir.Expr:
-    return _uncast(ir.operands(expr)[0]) if ir.op_of(expr) == "cast" else expr
+    def _terms(self, expr: ir.Expr, own: ir.Expr) -> list[Value] | None:
+        """What `expr` combines with the element `own`: `[a, -b]` for `own + a - b`. None if it does anything else."""
+        if ir.same(expr, own):
+            return []
+        op, operands, kind, to = ir.op_of(expr), ir.operands(expr), self.buffer.dtype, ir.dtype_of(expr)
+        if op == "cast":
+            is_lossy = to.bits < kind.bits if to.is_float == kind.is_float else kind.is_float
+            return None if is_lossy else self._terms(operands[0], own)
+        subtracts = (op, self.op) == ("sub", "sum")
+        if subtracts or op == _OPS[self.op] or f"bit{op}" == self.op:
+            one, other = operands if subtracts or self._is_read_by(operands[0]) else operands[::-1]
+            if (inner := self._terms(one, own)) is not None:
+                return [*inner, -wrap(other) if subtracts else wrap(other)]
+        return None
 
 
 def alloc_reducer(shape: Shape, dtype: Any, op: str = "sum", replication: str | None = None) -> Array:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -101,7 +101,9 @@ def fields(thing: Any) -> dict[str, Any]:
 
 
 def wrapped(thing: Any) -> list[Any]:
-    """The objects inside a bound method, a partial, a property or a decorated function. Empty for anything else."""
+    """The objects inside a bound method, a partial, a property, a decorated function or a container's wrapper."""
+    if isinstance(thing, UserDict | UserList | ChainMap):
+        return list(vars(thing).values())
     if isinstance(thing, MethodType):
         return [thing.__self__, thing.__func__]
     if isinstance(thing, BuiltinMethodType):

@@ -12,7 +12,7 @@ from ...ir.expr import widened
 from ...layout.shared import flatten, unflatten
 from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when
 from ..context import Context
-from .undefined import bounds_of, clamped_shift, is_shift_count, nonzero
+from .undefined import clamped_shift, is_shift_count, nonzero
 
 
 class _Addresser:
@@ -75,7 +75,7 @@ class _Addresser:
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):
                 op = op.removeprefix("floor")
             dividend, by = map(self.expr, children)
-            return ir.make(op, dividend, nonzero(by, bounds_of(children[1], self.facts)))
+            return ir.make(op, dividend, nonzero(by, self.facts.bounds(children[1])))
         if op in ("shl", "shr") and not is_shift_count(children[1], self.facts):
             return clamped_shift(op, *map(self.expr, children))
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr

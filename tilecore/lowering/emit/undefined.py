@@ -5,11 +5,6 @@ from __future__ import annotations
 from ... import ir
 
 
-def bounds_of(number: ir.Expr, facts: ir.Facts) -> tuple[int, int]:
-    """`facts.bounds`, which knows only signed arithmetic, for an unsigned constant too."""
-    return facts.bounds(number) if (value := ir.value_of(number)) is None else (value, value)
-
-
 def nonzero(divisor: ir.Expr, bounds: tuple[int, int]) -> ir.Expr:
     """The divisor, or 1 in place of 0, which a thread beyond a tensor's edge may well have loaded.
 
@@ -30,7 +25,7 @@ def is_shift_count(count: ir.Expr, facts: ir.Facts) -> bool:
         return True
     while ir.op_of(count) == "cast" and ir.dtype_of(count).bits >= 8 and ir.dtype_of(ir.operands(count)[0]).is_integer:
         count = ir.operands(count)[0]  # a cast keeps so small a number
-    least, most = bounds_of(count, facts)
+    least, most = facts.bounds(count)
     is_natural = least >= 0 or (ir.is_index_arithmetic(count) and facts.proves_below(0 - count, 1))
     return is_natural and most < max(dtype.bits, 32)
 

@@ -9,6 +9,7 @@ from functools import partial
 from ... import ir
 from ...errors import ProgramError
 from ...layout.fit import from_thread_map
+from ...layout.sites import carries_locals
 from ..analysis.divergence import Divergence
 from ..context import Context
 from .teams import for_team, may_see_its_threads
@@ -31,7 +32,8 @@ def _check_loop_layout(loop: ir.Parallel, mapping: ir.ThreadMap, team: ir.Team, 
     outer = {each for each in ir.roots_read(loop.body) - ir.roots_written(loop.body) if each.scope == "local"}
     private = [ir.load(root, [0] * len(root.shape)) for root in outer]
     exchanges = any(call.name.startswith(("shuffle", "ballot", "match_any")) for call in ir.find(loop.body, ir.Call))
-    if exchanges or any(map(varies, (*(ir.vars_used([loop]) - ir.vars_defined([loop])), *private))):
+    given = (*(ir.vars_used([loop]) - ir.vars_defined([loop])), *private)
+    if exchanges or carries_locals(loop) or any(map(varies, given)):
         raise ProgramError(
             f"this loop depends on which thread runs it, but its loop_layout cannot be followed by {team}. That takes "
             "constant extents, and a thread that is a sum of digits of the indices, such as `i % 4 * 32 + j // 8`",
