@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilecore.language as T
+from tilecore.errors import ProgramError
 
 from .harness import assert_exact, guarded, poisoned, whole
 
@@ -227,3 +228,34 @@ def test_tma_loads_what_another_block_has_released(build, device):
     compiled(middle, guarded(torch.zeros(1, dtype=torch.int32), device), out)
     assert_exact(out, torch.full((64, 64), 7))
     assert "fence.proxy.async" in compiled.get_ptx()  # the emulator checks these fences only for shared memory
+
+
+def test_a_parallel_loop_releases_each_element_after_writing_it(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(512), data: T.Tensor(512), flags: T.Tensor(512, "int32"), out: T.Tensor(512)):
+        with T.Kernel(2, threads=128) as block:
+            if block == 0:
+                for i in T.Parallel(512):
+                    data[i] = x[i]
+                    T.atomic_store(flags[i], 1, memory_order="release")
+            else:
+                for i in T.Parallel(512):
+                    while T.atomic_load(flags[i], memory_order="acquire") == 0:
+                        pass
+                    out[i] = data[i]
+
+    x, flags, out = torch.arange(512.0), torch.zeros(512, dtype=torch.int32), poisoned(512, "float32", device)
+    build(kernel)(guarded(x, device), poisoned(512, "float32", device), guarded(flags, device), out)
+    assert_exact(out, x)
+
+
+def test_a_spin_on_a_plain_load_is_refused(build):
+    @T.prim_func
+    def kernel(flag: T.Tensor(1, "int32")):
+        with T.Kernel(2):
+            T.atomic_add(flag[0], 1)
+            while flag[0] < 256:
+                pass
+
+    with pytest.raises(ProgramError, match=r"to wait for flag, use T\.atomic_load"):
+        build(kernel)

@@ -12,7 +12,7 @@ from tilecore import ir
 from .harness import assert_exact, assert_margins, guarded, poisoned, whole
 
 NARROW = "int4 uint4 int8 uint8 int16 uint16 float4_e2m1fn float8_e4m3fn float8_e5m2 float16 bfloat16".split()
-DTYPES = [*NARROW, "int32", "int64", "float32", "float64"]
+DTYPES = [*NARROW, "int32", "uint32", "int64", "uint64", "float32", "float64"]
 
 
 def expected(values, source, dtype):
@@ -22,7 +22,8 @@ def expected(values, source, dtype):
         if dtype.is_integer:
             whole = np.nan_to_num(np.trunc(exact).astype(np.float64))
             defined = (not source.is_float) | np.isfinite(exact) & (whole >= dtype.smallest) & (whole < dtype.largest)
-            return np.where(defined, whole, 0).astype(np.int64).astype(dtype.as_numpy()), defined
+            wide = np.uint64 if source.is_float and dtype == "uint64" else np.int64
+            return np.where(defined, whole, 0).astype(wide).astype(dtype.as_numpy()), defined
         saturated = np.clip(exact, dtype.smallest, dtype.largest) if dtype.bits <= 8 and dtype != source else exact
         return saturated.astype(dtype.as_numpy()), ~np.isnan(exact) | (dtype.bits > 4)
 
@@ -105,3 +106,31 @@ def test_an_element_that_is_updated_in_place_is_rounded_when_it_is_stored(build,
     build(kernel)(guarded(x, device), out)
     scaled = (x.float() * 1.3).to(x.dtype).float()
     assert_exact(out, torch.stack([x.float() if reads == "before" else scaled, scaled]))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_a_float_saturates_to_an_integer_even_if_it_is_a_constant(build, device, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor(8), n: T.int32, out: T.Tensor((3, 8), dtype)):
+        with T.Kernel(1, threads=8):
+            for i in T.Parallel(8):
+                out[0, i] = T.cast(T.if_then_else(i < n, x[i], -T.infinity("float32")), dtype)
+                out[1, i] = T.cast(T.if_then_else(i < n, x[i], 1e30), dtype)
+                out[2, i] = T.if_then_else(i < n, T.cast(-1e30, dtype), T.cast(1e30, dtype))
+
+    x, out = torch.tensor([2.75, -1e30, 1e30, torch.nan, 0, 0, 0, 0]), poisoned((3, 8), dtype, device)
+    build(kernel)(guarded(x, device), 4, out)
+    low, high = torch.iinfo(out.dtype).min, torch.iinfo(out.dtype).max
+    loaded = [2, low, high, 0]
+    assert out.tolist() == [loaded + [low] * 4, loaded + [high] * 4, [low] * 4 + [high] * 4]
+
+
+def test_a_fused_multiply_add_of_float16_rounds_once(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(3, "float16"), out: T.Tensor(2, "float16")):
+        with T.Kernel(1, threads=1):
+            out[0], out[1] = T.ieee_fmaf(x[0], x[1], x[2]), T.ieee_fmaf(x[0], x[1], -x[2])
+
+    out = poisoned(2, "float16", device)
+    build(kernel)(guarded(torch.tensor([3, 683, 2**-20], dtype=torch.float16), device), out)
+    assert_exact(out, [2050, 2048])  # 2049 lies halfway between them

@@ -77,3 +77,16 @@ def test_what_the_previous_kernel_writes_is_not_read_as_constant(build, machine_
     ordinary, early = doubling(False), doubling(True)
     assert ".CONSTANT" in ordinary and ".CONSTANT" not in early
     assert early.index("ACQBULK") < early.index("LDG")
+
+
+@pytest.mark.needs("griddepcontrol")
+def test_a_wide_load_stays_behind_a_wait_in_its_own_loop(build):
+    @T.prim_func
+    def kernel(a: T.Tensor(512), out: T.Tensor(512)):
+        with T.Kernel(1):
+            for i in T.Parallel(512):
+                T.pdl_sync()
+                out[i] = a[i]
+
+    ptx = build(kernel).get_ptx()
+    assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")

@@ -106,3 +106,25 @@ def test_an_array_that_is_too_small_is_refused():
             with T.Kernel(1):
                 left = T.alloc_local(8, "float16")
                 emitter.ldmatrix_a(left, T.alloc_shared((64, 16), "float16"), 0)
+
+
+@pytest.mark.parametrize("form", ["slice", "tiles"])
+def test_integer_products_join_a_float_sum_and_are_stored_to_four_dimensions(build, device, form):
+    e = TensorCoreIntrinEmitter("int8", "int8", "float32", False, True, 1, 4, M, 8, 32)
+    shape = (2, 2, M, N) if form == "slice" else (M // 16, N // 16, 16, 16)
+
+    @T.prim_func
+    def kernel(a: T.Tensor((M, 32), "int8"), b: T.Tensor((N, 32), "int8"), c: T.Tensor(shape)):
+        with T.Kernel(1, threads=128):
+            left = T.alloc_local(e.warp_rows * e.local_size_a, "int8")
+            right = T.alloc_local(e.warp_cols * e.local_size_b, "int8")
+            sums = T.alloc_local(e.warp_rows * e.warp_cols * e.local_size_out, "float32")
+            T.fill(sums, 0.75)
+            e.ldmatrix_a(left, a, 0)
+            e.ldmatrix_b(right, b, 0)
+            e.mma(left, right, sums)
+            e.stmatrix(sums, c[1:2, 0:1, :, :] if form == "slice" else c)
+
+    a, b, c = whole((M, 32), "int8"), whole((N, 32), "int8", seed=1), poisoned(shape, "float32", device)
+    build(kernel)(guarded(a, device), guarded(b, device), c)
+    assert_exact(c[1, 0] if form == "slice" else c.transpose(1, 2).reshape(M, N), a.double() @ b.double().T + 0.75)

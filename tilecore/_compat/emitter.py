@@ -207,14 +207,18 @@ class TensorCoreIntrinEmitter:
         b = _registers(B_local_buf, self.warp_cols * self.local_size_b, "B of mma", self.b_dtype)
         c = _registers(C_local_buf, self.warp_rows * self.warp_cols * each, "C of mma", self.accum_dtype)
         sums = c if c.dtype == self._sums else allocate(c.shape, ir.dtype(self._sums), "local", "sums")
-        _convert(c, sums)
+        is_apart = c.buffer.dtype.is_float and not sums.buffer.dtype.is_float  # C's fractions would be cut off
+        if is_apart:
+            T.clear(sums)
+        else:
+            _convert(c, sums)
         # The unit is M_DIM rows by 8 columns. B and C both hold such units one after another.
         units = self.warp_col_tiles // 8
         with _unrolled(self.warp_rows, "m") as row, _unrolled(units, "n") as column:
             firsts = row * self.local_size_a, column * (self.k_dim // 4), (row * units + column) * (self.M_DIM // 4)
             views = [partial(_from, array, first) for array, first in zip((a, b, sums), firsts, strict=True)]
             self._multiply(self._instructions, *views)
-        _convert(sums, c)
+        _convert(sums, c, adds=is_apart)
 
     def _multiply(self, choices: Sequence[tuple[str, int, int]], *operands: Callable[[Any], Element]) -> None:
         if not choices:
@@ -252,11 +256,15 @@ class TensorCoreIntrinEmitter:
             down, across = pid_m * self.block_row_warps + down, pid_n * self.block_col_warps + across
         with _unrolled(self.warp_rows, "m") as i, _unrolled(self.warp_cols, "n") as j:
             with _unrolled(each // 2, "pair") as pair, counting(2, "v", "vectorized") as half:
-                tile = down * self.warp_rows + i, across * self.warp_cols + j
                 row, column = element_of("a", 2)(lane, pair * 2)
-                flat = tile[0] * self.M_DIM + row, tile[1] * self.n_dim + column + half
+                row += (down * self.warp_rows + i) * self.M_DIM
+                column += (across * self.warp_cols + j) * self.n_dim + half
+                position = [row, column]
+                if len(box.shape) == 4 and len(box.squeezed().shape) > 2:
+                    height, width = box.shape[2:]
+                    position = [row // height, column // width, row % height, column % width]
                 value = held.at((i * self.warp_cols + j) * each + pair * 2 + half).load()
-                _place(box, (*tile, row, column + half) if len(box.shape) == 4 else flat).store(value)
+                _place(box, position).store(value)
 
     def make_mma_store_layout(self, local_buf: Array) -> T.Fragment:
         """The threads that hold each element of C."""
@@ -274,10 +282,11 @@ def _from(array: Array, first: Any, slot: Any) -> Element:
     return array.at(first + slot)
 
 
-def _convert(source: Array, target: Array) -> None:
+def _convert(source: Array, target: Array, adds: bool = False) -> None:
     if source is not target:
         with _unrolled(source.shape[0], "slot") as slot:
-            target.at(slot).store(source.at(slot).load())
+            value = source.at(slot).load()
+            target.at(slot).store(target.at(slot).load() + value if adds else value)
 
 
 class TensorCoreIntrinEmitterWithLadderTransform(TensorCoreIntrinEmitter):

@@ -20,5 +20,4 @@ def is_float8_dtype(dtype: torch.dtype) -> bool:
 
 
 def fp8_remove_negative_zeros_(tensor: torch.Tensor) -> None:
-    codes = tensor.view(torch.uint8)
-    codes[codes == 0x80] = 0
+    tensor.view(torch.uint8).masked_fill_(tensor.float() == 0, 0)

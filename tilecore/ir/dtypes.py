@@ -78,6 +78,9 @@ class DType(str):
         if self == "bool":
             return int(bool(value))
         if self.is_integer:
+            if isinstance(value, float):  # it saturates at 32 bits or more, and only then wraps
+                whole = self if self.bits >= 32 else dtype("int32")
+                value = min(max(value, whole.smallest), whole.largest)
             low = int(self.smallest)
             return (int(value) - low) % (1 << self.bits) + low
         if self == SCALE_TYPE and not math.isnan(value):  # the magnitude, rounded up

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
-from .stmt import Atomic, Body, Copy, Declare, Gemm, Reduce, Stmt, Store
+from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, Gemm, Reduce, Stmt, Store, Wait
 from .walk import exprs_of, find, operands_of, walk
 
 
@@ -93,6 +93,18 @@ def roots_read(body: Iterable[Stmt]) -> set[Buffer]:
 
 def roots_written(body: Iterable[Stmt]) -> set[Buffer]:
     return {access.buffer.root for access in accesses(body) if access.writes}
+
+
+def may_order_memory(stmt: Stmt) -> bool:
+    """Whether the statement itself may be a fence, a signal or a wait, which no access to memory may be moved across.
+
+    A call is taken for one unless it computes into registers, and is given no address in memory.
+    """
+    found = own_accesses(stmt)
+    if isinstance(stmt, Call) and stmt.name not in ("assert", "print", "dp4a", "rng_init"):
+        scopes = {each.buffer.scope for each in found if each.indices is None}
+        return not scopes <= {"local"} or (stmt.result is None and not scopes)
+    return isinstance(stmt, Barrier | Arrive | Await | Wait) or any(each.acquires or each.releases for each in found)
 
 
 def is_signalled_from_outside(body: Body) -> bool:

@@ -58,6 +58,8 @@ class Dialect(ABC):
 
     preamble: tuple[DeviceFunction, ...] = ()  # defines those shared names, if the compiler needs a header for them
     has_printf = True  # without it, `T.print` is refused
+    # Recent compilers may delete a kernel that divides by an unwritten element, even one that is only padding.
+    zeroes_locals = True
     flushes_subnormals = False  # whether float32 instructions flush subnormal inputs and results to zero
     flushes_atomic_sums = False  # the same, for a float32 atomic sum in global memory
 

@@ -143,9 +143,9 @@ def _truncated(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
     """Converts a float to an integer, toward zero. Values out of range saturate, and NaN gives zero."""
     x = once(value)
     low, high = (ir.const(float(edge), source) for edge in (dtype.smallest, dtype.largest + 1))
-    ends = [_as(dtype, ir.const(edge, f"int{dtype.bits}")) for edge in (dtype.smallest, dtype.largest)]
-    below = _choose(ir.make("lt", x, low), ends[0], ir.const(0, dtype))
-    return _choose(ir.make("ge", x, high), ends[1], _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
+    below = _choose(ir.make("lt", x, low), ir.const(dtype.smallest, dtype), ir.const(0, dtype))
+    most = _as(dtype, ir.const(dtype.largest, f"int{dtype.bits}"))
+    return _choose(ir.make("ge", x, high), most, _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
 
 
 def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
@@ -180,6 +180,10 @@ def operation(op: str, dtype: ir.DType, operands: Sequence[Value]) -> Value:
         words = [once(_as("int32", each)) for each in operands]
         low, high = (operation(op, half, [word >> shift & 0xFFFF for word in words]) for shift in (0, 16))
         return _as("uint32", low | high << 16)
+    if is_small_float(dtype) and op in ("fma", "fma_rn"):  # the odd one of the two neighbours can be rounded again
+        wide = [_widened(each, dtype) for each in operands]
+        down, up = (once(_rounded("fma", mode, FLOAT, wide)) for mode in ("rd", "ru"))
+        return _narrowed(_choose(ir.make("eq", _as("int32", down) & 1, 1), down, up), dtype)
     if is_small_float(dtype):
         result = _of_floats(op, FLOAT, [_widened(each, dtype) for each in operands])
         return result if ir.dtype_of(result) == "bool" else _narrowed(result, dtype)

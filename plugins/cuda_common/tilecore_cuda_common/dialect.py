@@ -81,6 +81,7 @@ _HALVES = {"float16": ("fp16.math", "fp16", "f16", 0x3C00), "bfloat16": ("bf16.m
 _AS_FUSED = {
     "add": (0x3F80, "%1, k, %2"), "sub": (0xBF80, "%2, k, %1"), "mul": (0x8000, "%1, %2, k"), "fma": (0, "%1, %2, %3"),
 }  # fmt: skip
+_WHOLE = {32: ("r", "int"), 64: ("l", "long long")}  # bits -> (the asm constraint, the C++ type)
 _FAST = {"fast_exp2": "ex2", "fast_log2": "lg2", "fast_sqrt": "sqrt", "fast_rsqrt": "rsqrt", "fast_div": "div"}
 
 # User CUDA names small floats as CUDA's headers do, so these types are used in calls to it.
@@ -105,6 +106,7 @@ class CudaDialect(Dialect):
 
     def __init__(self, target: Target, options: Options) -> None:
         super().__init__(target, options)
+        self.zeroes_locals = target.version >= (10, 0)  # NVRTC uses a newer LLVM for these
         stated = [flag.endswith("=true") for flag in options.compile_flags if flag.lstrip("-").startswith("ftz=")]
         self.flushes_subnormals = stated[-1] if stated else options.fast_math
 
@@ -122,9 +124,11 @@ class CudaDialect(Dialect):
 
     def cast(self, source: ir.DType, dtype: ir.DType) -> str | None:
         if dtype.is_integer:
-            given, whole = "float" if source.bits == 32 else "double", "int" if dtype.bits == 32 else "ll"
-            converted = f"__{given}2{'u' * (not dtype.is_signed)}{whole}_rz(x)"
-            return f"return {converted};" if source.bits == dtype.bits == 32 else f"return x != x ? 0 : {converted};"
+            # Not `__float2int_rz`: for sm_100, NVRTC takes that of a constant out of range for undefined.
+            given, (whole, kind) = "f" if source.bits == 32 else "d", _WHOLE[dtype.bits]
+            text = f"cvt.rzi.{'s' if dtype.is_signed else 'u'}{dtype.bits}.f{source.bits} %0, %1;"
+            result = "y" if source.bits == dtype.bits == 32 else "x != x ? 0 : y"
+            return f'{kind} y;\nasm("{text}" : "={whole}"(y) : "{given}"(x));\nreturn {result};'
         if dtype == "float32":
             # For bfloat16, this mov is one instruction from either half of a register. A shift takes two for the upper.
             text = "cvt.f32.f16 %0, %1;" if source == "float16" else "mov.b32 %0, {0, %1};"

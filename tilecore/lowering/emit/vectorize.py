@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import ir
 from ...errors import Location
-from ...ir.effects import roots_changed
+from ...ir.effects import may_order_memory, roots_changed
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
@@ -87,6 +87,10 @@ class _Vectorizer:
                 return [ir.For(lane, ir.const(width), body, "vectorized")]
 
             return self._again(repeat("run", lanes // width, run, "serial"))
+        if any(map(may_order_memory, ir.walk(stmt.body))):
+            for buffer in ir.buffers_in(stmt.body):
+                self._narrowed(1, buffer, stmt, "the loop may hold a fence or a wait")
+            return [descend_knowing(replace(stmt, kind="unroll"), self.facts, self.change)]
         self.facts.bind_range(stmt.var, lanes)
         outside = partial(self._lane_outside, lane=stmt.var, lanes=lanes)
         loop = replace(stmt, body=ir.map_exprs(stmt.body, outside))

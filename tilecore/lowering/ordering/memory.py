@@ -73,4 +73,5 @@ def _evicted(kernel: ir.Kernel, tile: ir.Buffer, context: Context) -> ir.Kernel:
     def new_place(buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Place | None:
         return (views[buffer], [block, flatten(indices, buffer.shape)]) if buffer in views else None
 
-    return replace(kernel, body=redirect(kernel.body, new_place))
+    # The workspace may be memory that the stream's previous kernel still uses, so this one must not start early.
+    return replace(kernel, body=redirect(kernel.body, new_place), starts_early=False)

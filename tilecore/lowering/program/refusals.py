@@ -1,4 +1,4 @@
-"""Mistakes that can be proved from the traced kernel: limits exceeded, and racing iterations."""
+"""Mistakes that can be proved from the traced kernel: limits exceeded, racing iterations, and endless loops."""
 
 from __future__ import annotations
 
@@ -27,7 +27,17 @@ def refuse_mistakes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     for stmt in ir.walk(kernel.body):
         if isinstance(stmt, ir.Parallel):
             _refuse_racing_updates(stmt)
+        elif isinstance(stmt, ir.While):
+            _refuse_plain_spin(stmt)
     return kernel
+
+
+def _refuse_plain_spin(loop: ir.While) -> None:
+    """Refuse `while flag[0] == 0: pass`. C++ may load the flag only once, or delete the loop."""
+    polled = [each.buffer for each in ir.accesses([loop]) if each.buffer.scope in ("global", "shared")]
+    if polled and all(isinstance(each, ir.Let | ir.If | ir.Assume) for each in ir.walk(loop.body)):
+        name = polled[0].name
+        raise ProgramError(f"nothing in this loop can end it; to wait for {name}, use T.atomic_load", loop.location)
 
 
 def _refuse_racing_updates(loop: ir.Parallel) -> None:

@@ -121,8 +121,9 @@ class KernelPrinter(Expressions):
         kind, root = element_type(self.library, buffer.dtype), buffer.root
         if buffer.scope == "local":
             self._local_bytes += buffer.size * (buffer.dtype.bytes + 4) + 128
+            start = " = {}" * (self.library.dialect.zeroes_locals and not self.library.is_emulated)
             # Aligned because, if the array ends up in memory, the user's own code may access it through vector types.
-            return f"{'alignas(16) ' * (buffer.size > 1)}Local<{kind}, {max(buffer.size, 1)}> {name};"
+            return f"{'alignas(16) ' * (buffer.size > 1)}Local<{kind}, {max(buffer.size, 1)}> {name}{start};"
         if root not in self._kernel.offsets:
             raise self.mistake(f"{root.name} has no place in shared memory")
         count = -(-self._kernel.stored_bits(root) // (8 * buffer.dtype.bytes))
