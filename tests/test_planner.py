@@ -394,3 +394,10 @@ def test_one_fence_serves_a_release_and_a_product():
 def test_two_ctas_an_sm_deepen_their_rings_only_on_small_inputs(size, depth):
     program = matmul(size, size, size, tile=(128, 128, 32), stages=3, threads=128)
     assert f"by TMA, {depth} deep" in said(program, disabled=frozenset(["retile"]))
+
+
+@pytest.mark.parametrize("off", [[], ["warp_specialization"]], ids=["producer", "queue"])
+@pytest.mark.parametrize(("rows", "inner", "depth"), [(256, 4096, 8), (256, 1024, 4), (1024, 4096, 4), (8192, 4096, 2)])
+def test_the_fewer_the_ctas_the_deeper_their_rings(off, rows, inner, depth):
+    program = matmul(rows, 1024, inner, tile=(64, 64, 64), stages=2, threads=128)
+    assert f", {depth} deep" in said(program, disabled=frozenset(["retile", *off]))

@@ -300,3 +300,17 @@ def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread, c
     else:
         build(kernel)(out := poisoned(64, "int32", device))
         assert_exact(out, [5] * 64)
+
+
+def test_a_loaded_extent_is_bounded_by_a_minimum(build, device):
+    @T.prim_func
+    def kernel(length: T.Tensor(1, "int32"), x: T.Tensor(8, "int32"), out: T.Tensor((8, 64), "int32")):
+        with T.Kernel(1):
+            scale = T.alloc_fragment(8, "int32")
+            T.copy(x, scale)
+            for i, j in T.Parallel(8, T.min(length[0], 64)):
+                out[i, j] = scale[i] * j
+
+    x, out = whole((8,), "int32"), guarded(torch.full((8, 64), -7, dtype=torch.int32), device)
+    build(kernel)(guarded(torch.tensor([21], dtype=torch.int32), device), guarded(x, device), out)
+    assert_exact(out, torch.where(torch.arange(64) < 21, x[:, None] * torch.arange(64), -7))

@@ -201,3 +201,37 @@ def test_a_reducer_is_updated_by_what_a_macro_returns(build, device):
     x, out = integers(256), poisoned(8, "int32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, torch.zeros(8, dtype=torch.int32).index_add(0, x % 8, x.clamp(min=0)))
+
+
+def test_updates_go_on_after_a_reducer_is_finalized(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 256), "int32"), out: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=128):
+            sums = T.alloc_reducer(8, "int32")
+            T.clear(sums)
+            for row in [0, 1]:
+                for j in T.Parallel(256):
+                    sums[j // 32] += x[row, j]
+                T.finalize_reducer(sums, out[row, :])
+
+    x, out = integers(2, 256), poisoned((2, 8), "int32", device)
+    build(kernel)(guarded(x, device), out)
+    assert_exact(out, x.view(2, 8, 32).sum(2).cumsum(0))
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_local])
+def test_magnitudes_into_an_unsigned_output(build, device, allocate):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 40), "int8"), out: T.Tensor((2, 2), "int64")):
+        with T.Kernel(1, threads=32):
+            tile, peaks, sums = allocate((2, 40), "int8"), allocate(2, "uint8"), allocate(2, "uint32")
+            T.copy(x, tile)
+            T.reduce_absmax(tile, peaks)
+            T.reduce_abssum(tile, sums)
+            T.copy(peaks, out[0, :])
+            T.copy(sums, out[1, :])
+
+    x, out = integers(2, 40), poisoned((2, 2), "int64", device)
+    x[0, 7] = -128
+    build(kernel)(guarded(x.to(torch.int8), device), out)
+    assert_exact(out, torch.stack([x.abs().amax(1), x.abs().sum(1)]))

@@ -208,6 +208,9 @@ class Facts:
         if isinstance(value := value_of(expr), int):
             return value, value
         if not is_index_arithmetic(expr):
+            if (op := op_of(expr)) in ("min", "max") and dtype_of(expr) in ("int32", "int64"):
+                lows, highs = zip(*map(self.bounds, operands(expr)), strict=True)
+                return (min(lows), min(highs)) if op == "min" else (max(lows), max(highs))
             return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
         found = self._analyzer.const_int_bound(expr)
         return int(found.min_value), int(found.max_value)

@@ -58,6 +58,8 @@ def once(value: Value) -> Value:
 
 
 def _as(dtype: str, value: Value) -> Value:
+    if isinstance(value, tirx.IntImm) and value.value == 0:  # TVM would take it for a null pointer
+        return ir.const(0, dtype)
     return tirx.reinterpret(str(dtype), value)
 
 

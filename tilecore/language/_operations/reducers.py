@@ -44,9 +44,8 @@ class Reducer(Array):
         found.is_claimed = True
         return found
 
-    def update(self, element: Element, term: Any) -> None:
-        trace = in_kernel()
-        if trace.parallel is None:
+    def update(self, element: Element, term: Any) -> ir.Atomic:
+        if in_kernel().parallel is None:
             raise mistake(f"the reducer {self.name} can be updated only inside T.Parallel")
         kind, term = self.buffer.dtype, as_value(term)
         if self.op in ("max", "min") and kind.is_integer and term.kind.is_integer:  # a sentinel must not wrap around
@@ -55,16 +54,21 @@ class Reducer(Array):
             if term.kind.smallest < kind.smallest:
                 term = binary("max", term, convert(int(kind.smallest), term.kind))
         value = convert(term, kind).use()
-        trace.add(ir.Atomic(_OPS[self.op], self.use(), element.exprs(), value, location=here()))
+        return ir.Atomic(_OPS[self.op], self.use(), element.exprs(), value, location=here())
 
     def write(self, element: Element, value: Any) -> None:
         """Handle `r[i] = value`. `r[i] += x` and `r[i] = T.max(r[i], x)` are updates, in TileLang's older syntax."""
-        expr = as_value(value).use()
-        if not self.is_accumulating or not self._is_read_by(expr):
+        trace, expr = in_kernel(), as_value(value).use()
+        if not self._is_read_by(expr) or not (self.is_accumulating or trace.parallel):
             element.store(value)
-        elif terms := self._terms(expr, element.load().use()):
-            for term in terms:
-                self.update(element, term)
+            return
+        updates = tuple(self.update(element, term) for term in self._terms(expr, element.load().use()) or ())
+        if not self.is_accumulating:
+            element.store(value)
+            trace.as_updates |= {trace.frame.statements[-1]: updates} if updates else {}
+        elif updates:
+            for update in updates:
+                trace.add(update)
         else:
             raise mistake(f"{self.name} is a '{self.op}' reducer, so until T.finalize_reducer that is its only update")
 
@@ -120,7 +124,7 @@ def reducer_init(reducer: Array, init: Scalar | None = None) -> None:
 def reducer_update(target: Any, value: Scalar) -> None:
     """Combine `value` into an element of a reducer, as in `T.reducer_update(r[i], x)`."""
     place = as_element(target, "what T.reducer_update updates")
-    _reducer(place.array, "T.reducer_update").update(place, value)
+    in_kernel().add(_reducer(place.array, "T.reducer_update").update(place, value))
 
 
 @formerly(r="reducer")
@@ -132,8 +136,21 @@ def finalize_reducer(reducer: Array, dst: Array | None = None, batch: int = 1, a
         copy(reducer, dst)
 
 
+def _with_reducers_resumed(loop: ir.Parallel) -> ir.Parallel:
+    """`r[j // 32] += x` is an update after T.finalize_reducer too, unless the loop does something else with `r`."""
+    known = in_kernel().as_updates
+    stores = [stmt for stmt in ir.find(loop.body, ir.Store) if stmt in known] if known else []
+    raced = {stmt.buffer for stmt in stores if not set(loop.vars) <= set(stmt.indices)}
+    if not raced:
+        return loop
+    raced -= {each.buffer.root for each in ir.accesses(ir.rewrite(loop.body, known.get)) if not each.atomic}
+    instead: dict[ir.Stmt, ir.Body] = {stmt: known[stmt] for stmt in stores if stmt.buffer in raced}
+    return dataclasses.replace(loop, body=ir.rewrite(loop.body, instead.get))
+
+
 def with_updates_combined(loop: ir.Parallel) -> None:
     """Records a user's T.Parallel, with the code around it that its reducers need."""
+    loop = _with_reducers_resumed(loop)
     atomics = [stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Atomic)]
     updates = [stmt for stmt in atomics if stmt.buffer.scope == "fragment"]
     if updates:

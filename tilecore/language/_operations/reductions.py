@@ -30,9 +30,9 @@ def identity(op: str, kind: ir.DType) -> Value:
 
 def combine(op: str, total: Value, item: Any, propagates_nan: bool = False) -> Value:
     """One step of a reduction, in the total's dtype."""
-    item = convert(item, total.kind)
     if op.startswith("abs"):
-        op, item = op.removeprefix("abs"), abs(item)
+        op, item = op.removeprefix("abs"), abs(convert(item, total.kind) if total.kind.is_signed else item)
+    item = convert(item, total.kind)
     if propagates_nan and total.kind.is_float:
         return apply(f"{op}_nan", total, item)
     return convert(binary("add" if op == "sum" else op, total, item), total.kind)

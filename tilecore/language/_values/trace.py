@@ -153,6 +153,7 @@ class Trace:
         self.pass_configs: dict[str, object] = {}
         self.compile_flags: list[str] = []
         self.mergeable: set[ir.Stmt] = set()  # serial loops that the user wrote as T.Parallel within another
+        self.as_updates: dict[ir.Stmt, ir.Body] = {}  # stores like `r[i] += x` to finalized reducers, as atomics
         self.changed: dict[int, Watch] = {}  # the Python objects that were changed under run-time control, by id
         self.unclaimed: list[Any] = []  # the Variables that may not have a name or a container yet
         self._operations = 0

@@ -49,10 +49,15 @@ def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Contex
     return -(-int(units) // likely_workers(scheduler, context)) if units else None
 
 
+def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
+    """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
+    extents = [ir.value_of(extent) for extent in kernel.grid]
+    return None if None in extents else max(-(-math.prod(extents) // _ctas_a_wave(context)), 1)
+
+
 def is_one_wave(kernel: ir.Kernel, context: Context) -> bool:
     """Whether each of the program's CTAs is likely to have an SM to itself."""
-    extents = [ir.value_of(extent) for extent in kernel.grid]
-    return None not in extents and math.prod(extents) <= _ctas_a_wave(context) and context.options.allows("one_wave")
+    return ctas_for_an_sm(kernel, context) == 1 and context.options.allows("one_wave")
 
 
 def _axes_behind(stmts: Sequence[ir.Stmt], kernel: ir.Kernel) -> set[int]:

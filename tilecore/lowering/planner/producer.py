@@ -11,13 +11,15 @@ from ...engines import BulkEngine, QueueEngine
 from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
-from .persistence import choose_scheduler, is_one_wave, likely_waves, likely_workers
+from .persistence import choose_scheduler, ctas_for_an_sm, is_one_wave, likely_waves, likely_workers
 from .plan import Channel, Epilogue, Plan, Producer, Stores
 from .stream_k import with_stream_k
 
 _RESERVED_BYTES = 2048  # for padding, and the scratch of reductions
 _BARRIER_BYTES = 16  # the two mbarriers of each stage
 _MOST_ADDED_STAGES = 2
+_LONE_DEPTH = 8  # a CTA that has its SM to itself hides the loads' whole latency by stages
+_FEW_CTAS = range(2, 5)  # for an SM. With more they hide it for each other, and stages only take from the L1 cache
 _MOST_CACHES = 4  # the size of small inputs, in L2 caches
 _LEAST_SM_THREADS = 512  # that added stages leave room for, in a grid of several waves
 
@@ -88,6 +90,19 @@ def _has_small_inputs(channels: Sequence[Channel], context: Context) -> bool:
     return sum(tensor.size * tensor.dtype.bits for tensor in tensors) // 8 <= _MOST_CACHES * context.target.cache_bytes
 
 
+def _share_among_few(kernel: ir.Kernel, context: Context) -> int:
+    """The shared memory that each CTA can take while all of a small grid still runs at once. 0 for other grids."""
+    ctas = ctas_for_an_sm(kernel, context) or 0
+    return context.target.shared_bytes // ctas if ctas in _FEW_CTAS else 0
+
+
+def _most_added_alone(channels: Sequence[Channel], context: Context) -> int:
+    """The stages to add for a lone CTA. In a short loop, many would only put off the first one's arrival."""
+    facts = context.facts()
+    depths = [each.depth for each in channels if each.loop and facts.bounds(each.loop.extent)[1] >= 4 * _LONE_DEPTH]
+    return max(_LONE_DEPTH - max(depths, default=_LONE_DEPTH), _MOST_ADDED_STAGES)
+
+
 def _prefetching(channel: Channel, context: Context) -> Channel:
     """A load that comes once per tile, into one stage, waits for the last tile's end. Meanwhile it fills the cache."""
     if channel.loop or channel.depth > 1 or channel.queue or not context.options.allows("cache_prefetch"):
@@ -102,8 +117,13 @@ def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], contex
         return Plan(tuple(channels))
     target, used = context.target, _shared_bytes(kernel, channels, {}, context)
     if is_one_wave(kernel, context):
-        channels = _deepened(channels, target.shared_bytes - used, False, context)
-    elif not any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)):
+        # A queue finds its stage by a remainder, which on a short trip costs more than 5 to 7 stages gain.
+        deepest = _deepened(channels, target.shared_bytes - used, False, context, _most_added_alone(channels, context))
+        is_full = all(channel.depth == _LONE_DEPTH for channel in deepest)
+        channels = deepest if is_full else _deepened(channels, target.shared_bytes - used, False, context)
+    elif ir.contains(kernel.body, ir.Gemm):
+        channels = _deepened(channels, _share_among_few(kernel, context) - used, False, context)
+    else:
         # Memory limits such a loop, and two stages have only one load in flight. A third doubles that, and takes at
         # most a third of the SM's blocks.
         share = target.shared_bytes // -(-_LEAST_SM_THREADS // kernel.threads)
@@ -139,13 +159,16 @@ def plan_with_producer(
     if any(channel.queue for channel in channels):
         resources = replace(resources, producer_threads=engine.gathering_threads)
     context.thread_registers = resources.consumer_registers
-    if (scheduler or one_wave) and context.options.allows("deepen"):
-        has_share = resources.is_alone or (resources.ctas > 1 and _has_small_inputs(channels, context))
-        room = has_share and context.memory_pressure < MemoryPressure.NO_EXTRAS
-        free_bytes = context.target.shared_bytes // resources.ctas - shared_bytes
-        deeper = _deepened(channels, free_bytes, has_next_tile, context) if room else channels
+    share = _share_among_few(kernel, context)
+    if (scheduler or one_wave or share) and context.options.allows("deepen"):
+        is_limited = resources.is_alone or (resources.ctas > 1 and _has_small_inputs(channels, context))
+        if (scheduler or one_wave) and is_limited:
+            share = max(share, context.target.shared_bytes // resources.ctas)
+        free_bytes = share - shared_bytes if context.memory_pressure < MemoryPressure.NO_EXTRAS else 0
+        most = _most_added_alone(channels, context) if one_wave else _MOST_ADDED_STAGES
+        deeper = _deepened(channels, free_bytes, has_next_tile, context, most)
         if [channel.depth for channel in deeper] == [channel.depth for channel in channels]:
-            why = "no further stage fits, or would be used" if has_share else "a second CTA can use the shared memory"
+            why = "no further stage fits, or would be used" if share else "a second CTA can use the shared memory"
             context.note("schedule", f"deepen declined: {why}", kernel.location)
         channels = deeper
     if has_next_tile:

@@ -57,7 +57,7 @@ def _with_partials_in_registers(body: ir.Body, proposal: Proposal, team: ir.Team
     layouts = {site.unit: layout for site, layout in proposal.loops.items()}
     own = proposal.problem.units
     elsewhere = ir.buffers_in(stmt for stmt in units(body) if stmt not in own)
-    promotion = Promotion(team, context.source.thread_var, elsewhere)
+    promotion = Promotion(team, context.source.thread_var, elsewhere, selects=not context.target.prefers_one_thread)
     instead = promotion.replacements(own, layouts)
     context.layouts |= promotion.layouts
     for site in proposal.loops:

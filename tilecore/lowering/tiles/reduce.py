@@ -94,11 +94,12 @@ class Reduction:
         )
 
         def element(values: Sequence[Any]) -> ir.Body:
-            value = ir.cast(
-                ir.load(self.context.registers(self.stmt.src.buffer), [place_value(layout.slot, values)]), dtype
-            )
-            if self.stmt.op.startswith("abs") and dtype.is_signed:
-                value = ir.call("abs", dtype, value)
+            value = ir.load(self.context.registers(self.stmt.src.buffer), [place_value(layout.slot, values)])
+            signed = dtype if dtype.is_signed else ir.dtype_of(value)
+            if self.stmt.op.startswith("abs") and signed.is_signed:
+                signed = ir.dtype("int32") if signed.is_integer and signed != dtype and signed.bits < 32 else signed
+                value = ir.call("abs", signed, ir.cast(value, signed))
+            value = ir.cast(value, dtype)
             exists = layout.exists(layout.coordinates(self.context.thread, values))
             pairs = list(zip(layout.slot, values, strict=True))
             result = place_value(kept, [value for digit, value in pairs if digit.axis != axis])

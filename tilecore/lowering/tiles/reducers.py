@@ -140,7 +140,8 @@ class _Partials:
 class Promotion:
     """Moves one team's tallies to registers, given the layouts of the loops that update them."""
 
-    def __init__(self, team: ir.Team, thread: ir.Var, used_by_others: Sequence[ir.Buffer]) -> None:
+    def __init__(self, team: ir.Team, thread: ir.Var, used_by_others: Sequence[ir.Buffer], selects: bool) -> None:
+        self._most_selected = _MOST_SELECTED_ELEMENTS if selects else 1
         self._threads, self._rank, self._shared = team.size, team.rank(thread), set(used_by_others)
         self._partials: dict[tuple[ir.Buffer, Layout], _Partials] = {}
         self._left: set[ir.Buffer] = set()  # tallies of which some update stays atomic
@@ -213,5 +214,5 @@ class Promotion:
         if held and held.threads <= self._threads and held.slots <= max(_MOST_PARTIAL_SLOTS, loop.slots):
             if confirmed_slot(loop, held, function, False) is not None:
                 yield held, False
-        if tally.size <= _MOST_SELECTED_ELEMENTS:
+        if tally.size <= self._most_selected:
             yield everywhere, True
