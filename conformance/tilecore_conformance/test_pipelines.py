@@ -362,3 +362,25 @@ def test_a_tile_that_is_updated_in_place(build, device, target, way, stages):
     assert_exact(out, torch.stack([sums, left[-1] if way == "kept" else sums]))
     if "cp.async" in target.features:
         assert ("loads left_loaded" in compiled.explain()) == (way not in ("read first", "half"))
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_small_grids_plain_loop_loads_ahead(build, device, target, allocate, is_dynamic):
+    rows = T.dynamic("rows") if is_dynamic else 13
+
+    @T.prim_func
+    def running_sums(x: T.Tensor((rows, 1400), "float16"), out: T.Tensor((rows, 1400))):
+        with T.Kernel(T.ceildiv(rows, 8), threads=64) as block:
+            tile, total = allocate((8, 128), "float16"), T.alloc_fragment((8, 128), "float32")
+            T.clear(total)
+            for step in range(11):
+                T.copy(x[block * 8, step * 128], tile)
+                for i, j in T.Parallel(8, 128):
+                    total[i, j] += tile[i, j]
+                T.copy(total, out[block * 8, step * 128])
+
+    x, out, compiled = whole((13, 1400), "float16"), poisoned((13, 1400), "float32", device), build(running_sums)
+    compiled(guarded(x, device), out)
+    assert_exact(out, torch.nn.functional.pad(x.float(), (0, 8)).view(13, 11, 128).cumsum(1).view(13, -1)[:, :1400])
+    assert "cp.async" not in target.features or " deep" in compiled.explain().replace("deepen", "")

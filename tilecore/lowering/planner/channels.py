@@ -11,6 +11,7 @@ from typing import TypeVar
 from ... import ir
 from ...engines import BulkEngine, QueueEngine, RegisterEngine
 from ...strategy import Decline
+from ..analysis.latency import stages_against_latency
 from ..analysis.streams import Stream
 from ..build import rewrite_knowing
 from ..context import Context
@@ -61,13 +62,16 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
 def _why_threads_suffice(
     kernel: ir.Kernel, streams: Sequence[Stream], queue: QueueEngine | None, context: Context
 ) -> Decline | None:
-    """With no product to feed and one vector a thread to load, a producer only takes room from other blocks."""
+    """With no product to feed and little to load, a producer only takes room from other blocks."""
     looped = [stream for stream in streams if stream.loop]
     bits = sum(math.prod(each.copy.src.shape) * each.copy.src.buffer.dtype.bits for each in looped)
-    if not queue or ir.contains(kernel.body, ir.Gemm) or bits > 8 * context.target.vector_bytes * kernel.threads:
+    if not queue or ir.contains(kernel.body, ir.Gemm):
         return None
     if None not in (grid := [*map(ir.value_of, kernel.grid)]) and math.prod(grid) <= context.target.sm_count:
         return None  # no other block is waiting for the room
+    is_precaution = None in grid and all(stages_against_latency(s.loop, kernel, context) for s in looped if s.loop)
+    if bits > 8 * context.target.vector_bytes * kernel.threads and not is_precaution:
+        return None
     taken = sum(len(each.loads) for each in lookahead_channels(kernel, looped, queue, defaultdict(dict), context))
     return Decline("the tiles are small, and there is no product") if taken == len(looped) else None
 

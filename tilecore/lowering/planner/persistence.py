@@ -16,6 +16,7 @@ from ... import ir
 from ...engines import BulkEngine
 from ...ir.effects import roots_changed
 from ...strategy import Decline
+from ..analysis.latency import ctas_for_an_sm
 from ..analysis.streams import Stream
 from ..context import Context, MemoryPressure
 from .channels import ask
@@ -47,12 +48,6 @@ def likely_workers(scheduler: ir.TileScheduler, context: Context, ctas_an_sm: in
 def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Context) -> int | None:
     units = ir.value_of(count_units(scheduler, kernel.grid))
     return -(-int(units) // likely_workers(scheduler, context)) if units else None
-
-
-def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
-    """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
-    extents = [ir.value_of(extent) for extent in kernel.grid]
-    return None if None in extents else max(-(-math.prod(extents) // _ctas_a_wave(context)), 1)
 
 
 def is_one_wave(kernel: ir.Kernel, context: Context) -> bool:

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine, QueueEngine
+from ..analysis.latency import ctas_for_an_sm
 from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
-from .persistence import choose_scheduler, ctas_for_an_sm, is_one_wave, likely_waves, likely_workers
+from .persistence import choose_scheduler, is_one_wave, likely_waves, likely_workers
 from .plan import Channel, Epilogue, Plan, Producer, Stores
 from .stream_k import with_stream_k
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...strategy import Decline
+from ..analysis.latency import stages_against_latency
 from ..analysis.streams import Stream, is_foreseeable_within, is_unsynchronised, survey_loads
 from ..build import rewrite_knowing
 from ..context import Context, may_have_producer, queue_engines
@@ -31,11 +32,15 @@ def _bits(copy: ir.Copy) -> int:
     return math.prod(copy.src.shape) * copy.src.buffer.dtype.bits
 
 
+def _has_a_vector_a_thread(copy: ir.Copy, context: Context) -> bool:
+    return _bits(copy) >= 8 * context.target.vector_bytes * context.threads
+
+
 def _is_a_tile(copy: ir.Copy, context: Context) -> bool:
     """Whether it has whole sectors in eight rows or more, and a vector for each thread."""
     *rows, columns = copy.src.shape or (1,)
     is_regular = math.prod(rows) % 8 == 0 and columns * copy.src.buffer.dtype.bits % 256 == 0
-    return is_regular and _bits(copy) >= 8 * context.target.vector_bytes * context.threads
+    return is_regular and _has_a_vector_a_thread(copy, context)
 
 
 def _is_only_an_operand(copy: ir.Copy, loop: ir.For, kernel: ir.Kernel) -> bool:
@@ -80,6 +85,7 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not all(map(context.options.allows, ("schedules", queue.name, "staged_fragments"))):
         return kernel
     has_producer = may_have_producer(context)
+    starved = {loop for loop in loads.values() if stages_against_latency(loop, kernel, context)}
     streams = [each for each in survey_loads(kernel).values() if isinstance(each, Stream)]
 
     def change(copy: ir.Stmt) -> ir.Body | None:
@@ -90,8 +96,9 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         beside = [_bits(each.copy) for each in streams if each.loop is loads[copy]]
         if beside and _is_a_tile(copy, context) and ir.contains(loads[copy].body, ir.Gemm):
             context.shared_layouts[tile.buffer] = context.conflict_free(tile.buffer)
-        elif has_producer or max(beside, default=0) < _LEAST_RATIO * _bits(copy):
-            return None  # a producer may decline a small tile, which would then cost the loop two barriers
+        elif not (loads[copy] in starved and _has_a_vector_a_thread(copy, context)):
+            if has_producer or max(beside, default=0) < _LEAST_RATIO * _bits(copy):
+                return None  # a producer may decline a small tile, which would then cost the loop two barriers
         start = replace(copy, dst=tile, thread_map=None)
         return None if isinstance(queue.start(start, context), Decline) else (start, replace(copy, src=tile))
 

@@ -1,0 +1,45 @@
+"""Finds the loops that wait for memory most of the time, since a small grid gives an SM too little to load at once."""
+
+from __future__ import annotations
+
+import math
+
+from ... import ir
+from ..context import Context
+from .streams import is_foreseeable_within
+
+_BYTES_IN_FLIGHT = 32 << 10  # what an SM must be loading at any time to get its share of the memory's bandwidth
+_MOST_CTAS = 8
+_DYNAMIC_CTAS = 4  # assumed of a dynamic axis. The rings are then small enough to cost a large grid little
+_LEAST_TRIPS, _MOST_UNROLLED_TRIPS = 8, 32
+_MOST_STAGES = 4
+
+
+def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
+    """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
+    extents, wave = [ir.value_of(each) for each in kernel.grid], context.options.persistent_blocks
+    return None if None in extents else max(-(-math.prod(extents) // (wave or context.target.sm_count)), 1)
+
+
+def _is_long(loop: ir.For, least: int, kernel: ir.Kernel, context: Context) -> bool:
+    """Whether it may take that many trips. One whose length the kernel works out, as for a ragged block, is not."""
+    own = {*kernel.block_vars, *ir.vars_defined(kernel.body)}
+    is_given = ir.is_index_arithmetic(loop.extent) and own.isdisjoint(ir.free_vars(loop.extent))
+    return is_given and context.facts(kernel).bounds(loop.extent)[1] >= least
+
+
+def stages_against_latency(loop: ir.For, kernel: ir.Kernel, context: Context) -> int:
+    """How many stages a long loop with no product needs to keep its SM's loads going. 0 if other CTAs see to that."""
+    loads = [each for each in loop.body if isinstance(each, ir.Copy) and each.src.buffer.scope == "global"]
+    size = sum(math.prod(each.src.shape) * each.src.buffer.dtype.bits for each in loads) // 8
+    vectors = size / (context.target.vector_bytes * kernel.threads)
+    ctas = ctas_for_an_sm(kernel, context) or _DYNAMIC_CTAS * math.prod(ir.value_of(each) or 1 for each in kernel.grid)
+    if ctas > _MOST_CTAS or vectors < 1 or ctas * size > _BYTES_IN_FLIGHT or ir.contains(loop.body, ir.Gemm):
+        return 0
+    # A short loop of one vector a thread is unrolled, and its loads are then in flight together.
+    if not _is_long(loop, _LEAST_TRIPS if vectors > 1 else _MOST_UNROLLED_TRIPS + 1, kernel, context):
+        return 0
+    fills_tiles = all(each.dst.is_whole and each.dst.buffer.scope != "global" for each in loads)
+    if not fills_tiles or not all(is_foreseeable_within(loop, each, kernel) for each in loads):
+        return 0
+    return min(2 * _BYTES_IN_FLIGHT // (ctas * size), _MOST_STAGES) if context.options.allows("deepen") else 0
