@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import tilecore
 import tilecore.language as T
 
@@ -105,3 +107,44 @@ def test_a_long_loop_that_calls_a_function_stays_a_loop():
                 out[i] = T.tanh(x[i])
 
     assert "for (int chunk = 0; chunk < 128;" in source_of(tabulate)
+
+
+def summing(before=lambda flags: None, after=lambda flags: None, stages=0):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 1024)), flags: T.Tensor(2, "int32"), out: T.Tensor((264, 1024))):
+        with T.Kernel(264) as block:
+            tile, total = T.alloc_shared(1024, "float32"), T.alloc_fragment(1024, "float32")
+            before(flags)
+            T.clear(total)
+            for step in T.Pipelined(16, num_stages=stages):
+                T.copy(x[step, :], tile)
+                for i in T.Parallel(1024):
+                    total[i] += tile[1023 - i]
+            after(flags)
+            T.copy(total, out[block, :])
+
+    return tilecore.compile(kernel, target="sm_90").explain()
+
+
+def test_no_stages_are_added_where_the_program_counts_on_its_occupancy():
+    assert "deepen gives" in summing()
+    assert "deepen gives" not in summing(after=lambda flags: T.sync_grid())
+    assert "deepen gives" not in summing(lambda flags: T.annotate_min_blocks_per_sm(4))
+
+
+@pytest.mark.parametrize("order", ["acquire", "relaxed", "own code"])
+def test_no_producer_loads_before_a_wait_for_a_flag_that_the_kernel_does_not_set(order):
+    @T.macro
+    def wait(flags):
+        if order == "own code":
+            T.import_source("__device__ void wait_for(int* flag) { while (!*(volatile int*)flag); }")
+            T.call_extern("handle", "wait_for", T.address_of(flags[0]))
+        else:
+            while T.atomic_load(flags[0], memory_order=order) == 0:
+                pass
+
+    def answer(flags):
+        T.atomic_store(flags[1], 1, memory_order="release")
+
+    assert "a producer warp loads" in summing(after=answer, stages=2)
+    assert "a producer warp loads" not in summing(wait, answer, stages=2)

@@ -249,13 +249,39 @@ def test_a_parallel_loop_releases_each_element_after_writing_it(build, device):
     assert_exact(out, x)
 
 
-def test_a_spin_on_a_plain_load_is_refused(build):
+@pytest.mark.parametrize("by_a_variable", [False, True])
+def test_a_spin_on_a_plain_load_is_refused(build, by_a_variable):
     @T.prim_func
     def kernel(flag: T.Tensor(1, "int32")):
         with T.Kernel(2):
             T.atomic_add(flag[0], 1)
-            while flag[0] < 256:
-                pass
+            seen = T.alloc_var("int32")
+            while (seen if by_a_variable else flag[0]) < 256:
+                if by_a_variable:
+                    seen = flag[0]
 
     with pytest.raises(ProgramError, match=r"to wait for flag, use T\.atomic_load"):
         build(kernel)
+
+
+@pytest.mark.needs("named_barriers")
+def test_a_role_multiplies_a_tile_that_another_has_released(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=256):
+            tile, flag = T.alloc_shared((64, 64), "float16"), T.alloc_shared(1, "int32")
+            product = T.alloc_fragment((64, 64), "float32")
+            T.clear(flag)
+            if T.get_thread_binding() >= 128:
+                for i, j in T.Parallel(64, 64):
+                    tile[i, j] = a[i, j] * 2
+                T.atomic_add(flag[0], 1, memory_order="release")
+            else:
+                while T.atomic_load(flag[0], memory_order="acquire") < 128:
+                    pass
+                T.gemm(tile, tile, product, clear_accum=True)
+                T.copy(product, out)
+
+    a, out = whole((64, 64), "float16"), poisoned((64, 64), "float32", device)
+    build(kernel)(guarded(a, device), out)
+    assert_exact(out, 4 * a.double() @ a.double())

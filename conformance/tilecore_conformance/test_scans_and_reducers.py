@@ -235,3 +235,18 @@ def test_magnitudes_into_an_unsigned_output(build, device, allocate):
     x[0, 7] = -128
     build(kernel)(guarded(x.to(torch.int8), device), out)
     assert_exact(out, torch.stack([x.abs().amax(1), x.abs().sum(1)]))
+
+
+def test_a_store_to_each_element_of_a_finalized_reducer_keeps_its_rounding(build, device):
+    @T.prim_func
+    def kernel(big: T.float32, out: T.Tensor(4)):
+        with T.Kernel(1, threads=32):
+            sums = T.alloc_reducer(4, "float32")
+            T.fill(sums, big)
+            T.finalize_reducer(sums)
+            for i in T.Parallel(4):
+                sums[3 - i] = sums[3 - i] - big + 1
+            T.copy(sums, out)
+
+    build(kernel)(2.0**26, out := poisoned(4, "float32", device))
+    assert_exact(out, [1] * 4)

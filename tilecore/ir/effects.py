@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
-from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, Gemm, Reduce, Stmt, Store, Wait
+from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, Gemm, Reduce, Stmt, Store, Wait, While
 from .walk import exprs_of, find, operands_of, walk
 
 
@@ -107,15 +107,38 @@ def may_order_memory(stmt: Stmt) -> bool:
     return isinstance(stmt, Barrier | Arrive | Await | Wait) or any(each.acquires or each.releases for each in found)
 
 
-def is_signalled_from_outside(body: Body) -> bool:
-    """Whether an atomic may acquire what another stream has written, as in an all-gather that feeds a product.
+def flags_given(stmt: Stmt) -> list[Buffer]:
+    """The words in memory whose address a call of the user's C++ is given. It may wait for them, or signal them."""
+    if not (isinstance(stmt, Call) and stmt.name == "extern"):
+        return []
+    given = (each.buffer for each in own_accesses(stmt) if each.indices is None)
+    return [each for each in given if each.scope != "local" and each.dtype.is_integer and each.dtype.bits >= 32]
 
-    A flag that the body also releases is taken to be among its own blocks, unless it writes through raw addresses.
+
+def _may_be_one_element(first: Access, second: Access) -> bool:
+    if first.buffer is not second.buffer:
+        return first.buffer.root is second.buffer.root
+    pairs = zip(map(value_of, first.indices or ()), map(value_of, second.indices or ()), strict=False)
+    return all(one == other for one, other in pairs if None not in (one, other))
+
+
+def is_signalled_from_outside(body: Body) -> bool:
+    """Whether the body may wait for what another stream has written, as in an all-gather that feeds a product.
+
+    A flag that the body also sets is taken to be among its own blocks, unless it writes through raw addresses.
     """
-    found = [access for access in accesses(body) if access.buffer.scope == "global"]
-    flags = {access.buffer.root for access in found if access.acquires}
-    if not flags or not flags <= {access.buffer.root for access in found if access.releases}:
-        return bool(flags)
+    if any(flag.scope == "global" for stmt in find(body, Call) for flag in flags_given(stmt)):
+        return True
+    found = [each for each in accesses(body) if each.buffer.scope == "global" and each.atomic]
+    polled = {each for each in accesses(find(body, While)) if not each.writes}  # a fence may follow a relaxed load
+    waits = [each for each in found if each.acquires or each in polled]
+
+    def is_answered(wait: Access) -> bool:
+        signals = (each for each in found if (each.releases if wait.acquires else each.writes))
+        return any(_may_be_one_element(wait, each) for each in signals)
+
+    if not waits or not all(map(is_answered, waits)):
+        return bool(waits)
     return not roots_written(body).isdisjoint(each.buffer for each in find(body, Declare) if each.address is not None)
 
 

@@ -169,7 +169,7 @@ class Dependencies:
             self._ahead += wrapped(thing)
             if isinstance(thing, FunctionType) and is_users(thing):
                 self._function(thing)
-            if is_users(thing) and (not isinstance(thing, FunctionType) or vars(thing)):
+            if is_users(thing):
                 self._owners.append((thing, set()))
 
     def _collection(self, items: Any) -> None:
@@ -225,7 +225,9 @@ class Dependencies:
             if hasattr(owner, "__dict__"):  # `getattr(owner, name, default)` also depends on what is absent
                 self._terms[f"len({self._label(owner)}.__dict__) == {len(vars(owner))}"] = None
         is_frozen, bases = is_frozen_dataclass(owner), [base for base in kind.__mro__[1:] if is_users(base)]
-        if not isinstance(owner, type):
+        if isinstance(owner, FunctionType):
+            wanted &= vars(owner).keys()
+        elif not isinstance(owner, type):
             wanted.discard("__init__")
         for name in sorted(wanted - done):
             found = inspect.getattr_static(owner, name, _MISSING)

@@ -87,7 +87,9 @@ class TmaEngine(BulkEngine):
     def why_no_producer(self, kernel: ir.Kernel, context: Context) -> Decline | None:
         if kernel.threads % 32 or kernel.threads + WARPGROUP > context.target.max_threads:
             return Decline("it takes whole warps, and room for four more")
-        if any(map(_MAY_SEE_THE_BLOCK.search, context.program.sources)):
+        called = [str(each.constants[0]) for each in ir.find(kernel.body, ir.Call) if each.name == "extern"]
+        is_unseen = bool(called) and any("-include" in flag for flag in context.options.compile_flags)
+        if is_unseen or any(map(_MAY_SEE_THE_BLOCK.search, (*context.program.sources, *called))):
             return Decline("the program's own CUDA may rely on the block's size or its barrier")
         return None
 

@@ -8,7 +8,10 @@ the tally into registers where it can.
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
+
+import numpy as np
 
 from ... import ir
 from ...errors import ProgramError
@@ -136,11 +139,26 @@ def finalize_reducer(reducer: Array, dst: Array | None = None, batch: int = 1, a
         copy(reducer, dst)
 
 
+def _is_one_to_one(store: ir.Store, loop: ir.Parallel) -> bool:
+    """Whether each iteration surely has an element of its own. Variables from outside the loop count as 0."""
+    shape, used = [ir.value_of(each) for each in loop.extents], ir.free_vars_of_all(store.indices)
+    if set(loop.vars) <= set(store.indices):
+        return True
+    if None in shape or math.prod(shape) > store.buffer.size or not all(map(ir.is_index_arithmetic, store.indices)):
+        return False
+    if used & ir.vars_defined(loop.body):
+        return False
+    values = dict.fromkeys(used, np.int64(0)) | dict(zip(loop.vars, np.indices(shape), strict=True))
+    with np.errstate(divide="ignore"):
+        places = [np.broadcast_to(ir.evaluate(each, values), shape).flat for each in store.indices]
+    return len(set(zip(*places, strict=True))) == math.prod(shape)
+
+
 def _with_reducers_resumed(loop: ir.Parallel) -> ir.Parallel:
     """`r[j // 32] += x` is an update after T.finalize_reducer too, unless the loop does something else with `r`."""
     known = in_kernel().as_updates
     stores = [stmt for stmt in ir.find(loop.body, ir.Store) if stmt in known] if known else []
-    raced = {stmt.buffer for stmt in stores if not set(loop.vars) <= set(stmt.indices)}
+    raced = {stmt.buffer for stmt in stores if not _is_one_to_one(stmt, loop)}
     if not raced:
         return loop
     raced -= {each.buffer.root for each in ir.accesses(ir.rewrite(loop.body, known.get)) if not each.atomic}

@@ -10,7 +10,7 @@ from .streams import is_foreseeable_within
 
 _BYTES_IN_FLIGHT = 32 << 10  # what an SM must be loading at any time to get its share of the memory's bandwidth
 _MOST_CTAS = 8
-_DYNAMIC_CTAS = 4  # assumed of a dynamic axis. The rings are then small enough to cost a large grid little
+_DYNAMIC_CTAS = 4  # assumed of a grid's dynamic axes. The rings are then small enough to cost a large grid little
 _LEAST_TRIPS, _MOST_UNROLLED_TRIPS = 8, 32
 _MOST_STAGES = 4
 
@@ -19,6 +19,13 @@ def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
     """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
     extents, wave = [ir.value_of(each) for each in kernel.grid], context.options.persistent_blocks
     return None if None in extents else max(-(-math.prod(extents) // (wave or context.target.sm_count)), 1)
+
+
+def may_wait_for_other_ctas(kernel: ir.Kernel) -> bool:
+    """If so, the program may count on how many CTAs fit an SM, and on when its loads are made."""
+    is_opaque = any(each.name == "extern" for each in ir.find(kernel.body, ir.Call))
+    polls = any(each.acquires or (each.atomic and not each.writes) for each in ir.accesses(kernel.body))
+    return kernel.cooperative or is_opaque or polls or ir.contains(ir.find(kernel.body, ir.While), ir.Atomic)
 
 
 def _is_long(loop: ir.For, least: int, kernel: ir.Kernel, context: Context) -> bool:
@@ -42,4 +49,9 @@ def stages_against_latency(loop: ir.For, kernel: ir.Kernel, context: Context) ->
     fills_tiles = all(each.dst.is_whole and each.dst.buffer.scope != "global" for each in loads)
     if not fills_tiles or not all(is_foreseeable_within(loop, each, kernel) for each in loads):
         return 0
-    return min(2 * _BYTES_IN_FLIGHT // (ctas * size), _MOST_STAGES) if context.options.allows("deepen") else 0
+    if kernel.starts_early or kernel.min_blocks > 1 or may_wait_for_other_ctas(kernel):
+        return 0
+    tiles = {each.root for each in ir.buffers_in(kernel.body) if each.scope == "shared" and not each.is_implicit}
+    room = context.target.shared_bytes * 7 // 8 // ctas - sum(each.size * each.dtype.bits // 8 for each in tiles)
+    stages = min(2 * _BYTES_IN_FLIGHT // ctas, room) // size
+    return min(stages, _MOST_STAGES) if stages > 1 and context.options.allows("deepen") else 0

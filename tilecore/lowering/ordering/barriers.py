@@ -64,9 +64,16 @@ def _is_within(done: Footprint | _Debt, team: ir.Team) -> bool:
     return bool(done.teams) and done.teams[-1] <= team
 
 
+def _is_a_signal(stmt: ir.Stmt) -> bool:
+    """Whether another role may go on after this statement: an arrival, or a release of a flag in shared memory."""
+    if isinstance(stmt, ir.Atomic):
+        return stmt.buffer.scope == "shared" and any(access.releases for access in ir.own_accesses(stmt))
+    return not ir.bodies_of(stmt) and bool(signalled([stmt]))
+
+
 def _signals_in(stmt: ir.Stmt, by_all: bool = True) -> Iterator[tuple[ir.Stmt, bool, ir.Team | None]]:
     """Each arrival in the statement, whether every thread makes it, and the team of its outermost role."""
-    if not ir.bodies_of(stmt) and signalled([stmt]):
+    if _is_a_signal(stmt):
         yield stmt, by_all, None
     for inner in (each for body in ir.bodies_of(stmt) for each in body):
         for signal, is_whole, team in _signals_in(inner, by_all and not isinstance(stmt, ir.If | ir.Role)):
@@ -107,7 +114,7 @@ class _Placer:
         self._everything = list(footprints(kernel.body, {})) if self._issues or self._fences else []
         self._fenced = [each for each in self._everything if each.access in self._fences]
         self._awaitable = [each for each in self._everything if each.access in self._by_hand]
-        self._has_signals = bool(signalled(kernel.body))
+        self._has_signals = any(map(_is_a_signal, ir.walk(kernel.body)))
         self._written = roots_changed(kernel.body)
         # Cached, since nested loops would take exponential time otherwise.
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}

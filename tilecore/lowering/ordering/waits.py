@@ -16,6 +16,7 @@ from functools import partial
 from typing import Literal
 
 from ... import ir
+from ...ir.effects import flags_given
 from ..build import when
 from ..context import Context
 
@@ -70,7 +71,7 @@ def _may_hand_over(stmt: ir.Stmt) -> bool:
         return False
     if isinstance(stmt, ir.Jump | ir.Arrive | ir.Fork) or (isinstance(stmt, ir.Barrier) and stmt.ids is None):
         return True
-    if isinstance(stmt, ir.Call) and stmt.name in ("sync_grid", "cluster_arrive"):
+    if isinstance(stmt, ir.Call) and (stmt.name in ("sync_grid", "cluster_arrive") or flags_given(stmt)):
         return True
     if isinstance(stmt, ir.Atomic):
         return any(access.releases for access in ir.own_accesses(stmt))

@@ -53,6 +53,8 @@ def _why_no_producer(kernel: ir.Kernel, engine: BulkEngine, context: Context) ->
         return Decline("the program starts and awaits asynchronous operations itself")
     if kernel.cooperative or (kernel.cluster != (1, 1, 1) and not _meets_only_at_the_end(kernel)):
         return Decline("the program has its own grid barrier or clusters")
+    if kernel.min_blocks > 1 and not ir.contains(kernel.body, ir.Gemm):
+        return Decline("the program says how many blocks must fit an SM")
     waits = list(filter(engine.awaits_previous_kernel, statements))
     if kernel.starts_early and not (waits and set(waits) <= set(kernel.body)):
         return Decline("the wait for the previous kernel is in a loop or a branch, where a producer cannot repeat it")

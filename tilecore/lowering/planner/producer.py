@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine, QueueEngine
-from ..analysis.latency import ctas_for_an_sm
+from ..analysis.latency import ctas_for_an_sm, may_wait_for_other_ctas
 from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
@@ -94,7 +94,7 @@ def _has_small_inputs(channels: Sequence[Channel], context: Context) -> bool:
 def _share_among_few(kernel: ir.Kernel, context: Context) -> int:
     """The shared memory that each CTA can take while all of a small grid still runs at once. 0 for other grids."""
     ctas = ctas_for_an_sm(kernel, context) or 0
-    return context.target.shared_bytes // ctas if ctas in _FEW_CTAS else 0
+    return context.target.shared_bytes // ctas if ctas in _FEW_CTAS and not may_wait_for_other_ctas(kernel) else 0
 
 
 def _most_added_alone(channels: Sequence[Channel], context: Context) -> int:

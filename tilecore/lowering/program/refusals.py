@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ... import ir
 from ...errors import ProgramError
 from ..context import Context
@@ -33,11 +35,20 @@ def refuse_mistakes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def _refuse_plain_spin(loop: ir.While) -> None:
-    """Refuse `while flag[0] == 0: pass`. C++ may load the flag only once, or delete the loop."""
-    polled = [each.buffer for each in ir.accesses([loop]) if each.buffer.scope in ("global", "shared")]
-    if polled and all(isinstance(each, ir.Let | ir.If | ir.Assume) for each in ir.walk(loop.body)):
-        name = polled[0].name
-        raise ProgramError(f"nothing in this loop can end it; to wait for {name}, use T.atomic_load", loop.location)
+    """Refuse `while flag[0] == 0: pass` and `while seen == 0: seen = flag[0]`. C++ may delete such a loop."""
+
+    def polled(accesses: Iterable[ir.Access]) -> list[str]:
+        return [each.buffer.name for each in accesses if each.buffer.scope in ("global", "shared")]
+
+    def only_looks(stmt: ir.Stmt) -> bool:
+        if isinstance(stmt, ir.Store):
+            return stmt.buffer.scope == "local" and bool(polled(ir.own_accesses(stmt)))
+        return isinstance(stmt, ir.Let | ir.If | ir.Assume)
+
+    if (names := polled(ir.accesses([loop]))) and all(map(only_looks, ir.walk(loop.body))):
+        if ir.roots_read(loop.body).isdisjoint(ir.roots_written(loop.body)):
+            message = f"every trip of this loop does the same; to wait for {names[0]}, use T.atomic_load"
+            raise ProgramError(message, loop.location)
 
 
 def _refuse_racing_updates(loop: ir.Parallel) -> None:

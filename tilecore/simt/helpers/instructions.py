@@ -12,7 +12,7 @@ from .library import Library, Unavailable
 from .memory import READ_WORDS, WRITE_WORDS
 
 SYNC_THREADS = DeviceFunction(
-    "__syncthreads", "", "#define __syncthreads() (emu::now.line = __LINE__, emu::barrier(0, 0, true))"
+    "__syncthreads", "", "#define __syncthreads() emu::barrier((emu::now.line = __LINE__, 0), 0, true)"
 )
 
 
