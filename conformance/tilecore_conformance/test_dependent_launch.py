@@ -1,6 +1,7 @@
 """Kernels that may start while the one before them on the stream is still running."""
 
 import pytest
+import torch
 
 import tilecore.language as T
 
@@ -90,3 +91,42 @@ def test_a_wide_load_stays_behind_a_wait_in_its_own_loop(build):
 
     ptx = build(kernel).get_ptx()
     assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+
+
+@pytest.mark.needs("griddepcontrol")
+def test_a_tile_in_global_memory_is_not_written_while_the_previous_kernel_runs(build, device):
+    """The second call's workspace is likely to be the freed memory that the first still has to read."""
+    if device != "cuda":
+        pytest.skip("only a GPU runs two kernels at once")
+
+    @T.prim_func
+    def slow_copy(x: T.Tensor(128 * 128), delay: T.int32, y: T.Tensor(128 * 128)):
+        with T.Kernel(1):
+            T.pdl_trigger()
+            value = T.alloc_var("float32", init=0)
+            for _ in range(delay):
+                value = value * 0.5 + 1  # it ends at 2
+            for i in T.Parallel(128 * 128):
+                y[i] = x[i] * value
+
+    @T.prim_func
+    def evicting(w: T.Tensor((128, 128)), rows: T.Tensor(128, "int32"), out: T.Tensor(128)):
+        with T.Kernel(1, threads=256):
+            weights, large = T.alloc_fragment((128, 128), "float32"), T.alloc_shared((384, 128), "float32")
+            T.copy(w, weights)
+            if T.get_thread_binding() == 0:
+                weights[0, 0] = 7
+            T.pdl_sync()
+            T.fill(large, 1)
+            for j in T.Parallel(128):
+                out[j] = weights[rows[j], j] + large[rows[j], j]
+
+    first, second = build(slow_copy), build(evicting)
+    assert "weights does not fit shared memory" in second.explain()
+    w, rows = torch.full((128, 128), 7.0, device=device), torch.zeros(128, dtype=torch.int32, device=device)
+    for _ in range(3):
+        y, out = poisoned(128 * 128, "float32", device), poisoned(128, "float32", device)
+        first(torch.ones(128 * 128, device=device), 200_000, y)
+        second(w, rows, out)
+        assert_exact(y, [2] * (128 * 128))
+        assert_exact(out, [8] * 128)

@@ -118,7 +118,7 @@ def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], contex
         return Plan(tuple(channels))
     target, used = context.target, _shared_bytes(kernel, channels, {}, context)
     if is_one_wave(kernel, context):
-        # A queue finds its stage by a remainder, which on a short trip costs more than 5 to 7 stages gain.
+        # Six stages were often slower than four, likely since a queue finds its stage by a remainder. Eight are not.
         deepest = _deepened(channels, target.shared_bytes - used, False, context, _most_added_alone(channels, context))
         is_full = all(channel.depth == _LONE_DEPTH for channel in deepest)
         channels = deepest if is_full else _deepened(channels, target.shared_bytes - used, False, context)
