@@ -145,9 +145,9 @@ def _truncated(value: Value, source: ir.DType, dtype: ir.DType) -> Value:
     """Converts a float to an integer, toward zero. Values out of range saturate, and NaN gives zero."""
     x = once(value)
     low, high = (ir.const(float(edge), source) for edge in (dtype.smallest, dtype.largest + 1))
-    below = _choose(ir.make("lt", x, low), ir.const(dtype.smallest, dtype), ir.const(0, dtype))
-    most = _as(dtype, ir.const(dtype.largest, f"int{dtype.bits}"))
-    return _choose(ir.make("ge", x, high), most, _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
+    ends = [_as(dtype, ir.const(edge, f"int{dtype.bits}")) for edge in (dtype.smallest, dtype.largest)]
+    below = _choose(ir.make("lt", x, low), ends[0], ir.const(0, dtype))
+    return _choose(ir.make("ge", x, high), ends[1], _choose(ir.make("ge", x, low), ir.cast(x, dtype), below))
 
 
 def cast(value: Value, source: ir.DType, dtype: ir.DType) -> Value:

@@ -68,7 +68,8 @@ class Reducer(Array):
         updates = tuple(self.update(element, term) for term in self._terms(expr, element.load().use()) or ())
         if not self.is_accumulating:
             element.store(value)
-            trace.as_updates |= {trace.frame.statements[-1]: updates} if updates else {}
+            if updates:
+                trace.as_updates[trace.frame.statements[-1]] = updates
         elif updates:
             for update in updates:
                 trace.add(update)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from ... import ir
 from ..context import Context
@@ -12,13 +13,26 @@ _BYTES_IN_FLIGHT = 32 << 10  # what an SM must be loading at any time to get its
 _MOST_CTAS = 8
 _DYNAMIC_CTAS = 4  # assumed of a grid's dynamic axes. The rings are then small enough to cost a large grid little
 _LEAST_TRIPS, _MOST_UNROLLED_TRIPS = 8, 32
-_MOST_STAGES = 4
+MOST_GIVEN_STAGES = 4
+
+
+def ctas_a_wave(context: Context, ctas_an_sm: int = 1) -> int:
+    return context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
+
+
+def room_for_tiles(context: Context) -> int:
+    """The shared memory that tiles and their stages may take. The rest is for the epilogue's staging, and scratch."""
+    return context.target.shared_bytes * 7 // 8
+
+
+def bytes_of(tiles: Iterable[ir.Buffer]) -> int:
+    return sum(each.size * each.dtype.bits // 8 for each in tiles)
 
 
 def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
     """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
-    extents, wave = [ir.value_of(each) for each in kernel.grid], context.options.persistent_blocks
-    return None if None in extents else max(-(-math.prod(extents) // (wave or context.target.sm_count)), 1)
+    extents = [ir.value_of(each) for each in kernel.grid]
+    return None if None in extents else max(-(-math.prod(extents) // ctas_a_wave(context)), 1)
 
 
 def may_wait_for_other_ctas(kernel: ir.Kernel) -> bool:
@@ -52,6 +66,6 @@ def stages_against_latency(loop: ir.For, kernel: ir.Kernel, context: Context) ->
     if kernel.starts_early or kernel.min_blocks > 1 or may_wait_for_other_ctas(kernel):
         return 0
     tiles = {each.root for each in ir.buffers_in(kernel.body) if each.scope == "shared" and not each.is_implicit}
-    room = context.target.shared_bytes * 7 // 8 // ctas - sum(each.size * each.dtype.bits // 8 for each in tiles)
+    room = room_for_tiles(context) // ctas - bytes_of(tiles)
     stages = min(2 * _BYTES_IN_FLIGHT // ctas, room) // size
-    return min(stages, _MOST_STAGES) if stages > 1 and context.options.allows("deepen") else 0
+    return min(stages, MOST_GIVEN_STAGES) if stages > 1 and context.options.allows("deepen") else 0

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ... import ir
-from ...strategy import Decline
-from ..analysis.latency import stages_against_latency
+from ..analysis.latency import MOST_GIVEN_STAGES, bytes_of, room_for_tiles, stages_against_latency
 from ..analysis.streams import Stream, survey_loads
 from ..context import Context, may_have_producer, queue_engines
 
 _MOST_SHORT_TRIPS = 4  # a loop this short gains a few percent at best, and may lose more in occupancy
 _LEAST_WARPS = 4  # beside fewer, a producer warp costs more than it gains
-_RING_BYTES, _MOST_STAGES = 48 << 10, 4  # small tiles take more than two stages to hide a load's latency
-_MOST_SHARE = 7 / 8  # of the shared memory; the rest is left for the epilogue's staging tiles and for scratch
-
-
-def _bytes(tile: ir.Buffer) -> int:
-    return tile.size * tile.dtype.bits // 8
+_RING_BYTES = 48 << 10  # small tiles take more than two stages to hide a load's latency
 
 
 def _long_loops(kernel: ir.Kernel, context: Context) -> list[ir.For]:
@@ -42,26 +36,14 @@ def _staged(body: ir.Body, stages: Mapping[ir.Var, int]) -> ir.Body:
     return tuple(replace(s, stages=stages[s.var]) if isinstance(s, ir.For) and s.var in stages else s for s in inner)
 
 
-def _stages_for_products(main: list[ir.For], kernel: ir.Kernel, context: Context) -> dict[ir.For, int]:
-    if not main or kernel.threads < _LEAST_WARPS * context.target.warp_size:
-        return {}
-    if not all(map(context.options.allows, ("schedules", "deepen"))):
-        return {}
-    found = survey_loads(replace(kernel, body=_staged(kernel.body, {loop.var: 2 for loop in main}))).values()
-    without_producer = {s.loop.var for s in found if isinstance(s, Stream) and s.loop and s.why_not_from_the_start}
+def _stages_for_products(
+    main: list[ir.For], streams: list[Stream], sizes: Mapping[ir.Var, int], context: Context
+) -> dict[ir.For, int]:
     # A producer warp overlaps the loads of one stage already, and the planner deepens its rings where that pays.
-    if may_have_producer(context):
+    if main and may_have_producer(context):
+        without_producer = {each.loop.var for each in streams if each.loop and each.why_not_from_the_start}
         main = [loop for loop in main if not loop.stages or loop.var in without_producer]
-    sizes = _stage_bytes(found)
-    return {loop: min(max(_RING_BYTES // sizes[loop.var], 2), _MOST_STAGES) for loop in main if sizes[loop.var]}
-
-
-def _stage_bytes(loads: Iterable[Stream | Decline]) -> Counter[ir.Var]:
-    sizes = Counter[ir.Var]()
-    for stream in loads:
-        if isinstance(stream, Stream) and stream.loop:
-            sizes[stream.loop.var] += _bytes(stream.copy.dst.buffer.root)
-    return sizes
+    return {loop: min(max(_RING_BYTES // sizes[loop.var], 2), MOST_GIVEN_STAGES) for loop in main if sizes[loop.var]}
 
 
 def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -69,17 +51,22 @@ def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel  # its author has scheduled it
     if context.memory_pressure or not context.options.automatic_barriers or not queue_engines(context):
         return kernel
-    loops = _long_loops(kernel, context)
-    added = _stages_for_products([loop for loop in loops if ir.contains(loop.body, ir.Gemm)], kernel, context)
-    added |= {loop: count for loop in loops if (count := stages_against_latency(loop, kernel, context))}
-    if not added or not context.options.allows("schedules"):
+    loops, has_warps = _long_loops(kernel, context), kernel.threads >= _LEAST_WARPS * context.target.warp_size
+    main = [loop for loop in loops if has_warps and ir.contains(loop.body, ir.Gemm)]
+    starved = {loop: count for loop in loops if (count := stages_against_latency(loop, kernel, context))}
+    if not (main or starved) or not all(map(context.options.allows, ("schedules", "deepen"))):
         return kernel
-    staged = replace(kernel, body=_staged(kernel.body, {loop.var: count for loop, count in added.items()}))
-    sizes = _stage_bytes(survey_loads(staged).values())
-    used = sum(map(_bytes, {each.root for each in ir.buffers_in(kernel.body) if each.scope == "shared"}))
-    used += sum((loop.stages - 1) * sizes[loop.var] for loop in ir.find(staged.body, ir.For))
-    if used > context.target.shared_bytes * _MOST_SHARE:
+    found = survey_loads(replace(kernel, body=_staged(kernel.body, {loop.var: 2 for loop in (*main, *starved)})))
+    streams, sizes = [each for each in found.values() if isinstance(each, Stream)], Counter[ir.Var]()
+    for stream in streams:
+        if stream.loop:
+            sizes[stream.loop.var] += bytes_of([stream.copy.dst.buffer.root])
+    added = _stages_for_products(main, streams, sizes, context) | starved
+    body = _staged(kernel.body, {loop.var: count for loop, count in added.items()})
+    used = bytes_of({each.root for each in ir.buffers_in(body) if each.scope == "shared"})
+    used += sum((loop.stages - 1) * sizes[loop.var] for loop in ir.find(body, ir.For))
+    if not added or used > room_for_tiles(context):
         return kernel
     for loop, count in added.items():
         context.note("schedule", f"deepen gives the loop {count} stages", loop.location)
-    return staged
+    return replace(kernel, body=body)

@@ -16,7 +16,7 @@ from ... import ir
 from ...engines import BulkEngine
 from ...ir.effects import roots_changed
 from ...strategy import Decline
-from ..analysis.latency import ctas_for_an_sm
+from ..analysis.latency import ctas_a_wave, ctas_for_an_sm
 from ..analysis.streams import Stream
 from ..context import Context, MemoryPressure
 from .channels import ask
@@ -36,13 +36,9 @@ _TYPICAL_SIZE = 4096  # stands for a dynamic one
 _ALWAYS_PAIRS = False  # generated programs set this, to meet multicast at small sizes
 
 
-def _ctas_a_wave(context: Context, ctas_an_sm: int = 1) -> int:
-    return context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
-
-
 def likely_workers(scheduler: ir.TileScheduler, context: Context, ctas_an_sm: int = 1) -> int:
     """How many clusters run at once. Only speed depends on this guess."""
-    return max(_ctas_a_wave(context, ctas_an_sm) // cluster_of(scheduler), 1)
+    return max(ctas_a_wave(context, ctas_an_sm) // cluster_of(scheduler), 1)
 
 
 def likely_waves(scheduler: ir.TileScheduler, kernel: ir.Kernel, context: Context) -> int | None:
@@ -238,7 +234,7 @@ def _panel_of_experts(kernel: ir.Kernel, channels: Sequence[Channel], axis: int,
     for stream in _looped(channels):
         if stream.loop and 1 - axis in _axes_behind([stream.copy], kernel):
             row_bits += width * (ir.value_of(stream.loop.extent) or 0) * _tile_bits(stream)
-    is_wide = width * _LEAST_ROWS_A_WAVE > _ctas_a_wave(context) and row_bits > 8 * context.target.cache_bytes
+    is_wide = width * _LEAST_ROWS_A_WAVE > ctas_a_wave(context) and row_bits > 8 * context.target.cache_bytes
     return (_ROWS_A_PANEL, "row" if axis else "column") if is_wide and context.options.allows("rasterization") else None
 
 
