@@ -10,6 +10,9 @@ from functools import lru_cache
 from .fragment import Digit, Layout, weighted
 
 _LINE_BYTES = 128  # what one memory transaction, or one pass over the banks of shared memory, carries
+_SECTOR_BYTES, _SECTOR_CYCLES = 32, 2  # a store to a tensor takes this long for each sector, however little it fills
+_LEAST_CYCLES = 4  # of any access to a tensor
+_LEAST_GAIN = 1.3
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,35 @@ class Usage:
         A thread that widened 16 bytes of fp8 to float32 would store four vectors, each filling only part of a sector.
         """
         return min(self.vector, max(self.stored_vector or self.vector, 32 // self.element_bits))
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One access of a loop to memory, as it is when each thread takes the longest run of iterations. In bytes."""
+
+    is_global: bool
+    writes: bool
+    size: float  # moved in an iteration
+    step: float  # from one iteration's address to the next one's
+    width: float  # moved by one instruction
+    repeats: int = 1  # how often the loop runs
+
+    def cycles(self, run: int, warp: int) -> float:
+        """Roughly a warp's cycles for one iteration, if each thread takes `run` consecutive ones.
+
+        A store of 2 bytes that cannot be vectorised touches 16 sectors in a run of 8, and 2 in a run of 1.
+        """
+        width = min(self.width, self.size * run)
+        unit, each = (_SECTOR_BYTES, _SECTOR_CYCLES) if self.is_global and self.writes else (_LINE_BYTES, 1)
+        touched = warp * min(max(self.step * run, width), unit) / unit
+        return self.repeats * self.size / width * max(touched * each, _LEAST_CYCLES if self.is_global else 1)
+
+
+def best_run(traffic: Sequence[Traffic], longest: int, element_bits: int, warp: int) -> int:
+    """The longest run of iterations for a thread, unless a shorter one clearly costs less. It takes whole bytes."""
+    runs = [run for run in vector_widths(longest, longest) if run == longest or run * element_bits >= 8]
+    costs = {run: sum(each.cycles(run, warp) for each in traffic) for run in runs}
+    return next(run for run in runs if costs[run] <= _LEAST_GAIN * min(costs.values()))
 
 
 def vector_widths(extent: int, widest: int) -> list[int]:

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 from .. import ir
 from ..target import Target
-from .choose import Usage
+from .choose import Traffic, Usage, best_run
 from .sites import SerialLoops, Use, loop_of, replication_is_safe, serial_loops, tally_updates, trips_of, uses_in
 
 
@@ -97,10 +97,15 @@ class Site:
 
 class Problem:
     def __init__(
-        self, around: Mapping[ir.Stmt, tuple[ir.Stmt, ...]], team: ir.Team, thread: ir.Var, target: Target
+        self,
+        around: Mapping[ir.Stmt, tuple[ir.Stmt, ...]],
+        team: ir.Team,
+        thread: ir.Var,
+        target: Target,
+        traffic: Mapping[ir.Stmt, Sequence[Traffic]],
     ) -> None:
-        """`around` has the team's `units`."""
-        self.around, self.threads, self.target = around, team.size, target
+        """`around` has the team's `units`, and `traffic` their accesses to memory."""
+        self.around, self.threads, self.target, self._traffic = around, team.size, target, traffic
         self.units = units = {unit: serial_loops(holders) for unit, holders in around.items()}
         # How many threads can shuffle together.
         self.warp = target.warp_size if team.is_made_of(target.warp_size) else 1
@@ -143,7 +148,10 @@ class Problem:
             if [extent for extent in source if extent > 1] == [shape[axis] for axis in spanned] and source[axis] > 1
         }
         stored = min(filter(None, (loop.usage.stored_vector for loop in alike)), default=None)
-        vector = replace(narrowest, stored_vector=stored).run
+        units = [loop.unit for loop in alike]
+        traffic = [replace(each, repeats=self.trips(unit)) for unit in units for each in self._traffic.get(unit, ())]
+        longest = replace(narrowest, stored_vector=stored).run
+        vector = best_run(traffic, longest, narrowest.element_bits, self.target.warp_size)
         return replace(narrowest, axis=usage.axis, vector=vector, reduced_axes=tuple(sorted(reduced)))
 
     def even_share(self, shape: Sequence[int]) -> int:

@@ -15,7 +15,6 @@ from .emit.occupancy import free_the_registers
 from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
 from .emit.unrolling import unroll_short_loops
-from .emit.vectorize import vectorize
 from .forms import (
     add_stages,
     exits_to_branches,
@@ -58,6 +57,7 @@ from .tiles.products import choose_products
 from .tiles.reducers import hoist_tallies
 from .tiles.running_sums import defer_running_sums
 from .tiles.staged_tiles import stage_loaded_tiles
+from .tiles.vectorize import vectorize
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 

@@ -24,6 +24,7 @@ from ..context import Context, MemoryPressure
 from ..redirect import Place, key_of_place, redirect
 from .reducers import Promotion
 from .shuffles import fetched
+from .traffic import traffic_with_fragments
 from .windows import Window
 
 _LEAST_COST_WARNED_OF = 10_000  # instructions of a thread, which take some tens of microseconds
@@ -45,7 +46,7 @@ def infer_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 def _problem(body: ir.Body, team: ir.Team, context: Context) -> Problem:
     own = {unit: holders for unit, holders in units(body).items() if team_within(holders, context.team) == team}
-    return Problem(own, team, context.source.thread_var, context.target)
+    return Problem(own, team, context.source.thread_var, context.target, traffic_with_fragments(body, own, context))
 
 
 def _with_partials_in_registers(body: ir.Body, proposal: Proposal, team: ir.Team, context: Context) -> ir.Body:

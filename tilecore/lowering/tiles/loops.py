@@ -11,7 +11,7 @@ from typing import Any
 from ... import ir
 from ...errors import InternalError
 from ...layout.access import IndexFunction
-from ...layout.choose import vector_widths
+from ...layout.choose import best_run, vector_widths
 from ...layout.fit import from_thread_map
 from ...layout.fragment import Layout
 from ...layout.problem import memory_accesses, usage_of
@@ -22,6 +22,7 @@ from ..build import MOST_UNROLLED_SLOTS, local, over_digits, repeat, store, when
 from ..context import Context
 from ..redirect import Place, redirect
 from .shuffles import is_fetch, lower_fetch
+from .traffic import traffic_of
 
 _MOST_UNROLLED_CHUNKS, _MOST_BATCHED_CHUNKS = 32, 16
 _FEW_CHUNKS, _FEW_REGISTERS = 4, 48
@@ -215,6 +216,8 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
     vector = next(
         n for n in vector_widths(1 << 30, widest) if n == 1 or (extents and context.known.is_multiple(extents[-1], n))
     )
+    traffic = traffic_of(loop, usage.axis, vector, context.known, context)
+    vector = best_run(traffic, vector, usage.element_bits, context.target.warp_size)
 
     def run(position: list[ir.Expr]) -> ir.Body:
         def iteration(lane: Any) -> ir.Body:
