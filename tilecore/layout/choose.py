@@ -11,8 +11,7 @@ from .fragment import Digit, Layout, weighted
 
 _LINE_BYTES = 128  # what one memory transaction, or one pass over the banks of shared memory, carries
 _SECTOR_BYTES, _SECTOR_CYCLES = 32, 2  # a store to a tensor takes this long for each sector, however little it fills
-_LEAST_CYCLES = 4  # of any access to a tensor
-_LEAST_GAIN = 1.3
+_LEAST_GAIN = 1.3  # for which a run is shortened
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Usage:
     vector: int  # the most elements that one access can move
     reduced_axes: tuple[int, ...] = ()
     stored_vector: int | None = None  # the most elements that one store to global memory can move
+    passes: int = 1  # how often loops go over the tile for each time that it is reduced
 
     @property
     def run(self) -> int:
@@ -45,22 +45,25 @@ class Traffic:
     width: float  # moved by one instruction
     repeats: int = 1  # how often the loop runs
 
-    def cycles(self, run: int, warp: int) -> float:
-        """Roughly a warp's cycles for one iteration, if each thread takes `run` consecutive ones.
+    def cycles(self, run: int, warp: int, least: int) -> float:
+        """Roughly a warp's cycles, if each thread takes `run` consecutive iterations. A tensor takes `least` or more.
 
         A store of 2 bytes that cannot be vectorised touches 16 sectors in a run of 8, and 2 in a run of 1.
         """
         width = min(self.width, self.size * run)
         unit, each = (_SECTOR_BYTES, _SECTOR_CYCLES) if self.is_global and self.writes else (_LINE_BYTES, 1)
         touched = warp * min(max(self.step * run, width), unit) / unit
-        return self.repeats * self.size / width * max(touched * each, _LEAST_CYCLES if self.is_global else 1)
+        return self.repeats * self.size / width * max(touched * each, least if self.is_global else 1)
 
 
 def best_run(traffic: Sequence[Traffic], longest: int, element_bits: int, warp: int) -> int:
     """The longest run of iterations for a thread, unless a shorter one clearly costs less. It takes whole bytes."""
     runs = [run for run in vector_widths(longest, longest) if run == longest or run * element_bits >= 8]
-    costs = {run: sum(each.cycles(run, warp) for each in traffic) for run in runs}
-    return next(run for run in runs if costs[run] <= _LEAST_GAIN * min(costs.values()))
+    # Loads that touch four lines still keep up with the memory, so they are no reason to give up a wide vector.
+    least = 4 if any(each.is_global and each.width >= 8 for each in traffic) else 2
+    costs = {run: sum(each.cycles(run, warp, least) for each in traffic) for run in runs}
+    best = min(runs, key=costs.__getitem__)
+    return best if costs[longest] > _LEAST_GAIN * costs[best] else longest
 
 
 def vector_widths(extent: int, widest: int) -> list[int]:
@@ -140,7 +143,7 @@ def access_cost(layout: Layout, warp: int, usage: Usage) -> float:
 def _cost(layout: Layout, warp: int, usage: Usage) -> float:
     cost = layout.slots + access_cost(layout, warp, usage)
     for axis in usage.reduced_axes:
-        cost += layout.without_axis(axis).slots * exchange_cost(layout.thread, axis, warp)
+        cost += layout.without_axis(axis).slots * exchange_cost(layout.thread, axis, warp) / usage.passes
     return cost * (1.05 if layout.has_padding else 1)
 
 

@@ -140,19 +140,23 @@ class Problem:
         alike = [loop for loop in self.loops if loop.size == math.prod(shape)]
         narrowest = max([usage, *(loop.usage for loop in alike)], key=lambda each: each.vector)
         spanned = [axis for axis, extent in enumerate(shape) if extent > 1]
-        sums = [(each.src.shape, each.axis) for each in self.reductions]
-        sums += [(loop.extents, axis) for loop in alike for axis in loop.tallied_axes]
-        reduced = {
-            spanned[sum(extent > 1 for extent in source[:axis])]
-            for source, axis in sums
+        sums = [(each.src.shape, each.axis, self.trips(each)) for each in self.reductions]
+        sums += [(loop.extents, axis, self.trips(loop.unit)) for loop in alike for axis in loop.tallied_axes]
+        reduced = [
+            (spanned[sum(extent > 1 for extent in source[:axis])], trips)
+            for source, axis, trips in sums
             if [extent for extent in source if extent > 1] == [shape[axis] for axis in spanned] and source[axis] > 1
-        }
+        ]
+        busiest = max((self.trips(loop.unit) for loop in alike), default=1)
+        passes = max(busiest // max((trips for _, trips in reduced), default=busiest), 1)
         stored = min(filter(None, (loop.usage.stored_vector for loop in alike)), default=None)
         units = [loop.unit for loop in alike]
         traffic = [replace(each, repeats=self.trips(unit)) for unit in units for each in self._traffic.get(unit, ())]
         longest = replace(narrowest, stored_vector=stored).run
         vector = best_run(traffic, longest, narrowest.element_bits, self.target.warp_size)
-        return replace(narrowest, axis=usage.axis, vector=vector, reduced_axes=tuple(sorted(reduced)))
+        return replace(
+            narrowest, axis=usage.axis, vector=vector, reduced_axes=tuple(sorted(dict(reduced))), passes=passes
+        )
 
     def even_share(self, shape: Sequence[int]) -> int:
         return -(-math.prod(shape) // self.threads)

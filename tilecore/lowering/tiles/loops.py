@@ -219,7 +219,17 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
     traffic = traffic_of(loop, usage.axis, vector, context.known, context)
     vector = best_run(traffic, vector, usage.element_bits, context.target.warp_size)
 
+    strip = 2 * vector
+    is_transpose = context.lanes > 1 and vector > 1 and _transposes(loop, [loop.vars[axis] for axis in order])
+    if has_strips := is_transpose and isinstance(extents[-1], int) and extents[-1] % strip == 0:
+        # Threads along a row would all meet in the same banks of the tile whose columns they take. So only two threads
+        # lie along it, which is enough to fill a sector, and the next two take the next row.
+        extents[-2:] = extents[-1] // strip, extents[-2], strip
+
     def run(position: list[ir.Expr]) -> ir.Body:
+        if has_strips:
+            position = [*position[:-3], position[-2], position[-3] * strip + position[-1]]
+
         def iteration(lane: Any) -> ir.Body:
             indices = [*position[:-1], *(index + lane for index in position[-1:])]
             return ir.substitute_in(
@@ -229,6 +239,16 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
         return repeat("v", vector, iteration, "vectorized")
 
     return over_chunks(extents, vector, run, context)
+
+
+def _transposes(loop: ir.Parallel, axes: Sequence[ir.Var]) -> bool:
+    """Whether the last of the axes picks the row of a shared tile, and the one before it the column."""
+    tiles = (each for each in memory_accesses(loop.body) if each.buffer.scope == "shared" and len(axes) > 1)
+    return any(
+        _runs_along(each, axes[-2]) and axes[-1] in ir.free_vars_of_all(each.indices[:-1])
+        for each in tiles
+        if each.indices
+    )
 
 
 def _runs_along(access: ir.Access, variable: ir.Var) -> bool:

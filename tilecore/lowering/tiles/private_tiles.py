@@ -12,10 +12,11 @@ A fragment means the same as a shared tile, so this changes no result but for th
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from ... import ir
+from ...layout.sites import loop_of
 from ..analysis.pressure import has_free_layouts
 from ..context import Context
 from ..redirect import swap_buffers
@@ -65,13 +66,40 @@ def _better_shared(body: ir.Body, loop: ir.For | None, context: Context) -> Iter
                 yield access.buffer.root
 
 
+def _crossed(body: ir.Body, held: set[ir.Buffer]) -> set[ir.Buffer]:
+    """Those of `held` with an axis that loops and reductions tie to both the rows and the columns of one loop.
+
+    `g` in `p[i, j] = g[i] - g[j]` is one. In registers, it would have to pass between threads.
+    """
+    tied: dict[Hashable, set[Hashable]] = {}  # the axes of buffers, and loop variables, that must be laid out alike
+
+    def tie(*nodes: Hashable) -> None:
+        merged = set(nodes).union(*(tied.get(each, ()) for each in nodes))
+        tied.update(dict.fromkeys(merged, merged))
+
+    loops = [*ir.find(body, ir.Parallel), *map(loop_of, ir.find(body, ir.Copy))]
+    for loop in loops:
+        for access in (each for each in ir.accesses(loop.body) if each.buffer in held):
+            for axis, index in enumerate(access.indices or ()):
+                tie((access.buffer, axis), *(each for each in loop.vars if ir.same(index, each)))
+    for reduction in ir.find(body, ir.Reduce):
+        kept = [axis for at, axis in enumerate(reduction.src.axes) if at != reduction.axis]
+        for ours, theirs in zip(kept, reduction.dst.axes, strict=False):
+            tie((reduction.src.buffer, ours), (reduction.dst.buffer, theirs))
+    twice = [each for loop in loops for each in loop.vars if len(tied.get(each, set()) & set(loop.vars)) > 1]
+    return {node[0] for each in twice for node in tied[each] if isinstance(node, tuple)}
+
+
 def keep_tiles_in_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     buffers = ir.buffers_in(kernel.body)
     stay = {*_better_shared(kernel.body, None, context), *kernel.layouts, *(each.root for each in buffers if each.base)}
     tiles = [each for each in buffers if each.scope == "shared" and each.root not in stay]
+    fragments = {each.root for each in buffers if each.scope == "fragment"}
+    crossed = _crossed(kernel.body, {*tiles, *fragments}) if tiles else set()
+    tiles = [each for each in tiles if each not in crossed]
     if not tiles or not has_free_layouts(kernel, context):
         return kernel
-    held = {*tiles, *(each.root for each in buffers if each.scope == "fragment")}
+    held = {*tiles, *fragments}
     registers = _BESIDE_PRODUCTS if ir.contains(kernel.body, ir.Gemm) else _ELSEWHERE
     room = min(registers * kernel.threads, context.target.block_registers * 7 // 8 // max(kernel.min_blocks, 1))
     if sum(each.size * each.dtype.bits for each in held) > 32 * room or not context.options.allows("private_tiles"):

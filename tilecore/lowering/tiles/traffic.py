@@ -41,11 +41,14 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
     lanes = repeat("v", run, lambda v: ir.substitute_in(loop.body, position | {along: number * run + v}), "vectorized")
     trial = copy.copy(context)
     trial.alignments, trial.narrow = {}, {}
-    body = Vectorizer(facts, ir.roots_written(loop.body), set(position.values()), trial).rewrite(lanes)
+    written = ir.roots_written(loop.body)
+    body = Vectorizer(facts, written, set(position.values()), trial).rewrite(lanes)
     distinct: dict[Hashable, Traffic] = {}
     for buffer, indices, writes, count, trips in _instructions(body):
         size, step = buffer.dtype.bits / 8, _step(buffer, indices, number)
-        if count * trips == step == run and count * size >= min(run * size, context.target.vector_bytes):
+        if buffer.scope == "shared" and buffer.root not in written and step == run:
+            count, trips = run, max(count * trips // run, 1)  # the assembler joins such loads by itself
+        if step == run and count * size >= min(run * size, context.target.vector_bytes):
             step = 0  # whole vectors of a row: `Usage.run` has weighed those
         traffic = Traffic(buffer.scope == "global", writes, size * count * trips / run, size * step / run, size * count)
         distinct[key_of_place(buffer, indices), writes] = traffic

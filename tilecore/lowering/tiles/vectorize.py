@@ -19,6 +19,7 @@ from ..redirect import Place, key_of_place, redirect
 
 _MOST_LANES = 32
 _MOST_NODES = 2048  # in a serial loop, once it is vectorised and so unrolled
+_MOST_BRANCHES = 2  # that leave a loop; each doubles its code
 _STEPS = (2, 4, 8)
 _NOT_NEIGHBOURS = "a thread's elements are not neighbours"
 _Places = dict[tuple[Hashable, bool], tuple[ir.Buffer, tuple[ir.Expr, ...], Location | None]]  # by (place, is a store)
@@ -143,6 +144,8 @@ class Vectorizer:
         if not all(isinstance(each, ir.Let | ir.Store | ir.Declare | ir.If) for each in ir.walk(loop.body)):
             return False
         rows = [(a.buffer, a.indices) for a in ir.accesses(loop.body) if a.buffer.scope == "global" and a.indices]
+        if any(each.root in self._ever_written - ir.roots_written(loop.body) for each, _ in rows):
+            return False  # the assembler would take what the thread has just stored from its registers
         # A table that all threads read alike gains nothing, and would have to be aligned.
         walks = (self._window(*row, loop) for row in rows if self._varying & ir.free_vars_of_all(row[1]))
         if all(isinstance(each, str) for each in walks) or not self.context.options.allows("serial_vectors"):
@@ -172,18 +175,28 @@ class Vectorizer:
         return changing.isdisjoint(ir.free_vars(expr)) and not (loaded and loaded & ir.roots_written(loop.body))
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """Move a leading Let, or a branch around the whole body, out of the loop."""
-        first = loop.body[0] if loop.body else None
-        if isinstance(first, ir.Let) and self._is_invariant(self.facts.simplify(first.value), loop):
-            let = replace(first, value=ir.substitute(first.value, {loop.var: 0}))
-            return self.rewrite([let, replace(loop, body=loop.body[1:])])
-        if isinstance(first, ir.If) and len(loop.body) == 1 and (found := self._for_all(first.condition, loop, lanes)):
-            condition, is_exact = found
-            rest = [replace(loop, body=first.otherwise)] * bool(is_exact and first.otherwise)
-            (branch,) = self.rewrite([ir.If(condition, (replace(loop, body=first.then),), tuple(rest))])
-            assert isinstance(branch, ir.If)
-            return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
+        """Move a Let out of the loop, or a branch that all lanes take alike: each arm then gets a copy of the loop."""
+        branches = [each for each in loop.body if isinstance(each, ir.If) and self._stores_a_window(each, loop)]
+        for at, stmt in enumerate(loop.body):
+
+            def having(body: ir.Body, at: int = at) -> ir.For:
+                return replace(loop, body=(*loop.body[:at], *body, *loop.body[at + 1 :]))
+
+            if isinstance(stmt, ir.Let) and (at == 0 or not ir.dtype_of(stmt.var).is_float):
+                if self._is_invariant(self.facts.simplify(stmt.value), loop):
+                    return self.rewrite([replace(stmt, value=ir.substitute(stmt.value, {loop.var: 0})), having(())])
+            is_worth = len(loop.body) == 1 or (stmt in branches and len(branches) <= _MOST_BRANCHES)
+            if isinstance(stmt, ir.If) and is_worth and (found := self._for_all(stmt.condition, loop, lanes)):
+                condition, is_exact = found
+                rest = [each for each in [having(stmt.otherwise)] if is_exact and each.body]
+                (branch,) = self.rewrite([ir.If(condition, (having(stmt.then),), tuple(rest))])
+                assert isinstance(branch, ir.If)
+                return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
         return None
+
+    def _stores_a_window(self, stmt: ir.Stmt, loop: ir.For) -> bool:
+        stores = (each for each in ir.find([stmt], ir.Store) if each.buffer.scope == "global")
+        return not all(isinstance(self._window(each.buffer, each.indices, loop), str) for each in stores)
 
     def _for_all(self, condition: ir.Expr, loop: ir.For, lanes: int) -> tuple[ir.Expr, bool] | None:
         """A test that implies the condition in all lanes, and whether its failure means that it holds in none."""
