@@ -32,9 +32,9 @@ from .lowering.context import Context, MemoryPressure, Variant
 from .lowering.forms.waves import with_names_written_out
 from .lowering.planner.epilogue import OTHER_REGISTERS
 from .lowering.planner.tile_scheduler import name_coordinates, panel_coordinates
+from .lowering.tiles.lanes import aligned_run
 from .lowering.tiles.loops import over_chunks, over_own_chunks
 from .lowering.tiles.operations import plain_copy_cycles
-from .lowering.tiles.vectorize import aligned_run
 from .strategy import (
     Background,
     CopyOffer,

@@ -63,3 +63,23 @@ def test_a_tile_that_a_loop_of_run_time_length_reads(build, device):
 
     build(main)(x := guarded(torch.arange(64.0), device), 40)
     assert_exact(x, torch.arange(64) - 63 * (torch.arange(64) < 40))
+
+
+def test_a_tile_that_stands_for_both_rows_and_columns_stays_shared(build, device):
+    @T.prim_func
+    def main(x: T.Tensor((32, 32), "float32"), out: T.Tensor(32, "float32")):
+        with T.Kernel(1, threads=128):
+            row, sums = T.alloc_shared(32, "float32"), T.alloc_fragment(32, "float32")
+            products = T.alloc_fragment((32, 32), "float32")
+            T.fill(row, 1)
+            for _ in T.serial(2):
+                for i, j in T.Parallel(32, 32):
+                    products[i, j] = row[i] * x[i, j]
+                T.reduce_sum(products, sums, dim=0)
+                T.copy(sums, row)
+            T.copy(sums, out)
+
+    x, kernel, out = whole((32, 32), "float32"), build(main), poisoned(32, "float32", device)
+    kernel(guarded(x, device), out)
+    assert_exact(out, torch.ones(32) @ x @ x)
+    assert "row is kept in registers" not in kernel.explain()

@@ -1,0 +1,153 @@
+"""Loops with several accesses to one tensor: their results, and that a warp's stores fill the sectors they touch."""
+
+import re
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, guarded, poisoned, whole
+
+ROWS, HALF = 8, 256
+TENSOR = T.Tensor((ROWS, 2 * HALF), "float16")
+
+
+def assert_stores(kernel, target, name, size):
+    """The warp's stores to the tensor are coalesced, and each moves `size` bytes of a thread."""
+    if target.warp_size > 1:
+        found = re.findall(rf"access: {name} is written (\d+) bytes? at a time, (\w+)", kernel.explain())
+        assert set(found) == {(str(size), "coalesced")}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("pairs", ["halves", "neighbours"])
+def test_a_rotation_of_pairs(build, device, target, pairs, in_place):
+    @T.prim_func
+    def main(x: TENSOR, out: TENSOR):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(ROWS, HALF):
+                first, second = (j, j + HALF) if pairs == "halves" else (2 * j, 2 * j + 1)
+                source = out if in_place else x
+                a, b = T.float32(source[i, first]), T.float32(source[i, second])
+                out[i, first] = a - 2 * b
+                out[i, second] = 3 * a + b
+
+    x = whole((ROWS, 2 * HALF), "float16")
+    kernel, out = build(main), guarded(x, device) if in_place else poisoned(x.shape, "float16", device)
+    kernel(guarded(x, device), out)
+    axis = 1 if pairs == "halves" else 2
+    a, b = x.view(ROWS, *((2, HALF) if pairs == "halves" else (HALF, 2))).unbind(axis)
+    assert_exact(out, torch.stack([a - 2 * b, 3 * a + b], axis).flatten(1))
+    assert_stores(kernel, target, "out", 16)
+
+
+@pytest.mark.parametrize("way", ["both arms", "after a flag", "a late index", "an inner loop"])
+def test_stores_that_every_lane_makes_are_vectors(build, device, target, way):
+    @T.prim_func
+    def main(x: TENSOR, order: T.Tensor(ROWS, "int32"), flag: T.int32, out: TENSOR):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(ROWS, 2 * HALF):
+                value = x[i, j] + x[i, j]
+                if way == "both arms":
+                    if value > 0:
+                        out[i, j] = value
+                    else:
+                        out[i, j] = -value
+                elif way == "after a flag":
+                    x[i, j] = T.float16(0)
+                    if flag:
+                        out[i, j] = T.abs(value)
+                elif way == "a late index":
+                    x[i, j] = T.float16(0)
+                    row = order[i]
+                    out[row, j] = T.abs(value)
+                else:
+                    for k in T.serial(3):
+                        out[i, j] = T.abs(value) + T.float16(k - 2)
+
+    x, order = whole((ROWS, 2 * HALF), "float16"), torch.arange(ROWS, dtype=torch.int32).flip(0)
+    kernel, out = build(main), poisoned(x.shape, "float16", device)
+    kernel(guarded(x, device), guarded(order, device), 1, out)
+    assert_exact(out, 2 * (x.flip(0) if way == "a late index" else x).abs())
+    assert_stores(kernel, target, "out", 16)
+
+
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize("why", ["a mask", "odd rows"])
+def test_stores_that_stay_scalar_are_coalesced(build, device, target, why, held):
+    columns = 2 * HALF + (why == "odd rows")
+
+    @T.prim_func
+    def main(x: T.Tensor((ROWS, columns), "float16"), out: T.Tensor((ROWS, columns), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((ROWS, 2 * HALF), "float16")
+            T.copy(x[:, : 2 * HALF], tile)
+            for i, j in T.Parallel(ROWS, 2 * HALF):
+                value = tile[i, j] if held else x[i, j]
+                if (value != 0) if why == "a mask" else True:
+                    out[i, j] = value
+
+    x = whole((ROWS, columns), "float16")
+    kernel, out = build(main), poisoned(x.shape, "float16", device)
+    kernel(guarded(x, device), out)
+    is_stored = x != 0 if why == "a mask" else (torch.arange(columns) < 2 * HALF).expand_as(x)
+    assert_exact(out, x.where(is_stored, torch.nan))
+    assert_stores(kernel, target, "out", 2)
+
+
+@pytest.mark.parametrize("gap", [0, 1, 7, 8, -1, -8])
+def test_a_serial_loop_sees_what_its_earlier_trips_stored(build, device, gap):
+    @T.prim_func
+    def main(x: T.Tensor((64, 24), "float16")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            for k in T.serial(8):
+                x[thread, 8 + k] = x[thread, 8 + k + gap] + T.float16(1)
+
+    expected = whole((64, 24), "float16")
+    x = guarded(expected, device)
+    build(main)(x)
+    for k in range(8):
+        expected[:, 8 + k] = expected[:, 8 + k + gap] + 1
+    assert_exact(x, expected)
+
+
+@pytest.mark.parametrize("way", ["one store", "an inner loop"])
+def test_a_thread_stores_only_its_own_phases(build, device, target, way):
+    @T.prim_func
+    def main(x: TENSOR, out: TENSOR):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(ROWS, HALF // 4):
+                if way == "one store":
+                    out[i, 8 * j + 1] = x[i, 8 * j] + x[i, 8 * j + 1]
+                else:
+                    for k in T.serial(8):
+                        out[i, 8 * j + k] = x[i, 8 * j] + x[i, 8 * j + k]
+
+    x = whole((ROWS, 2 * HALF), "float16")
+    kernel, out = build(main), poisoned(x.shape, "float16", device)
+    kernel(guarded(x, device), out)
+    groups = x.view(ROWS, -1, 8)
+    is_stored = (torch.arange(8) == 1) | (way == "an inner loop")
+    assert_exact(out, (groups + groups[..., :1]).where(is_stored, torch.nan).flatten(1))
+    if way == "an inner loop":
+        assert_stores(kernel, target, "out", 16)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+@pytest.mark.parametrize(("rows", "columns"), [(128, 128), (96, 40)])
+@pytest.mark.parametrize("transposes", ["in", "out"])
+def test_a_transpose_through_a_shared_tile(build, device, dtype, rows, columns, transposes):
+    @T.prim_func
+    def main(x: T.Tensor((rows, columns), dtype), out: T.Tensor((columns, rows), dtype)):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((columns, rows) if transposes == "in" else (rows, columns), dtype)
+            for i, j in T.Parallel(rows, columns):
+                tile[(j, i) if transposes == "in" else (i, j)] = x[i, j]
+            for i, j in T.Parallel(rows, columns):
+                out[j, i] = tile[(j, i) if transposes == "in" else (i, j)]
+
+    x, out = whole((rows, columns), dtype, bound=100), poisoned((columns, rows), dtype, device)
+    build(main)(guarded(x, device), out)
+    assert_exact(out, x.T)
