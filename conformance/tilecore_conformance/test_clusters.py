@@ -293,3 +293,49 @@ def test_a_remote_arrival_publishes_earlier_stores(build, device, through):
         compiled(middle, out, step)
         assert bool((out == step).all())
     assert "fence.acq_rel.cluster" in compiled.get_ptx()  # the emulator does not know of scopes
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+@pytest.mark.filterwarnings("error")
+def test_a_tile_from_a_peer_is_not_cleared_when_its_reader_comes_first(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 16, 64)), out: T.Tensor((16, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, theirs = T.alloc_shared((16, 64), "float32"), T.alloc_shared((16, 64), "float32")
+            landed = T.alloc_cluster_barrier(1)
+            T.copy(a[rank, :, :], mine)
+            if rank == 0:
+                T.barrier_wait(landed, 0)
+                for i, j in T.Parallel(16, 64):
+                    out[i, j] = mine[i, j] + theirs[i, j]
+            else:
+                T.copy_cluster(mine, theirs, dst_block=0, remote_barrier=landed)
+
+    a = whole((2, 16, 64), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((16, 64), "float32", device))
+    assert_exact(out, a.sum(0))
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_a_tile_that_a_peer_writes_gets_no_stages(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 2, 16, 128)), out: T.Tensor((4, 16, 128))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            tile = T.alloc_shared((16, 128), "float32")
+            for step in T.Pipelined(4, num_stages=2):
+                if rank == 1:
+                    T.copy(a[step, 1, :, :], tile)
+                    T.cluster_sync()
+                    T.copy_cluster(tile[0:1, :], tile[15:16, :], dst_block=0)
+                    T.cluster_sync()
+                else:
+                    T.copy(a[step, 0, :, :], tile)
+                    T.cluster_sync()
+                    T.cluster_sync()
+                    T.copy(tile, out[step, :, :])
+
+    a = whole((4, 2, 16, 128), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((4, 16, 128), "float32", device))
+    assert_exact(out, torch.cat([a[:, 0, :15], a[:, 1, :1]], 1))

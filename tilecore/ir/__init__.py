@@ -4,7 +4,7 @@ from .aliases import with_aliases
 from .arith import Facts, evaluate, is_index_arithmetic
 from .buffers import Buffer, HiddenParameter, IndexMap, Mode, Ref, Region, Tally, ThreadMap, row_major_strides
 from .dtypes import FLOAT_TYPES, INTEGER_TYPES, OPTIONAL_TYPES, SCALE_TYPE, DType, dtype
-from .effects import Access, accesses, buffers_in, own_accesses, roots_read, roots_written
+from .effects import Access, accesses, buffers_in, own_accesses, roots_read, roots_written, written_by_peers
 from .expr import (
     Expr,
     Var,
@@ -216,4 +216,5 @@ __all__ = [
     "walk",
     "with_aliases",
     "with_operands",
+    "written_by_peers",
 ]  # fmt: skip

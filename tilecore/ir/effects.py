@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
 from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, Gemm, Reduce, Stmt, Store, Wait, While
-from .walk import exprs_of, find, operands_of, walk
+from .walk import exprs_of, find, find_operands, operands_of, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +93,16 @@ def roots_read(body: Iterable[Stmt]) -> set[Buffer]:
 
 def roots_written(body: Iterable[Stmt]) -> set[Buffer]:
     return {access.buffer.root for access in accesses(body) if access.writes}
+
+
+def written_by_peers(body: Body) -> list[Buffer]:
+    """The root tiles that the cluster's other blocks write, each once.
+
+    Such a write does not happen where this block's code names it. So no pass may clear, replace or version the tile.
+    """
+    filled = [copy.dst for copy in find(body, Copy) if "cluster_mask" in copy.hints]
+    sent = [find_operands([stmt], Ref)[0] for stmt in find(body, Call) if stmt.name == "store_remote"]
+    return list(dict.fromkeys([*(each.buffer.root for each in filled), *(each.buffer.root for each in sent)]))
 
 
 def may_order_memory(stmt: Stmt) -> bool:

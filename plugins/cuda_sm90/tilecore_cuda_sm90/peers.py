@@ -28,9 +28,8 @@ class Peers:
         if context.source.cluster == (1, 1, 1):
             return kernel
         body, stores = context.source.body, _remote_stores(context.source)
-        filled = [copy.dst.buffer for copy in ir.find(body, ir.Copy) if "cluster_mask" in copy.hints]
-        filled += [_refs(store)[0].buffer for store in stores]
-        if not filled and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
+        tiles = ir.written_by_peers(body)
+        if not tiles and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
             return kernel
         barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
@@ -48,7 +47,6 @@ class Peers:
 
         # A peer may write a tile at any time, so the tile must not share its bytes. A block must also be running while
         # peers access it, so the cluster synchronises at the start and before every exit.
-        tiles = dict.fromkeys(tile.root for tile in filled)
         reserved = (call("reserve_tile", ref(tile, [0] * len(tile.shape), "")) for tile in tiles)
         has_met = any(isinstance(stmt, ir.Call) and stmt.name == _MEET.name for stmt in kernel.body)
         return replace(kernel, body=(*reserved, *[_MEET] * (not has_met), *ir.rewrite(kernel.body, change), _MEET))

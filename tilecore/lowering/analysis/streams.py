@@ -66,12 +66,15 @@ def survey_loads(kernel: ir.Kernel) -> dict[ir.Copy, Stream | Decline]:
     )
     # A *life* runs from a copy that overwrites a tile to the next such copy. Each access must be in exactly one life.
     carried = {a.buffer.root for a in ir.accesses(kernel.body) if a.buffer.scope == "shared" and covered[a] != 1}
+    of_peers = ir.written_by_peers(kernel.body)
 
     def judge(copy: ir.Copy, around: tuple[ir.Stmt, ...], rest: ir.Body) -> Stream | Decline:
         tile = copy.dst.buffer.root
         readers = tuple(stmt for stmt in rest if tile in ir.roots_read([stmt]))
         if copy.strategy:
             return Decline("the program starts and awaits it itself")
+        if tile in of_peers:
+            return Decline(f"other blocks write {tile.name} too")
         if tile in carried:
             return Decline(f"{tile.name} is also used before the copy, outside its body or in another role")
         if not readers or tile in ir.roots_written(rest):

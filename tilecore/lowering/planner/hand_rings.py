@@ -69,6 +69,8 @@ def _waits_for(wait: ir.Await, loop: ir.For, lag: int) -> bool:
 def _why_not(channel: _Channel, roles: list[ir.Role], loop: ir.For, kernel: ir.Kernel) -> Decline | None:
     full, empty = _key(channel.filled.barrier), _key(channel.free.barrier)
     tiles = {copy.dst.buffer.root for copy in channel.loads}
+    if not tiles.isdisjoint(ir.written_by_peers(kernel.body)):
+        return Decline("other blocks write one of its tiles")
     known: set[ir.Stmt] = {channel.free, *channel.loads, channel.filled}
     arrivals, readers = [channel.filled], 0
     is_in_step = _waits_for(channel.free, loop, 1) and all(

@@ -18,6 +18,8 @@ def _unwritten(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Stmt | None]:
     # Roles run concurrently, so one role's write to a shared tile may precede a read that is earlier in the text.
     roles = (s for s in ir.find(kernel.body, ir.If) if kernel.thread_var in ir.free_vars(s.condition))
     seen = {root for stmt in ir.walk(roles) for root in _overwritten(stmt) if root.scope == "shared"}
+    # So may a peer's write, or the hardware's to a tile that is reserved for it. Clearing would race with those.
+    seen.update(ir.written_by_peers(kernel.body), (a.buffer.root for a in ir.accesses(kernel.body) if not a.mode))
     found: dict[ir.Buffer, ir.Stmt | None] = {}
     doubtful: set[ir.Buffer] = set()  # fragments that have been used only in loops which may have had no trips
 
