@@ -1,5 +1,7 @@
 """Clusters of blocks: ranks, their barrier, remote arrivals, multicast, and copies between blocks."""
 
+import re
+
 import pytest
 import torch
 
@@ -73,7 +75,8 @@ def test_a_ring_that_is_filled_by_multicast_and_freed_by_remote_arrivals(build, 
                     T.tma_copy(b[step * 32, 0], b_ring[step % 2, :, :], barrier=full[step % 2], cluster_mask=0b11)
                     T.barrier_arrive(full[step % 2])
 
-    check_product(build(kernel), device, 256, 192)
+    check_product(compiled := build(kernel), device, 256, 192)
+    assert "fence.acq_rel.cluster" not in compiled.get_ptx()  # the arrivals pass no data
 
 
 @pytest.mark.needs("clusters")
@@ -339,3 +342,55 @@ def test_a_tile_that_a_peer_writes_gets_no_stages(build, device):
     a = whole((4, 2, 16, 128), "float32", 99)
     build(kernel)(guarded(a, device), out := poisoned((4, 16, 128), "float32", device))
     assert_exact(out, torch.cat([a[:, 0, :15], a[:, 1, :1]], 1))
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.parametrize("how", ["atomic", "update", "overwrite"])
+def test_two_blocks_take_turns_at_one_part_of_a_tensor(build, device, how):
+    pairs = 64 if device == "cuda" else 1
+
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "int32"), out: T.Tensor((pairs, 64, 64), "int32")):
+        with T.ClusterKernel(2, pairs, cluster_dims=2) as (rank, pair):
+            part, turn = T.alloc_fragment((64, 64), "int32"), T.alloc_cluster_barrier(128)
+            T.copy(a[rank, :, :], part)
+            if rank == 0:
+                for i, j in T.Parallel(64, 64):
+                    out[pair, i, j] = part[i, j]
+                T.mbarrier_arrive(turn, 1)
+            else:
+                T.barrier_wait(turn, 0)
+                for i, j in T.Parallel(64, 64):
+                    if how == "atomic":
+                        T.atomic_add(out[pair, i, j], part[i, j])
+                    elif how == "update":
+                        out[pair, i, j] += part[i, j]
+                    else:
+                        out[pair, i, j] = part[i, j]
+
+    compiled, a = build(kernel), whole((2, 64, 64), "int32", 99)
+    for _ in range(50 if device == "cuda" else 1):
+        compiled(guarded(a, device), out := poisoned((pairs, 64, 64), "int32", device))
+        assert_exact(out, (a[1] if how == "overwrite" else a.sum(0)).expand(pairs, 64, 64))
+    assert "fence.acq_rel.cluster" in compiled.get_ptx()
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "float16"), out: T.Tensor((2, 64, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, theirs = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc, landed = T.alloc_fragment((64, 64), "float32"), T.alloc_cluster_barrier(128)
+            T.copy(a[rank, :, :], mine)
+            T.copy_cluster(mine, theirs, dst_block=1 - rank)
+            T.mbarrier_arrive(landed, 1 - rank)
+            T.barrier_wait(landed, 0)
+            T.gemm(mine, theirs, acc, clear_accum=True)
+            T.copy(acc, out[rank, :, :])
+
+    compiled, a = build(kernel), whole((2, 64, 64), "float16")
+    compiled(guarded(a, device), out := poisoned((2, 64, 64), "float32", device))
+    assert_exact(out, a.float() @ a.flip(0).float())
+    assert re.search(r"mbarrier_wait\(.*\s+.*fence_cluster\(\);\s+.*fence_proxy_async", compiled.get_kernel_source())

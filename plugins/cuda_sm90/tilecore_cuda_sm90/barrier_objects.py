@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilecore import ir
@@ -22,17 +23,29 @@ def _signalled_remotely(stmt: ir.Stmt) -> ir.Buffer | None:
     return stmt.barrier.buffer if isinstance(stmt, ir.Arrive) and stmt.block is not None else None
 
 
-def _writes_for_other_blocks(kernel: ir.Kernel) -> bool:
-    """Whether it stores to a peer's tile with no `remote_barrier`, or reads a tensor that peers may write.
+def _stores_beside(body: ir.Body, signals: set[ir.Stmt], step: int) -> Iterator[ir.Access]:
+    """The plain stores to tensors that follow (`step` 1) or precede (-1) one of the signals, but not in other roles."""
+    for at, stmt in enumerate(body[::step]):
+        if not signals.isdisjoint(ir.walk([stmt])):
+            beside = () if isinstance(stmt, ir.Role) else ir.accesses(body[::step][at + 1 :])
+            yield from (each for each in beside if each.buffer.scope == "global" and each.mode == "w")
+            yield from (each for inner in ir.bodies_of(stmt) for each in _stores_beside(inner, signals, step))
 
-    Else a remote arrival only hands a tile back, and needs no fence, which would cost a trip to L2.
+
+def _passes_data(kernel: ir.Kernel, arrivals: set[ir.Stmt], waits: set[ir.Stmt]) -> bool:
+    """Whether it stores to a peer's tile with no `remote_barrier`, or may order peers' accesses to a tensor.
+
+    Else a remote arrival only hands a tile back, and needs no fence, which would cost a trip to L2. Indices prove
+    nothing here, since two blocks may take turns at the same place.
     """
     if any(each.name == "store_remote" and not each.constants[1] for each in ir.find(kernel.body, ir.Call)):
         return True
-    found = [each for each in ir.accesses(kernel.body) if each.buffer.scope == "global" and not each.commutes_as]
-    places = {a: (a.buffer, *map(ir.key_of, a.region.origin if a.region else a.indices or ())) for a in found}
-    written, roots = {places[each] for each in found if each.writes}, ir.roots_written(kernel.body)
-    return any(each.reads and each.buffer.root in roots and places[each] not in written for each in found)
+    tensors = {root for root in ir.roots_written(kernel.body) if root.scope == "global"}
+    uses = {(a.buffer.root, a.mode, a.commutes_as) for a in ir.accesses(kernel.body) if a.buffer.root in tensors}
+    earlier, later = set(_stores_beside(kernel.body, arrivals, -1)), set(_stores_beside(kernel.body, waits, 1))
+    return len(uses) > len(tensors) or any(
+        a is not b and a.buffer.root is b.buffer.root for a in earlier for b in later
+    )
 
 
 class BarrierObjects:
@@ -40,15 +53,15 @@ class BarrierObjects:
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
         """An arrival at another block's barrier overtakes earlier stores, unless a fence lies between."""
-        signalled = {barrier for stmt in ir.walk(kernel.body) if (barrier := _signalled_remotely(stmt))}
-        if not signalled or not _writes_for_other_blocks(kernel):
+        arrivals = set(filter(_signalled_remotely, ir.walk(kernel.body)))
+        signalled = set(map(_signalled_remotely, arrivals))
+        waits: set[ir.Stmt] = {each for each in ir.find(kernel.body, ir.Await) if each.barrier.buffer in signalled}
+        if not arrivals or not _passes_data(kernel, arrivals, waits):
             return kernel
 
         def fenced(stmt: ir.Stmt) -> ir.Body | None:
             fence = replace(call("fence_cluster"), location=stmt.location)
-            if isinstance(stmt, ir.Await) and stmt.barrier.buffer in signalled:
-                return stmt, fence
-            return (fence, stmt) if _signalled_remotely(stmt) else None
+            return (stmt, fence) if stmt in waits else (fence, stmt) if stmt in arrivals else None
 
         return replace(kernel, body=ir.rewrite(kernel.body, fenced))
 

@@ -41,15 +41,20 @@ class Peers:
             # here.
             if isinstance(stmt, ir.Await) and stmt.barrier.buffer in barriers:
                 return stmt, ASYNC_PROXY_FENCE
-            if isinstance(stmt, ir.Call) and stmt.name == "cluster_wait" and has_unsignalled:
-                return stmt, ASYNC_PROXY_FENCE
-            return None
+            return (stmt, ASYNC_PROXY_FENCE) if has_unsignalled and _acquires(stmt) else None
 
         # A peer may write a tile at any time, so the tile must not share its bytes. A block must also be running while
         # peers access it, so the cluster synchronises at the start and before every exit.
         reserved = (call("reserve_tile", ref(tile, [0] * len(tile.shape), "")) for tile in tiles)
         has_met = any(isinstance(stmt, ir.Call) and stmt.name == _MEET.name for stmt in kernel.body)
         return replace(kernel, body=(*reserved, *[_MEET] * (not has_met), *ir.rewrite(kernel.body, change), _MEET))
+
+
+def _acquires(stmt: ir.Stmt) -> bool:
+    """Whether it may make a peer's stores visible. The wait for a remote arrival is followed by a cluster fence."""
+    if isinstance(stmt, ir.Call):
+        return stmt.name in ("cluster_wait", "sync_grid", "fence_cluster")
+    return any(access.acquires for access in ir.own_accesses(stmt))
 
 
 def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
