@@ -394,3 +394,39 @@ def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
     compiled(guarded(a, device), out := poisoned((2, 64, 64), "float32", device))
     assert_exact(out, a.float() @ a.flip(0).float())
     assert re.search(r"mbarrier_wait\(.*\s+.*fence_cluster\(\);\s+.*fence_proxy_async", compiled.get_kernel_source())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_no_product_is_put_off_past_the_cluster_barrier(build, device):
+    """Each block computes half of the scores. The loop's first barrier keeps them from the peer's next stores."""
+
+    @T.prim_func
+    def kernel(
+        q: T.Tensor((64, 64), "float16"),
+        k: T.Tensor((512, 64), "float16"),
+        v: T.Tensor((512, 128), "float16"),
+        out: T.Tensor((64, 128)),
+    ):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            q_tile, k_tile = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            v_tile, both = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            scores, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(q, q_tile)
+            T.clear(acc)
+            for step in T.Pipelined(4, num_stages=1):
+                T.cluster_sync()
+                T.copy(k[step * 128 + rank * 64, 0], k_tile)
+                T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    both[i, rank * 64 + j] = T.max(scores[i, j], 0)
+                half = both[:, rank * 64 : rank * 64 + 64]
+                T.copy_cluster(half, half, dst_block=1 - rank)
+                T.copy(v[step * 128, rank * 64], v_tile)
+                T.cluster_sync()
+                T.gemm(both, v_tile, acc)
+            T.copy(acc, out[0, rank * 64])
+
+    q, k, v = (whole(shape, "float16", seed=n) for n, shape in enumerate([(64, 64), (512, 64), (512, 128)]))
+    build(kernel)(*(guarded(each, device) for each in (q, k, v)), out := poisoned((64, 128), "float32", device))
+    assert_exact(out, (q.double() @ k.double().T).relu() @ v.double())

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 
 from ... import ir
 from ..context import Context
-from .signals import awaited
+from .signals import awaited, meetings
 
 _END = 1 << 30
 Span = tuple[int, int]
@@ -38,7 +38,8 @@ class Lives:
         self._to_others: dict[ir.Buffer, Span] = {}  # spans widened to whole Forks, since roles are not in step
         self._teams: dict[ir.Buffer, set[ir.Team | None]] = defaultdict(set)
         self._in_flight: list[tuple[str, frozenset[Hashable], set[ir.Buffer]]] = []  # queue, conditions and tiles
-        self._outlasts_forks = bool(awaited(kernel.body))  # roles of different Forks may then run side by side
+        # Roles of different Forks may then run side by side.
+        self._outlasts_forks = bool(awaited(kernel.body) or meetings(ir.find(kernel.body, ir.Role)))
 
         self._freed: dict[ir.Buffer, int] = {}
 

@@ -8,6 +8,7 @@ from ... import ir
 from ...layout.sites import is_tile_operation
 from ..build import local, store
 from .divergence import escapes
+from .signals import meetings
 
 _Values = set[ir.Var | ir.Buffer]  # variables and local arrays
 
@@ -36,9 +37,10 @@ def _is_poll(atomic: ir.Atomic, loop: ir.While) -> bool:
     """Whether the loop spins on this atomic: repeats it unchanged until another thread changes the result.
 
     `while T.atomic_max(lock[0], 1, return_prev=True)` does. A loop that draws tickets by adding 1, or whose operand is
-    computed from the last result, makes progress without any other thread.
+    computed from the last result, makes progress without any other thread. In a loop that holds the grid's or the
+    cluster's barrier, all threads take each trip together.
     """
-    if atomic.result is None or (atomic.op == "add" and ir.value_of(atomic.value)):
+    if atomic.result is None or (atomic.op == "add" and ir.value_of(atomic.value)) or meetings(loop.body):
         return False
     values = reached({atomic.result}, loop.body)
     exits = [loop, *(stmt for stmt in ir.find(loop.body, ir.If) if escapes(stmt))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ... import ir
+from ..analysis.signals import orders_other_blocks
 from .deadlock import Step
 
 
@@ -51,7 +52,7 @@ def synchronises(stmt: ir.Stmt) -> bool:
     """Whether `stmt` holds a jump or hand-written synchronisation. No product may be moved past those."""
     if is_signal(stmt):
         return False
-    if isinstance(stmt, ir.Jump | ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Role):
+    if isinstance(stmt, ir.Jump | ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Role) or orders_other_blocks(stmt):
         return True
     is_by_hand = isinstance(stmt, ir.Block) and stmt.token is not None and stmt.token.by_hand
     return is_by_hand or any(synchronises(each) for body in ir.bodies_of(stmt) for each in body)

@@ -5,7 +5,8 @@
         s[t] = a                    if taken: s[t] = a
 
 A *mask* is the list of conditions under which a thread runs a statement. All threads stay in a loop until the last one
-is done with it, and a break, continue or return only marks its thread as halted.
+is done with it, and a break, continue or return only marks its thread as halted. The grid's and the cluster's barriers
+count such threads, so the whole team attends one if any member reaches it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ... import ir
+from ...errors import ProgramError
 from ..analysis.divergence import escapes
+from ..analysis.signals import meetings
 from ..build import divides_by_constants, local, store, when
 from ..context import Context
 
@@ -44,6 +47,10 @@ class Lockstep:
         self._masked: set[ir.Var] = set()  # variables whose values are meaningless in masked-off threads
 
     def run(self, body: ir.Body, mask: Mask = ()) -> ir.Body:
+        for arm in (arm for s in ir.find(body, ir.If) if self._varies(s.condition) for arm in ir.bodies_of(s)):
+            if (own := meetings(arm)) and own[-1] is not meetings(body)[-1]:
+                message = "threads that skip this barrier would meet it at a later one; move it out of the branch"
+                raise ProgramError(message, own[0].location)
         return store(self._halted, [], _RUNNING), *self._body(body, mask)
 
     def _is(self, state: int) -> ir.Expr:
@@ -68,6 +75,8 @@ class Lockstep:
             return ()
         if isinstance(stmt, ir.Barrier | ir.Wait) or (isinstance(stmt, ir.Declare) and stmt.address is None):
             return (stmt,)
+        if isinstance(stmt, ir.Call) and meetings([stmt]):
+            return self._vote(mask, stmt, (stmt,), ())
         if isinstance(stmt, ir.Declare):
             address = ir.var("address", "int64")
             return *self._statement(ir.Let(address, stmt.address), mask), replace(stmt, address=address)
@@ -129,18 +138,17 @@ class Lockstep:
         leaves = self._only(
             [*self._live(mask), ir.make("not", goes_on)], [store(self._halted, [], _HALTED_BY["break"])]
         )
-        voting = ir.While(
-            ir.const(True, "bool"), (*step, leaves, *self._vote(mask, loop), *body), location=loop.location
-        )
+        vote = self._vote(mask, loop, (), (ir.Jump("break"),))
+        voting = ir.While(ir.const(True, "bool"), (*step, leaves, *vote, *body), location=loop.location)
         return entered, *start, voting, *resume("break")
 
-    def _vote(self, mask: Mask, loop: ir.Stmt) -> ir.Body:
-        """A vote through shared memory, after which the whole team breaks if no thread is still active in the loop."""
-        anyone, answer = self._context.new_scratch("anyone", (1,), "int32", loop.location), ir.var("anyone")
+    def _vote(self, mask: Mask, like: ir.Stmt, if_any: ir.Body, if_none: ir.Body) -> ir.Body:
+        """A vote through shared memory on whether any thread is still active. The whole team then runs one body."""
+        anyone, answer = self._context.new_scratch("anyone", (1,), "int32", like.location), ir.var("anyone")
         is_first = ir.make("eq", self._context.source.thread_var, self._team.first)
         return (
             self._only([is_first], [store(anyone, [0], 0)]),
             self._only(self._live(mask), [store(anyone, [0], 1)]),
             ir.Let(answer, ir.load(anyone, [0])),
-            ir.If(ir.make("eq", answer, 0), (ir.Jump("break"),)),
+            ir.If(ir.make("eq", answer, 0), if_none, if_any),
         )

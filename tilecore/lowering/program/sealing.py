@@ -14,7 +14,7 @@ from ...layout.sites import is_tile_operation
 from ..analysis.divergence import Divergence, escapes
 from ..analysis.hazards import Hazards
 from ..analysis.polling import as_scope, critical_section, polls_in
-from ..analysis.signals import awaited
+from ..analysis.signals import awaited, meetings
 from ..context import Context
 from .lockstep import Lockstep, Mask
 from .teams import as_branches, fork_of, sides_of, within
@@ -97,7 +97,8 @@ class _Sealer:
 
     def _fork(self, fork: ir.Fork, team: ir.Team, is_last: bool) -> ir.Body:
         roles = [replace(r, body=self.body(r.body, r.team, is_last)) for r in fork.body if isinstance(r, ir.Role)]
-        can_split = not _waits_for_others(fork.body)
+        # In lockstep the whole team attends a role's meetings, which is right only if the other roles just exit.
+        can_split = not _waits_for_others(fork.body) and sum(bool(meetings(role.body)) for role in roles) <= is_last
         split = [role for role in roles if can_split and not self._context.has_barrier(role.team)]
         kept = tuple(role for role in roles if role not in split)
         stepped = (new for role in split for new in self._in_step(role.body, team, [role.team.holds(self._thread)]))
@@ -120,7 +121,7 @@ class _Sealer:
     def _in_step(self, body: ir.Body, team: ir.Team, mask: Mask) -> ir.Body:
         def is_cut(stmt: ir.Stmt, mask: Mask) -> bool:
             holds_barriers = any(_is_team_barrier(s) or isinstance(s, ir.Fork | ir.Wait) for s in ir.walk([stmt]))
-            return holds_barriers or self._has_hazards((stmt,), team, mask)
+            return holds_barriers or bool(meetings([stmt])) or self._has_hazards((stmt,), team, mask)
 
         text = f"this is split, so that {team} can meet at barriers between its statements"
         self._context.note("teams", text, body[0].location)

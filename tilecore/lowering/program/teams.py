@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,15 +11,15 @@ from ... import ir
 from ...errors import ProgramError
 from ...layout.sites import is_tile_operation
 from ..analysis.boxes import split
-from ..analysis.signals import awaited, signalled
+from ..analysis.signals import awaited, meetings, signalled, waits_at_a_meeting
 from ..context import Context
 from .own_boxes import by_each_thread, is_tile_atomic, values_in
 from .variables import is_of_thread_alone
 
 
-def _needs_a_team(body: Iterable[ir.Stmt]) -> bool:
+def _needs_a_team(body: Sequence[ir.Stmt]) -> bool:
     kinds = ir.Barrier | ir.Arrive | ir.Await | ir.Wait | ir.Budget
-    return any(is_tile_operation(stmt) or isinstance(stmt, kinds) for stmt in ir.walk(body))
+    return any(is_tile_operation(stmt) or isinstance(stmt, kinds) for stmt in ir.walk(body)) or bool(meetings(body))
 
 
 def is_update(stmt: ir.Stmt, is_one_warp: bool = False) -> bool:
@@ -79,14 +79,15 @@ def for_team(stmt: ir.Stmt, team: ir.Team, context: Context) -> ir.Body:
 
 
 def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
-    """Whether two Forks on disjoint threads must run concurrently: a loop in the first waits for the second."""
+    """Whether two Forks on disjoint threads must run concurrently: a loop or meeting in one waits for the next."""
     if not (isinstance(first, ir.Fork) and isinstance(second, ir.Fork)):
         return False
     teams = [role.team for role in (*first.body, *second.body) if isinstance(role, ir.Role)]
     if len(frozenset().union(*(team.members for team in teams))) < sum(team.size for team in teams):
         return False
     loops = ir.find(first.body, ir.For, ir.While)
-    return not awaited(loops).isdisjoint(signalled(second.body))
+    must_meet = waits_at_a_meeting(first.body) and bool(meetings(second.body))
+    return must_meet or not awaited(loops).isdisjoint(signalled(second.body))
 
 
 def _last_jump(arm: ir.Body) -> ir.Body:
@@ -95,7 +96,7 @@ def _last_jump(arm: ir.Body) -> ir.Body:
 
 def _comes_first(branch: ir.If) -> bool:
     """Whether a branch that ends in a jump must finish before what follows. One that waits is a concurrent role."""
-    is_role = awaited([branch]) or ir.contains([branch], ir.Budget)
+    is_role = awaited([branch]) or waits_at_a_meeting([branch]) or ir.contains([branch], ir.Budget)
     jumps, ends = ir.find([branch], ir.Jump), [*_last_jump(branch.then), *_last_jump(branch.otherwise)]
     return not is_role and jumps == ends and any(buffer.scope != "local" for buffer in ir.buffers_in([branch]))
 
@@ -179,8 +180,24 @@ class _Finder:
         return replace(barrier, threads=threads)
 
 
+def _refuse_partial_grid_barrier(body: ir.Body, block: ir.Team) -> None:
+    """Refuse a T.sync_grid in a role, if other threads neither have one nor return. Thread 0 signals for its block."""
+    own = [(r.team, s) for r in ir.find(body, ir.Role) for s in ir.walk(ir.rewrite(r.body, _without_roles))]
+    calls = {stmt: team for team, stmt in own if isinstance(stmt, ir.Call) and stmt.name == "sync_grid"}
+    gone = (team.members - {0} for team, stmt in own if isinstance(stmt, ir.Jump) and stmt.kind == "return")
+    if calls and (absent := block.members.difference(*gone, *(team.members for team in calls.values()))):
+        message = f"every thread of the block must call T.sync_grid, but no call is made by {ir.Team.of(absent)}"
+        raise ProgramError(f"{message}; move it out of the role, or call it in each role", next(iter(calls)).location)
+
+
+def _without_roles(stmt: ir.Stmt) -> ir.Body | None:
+    return () if isinstance(stmt, ir.Fork) else None
+
+
 def find_teams(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    return replace(kernel, body=_Finder(kernel, context).body(kernel.body, context.team))
+    body = _Finder(kernel, context).body(kernel.body, context.team)
+    _refuse_partial_grid_barrier(body, context.team)
+    return replace(kernel, body=body)
 
 
 def as_branches(body: Iterable[ir.Stmt], thread: ir.Var, where: Callable[[ir.Role], bool]) -> ir.Body:
