@@ -3,9 +3,11 @@
 import re
 
 import pytest
+import torch
 
 import tilecore
 import tilecore.language as T
+from tilecore_conformance.harness import assert_exact, poisoned, whole
 
 
 def source_of(program):
@@ -130,6 +132,68 @@ def test_no_stages_are_added_where_the_program_counts_on_its_occupancy():
     assert "deepen gives" in summing()
     assert "deepen gives" not in summing(after=lambda flags: T.sync_grid())
     assert "deepen gives" not in summing(lambda flags: T.annotate_min_blocks_per_sm(4))
+
+
+def product(blocks, stages, needs, cluster=1, depth=4096):
+    @T.prim_func
+    def kernel(
+        a: T.Tensor((blocks * 64, depth), "float16"),
+        b: T.Tensor((depth, 64), "float16"),
+        count: T.Tensor(1, "int32"),
+        out: T.Tensor((blocks * 64, 64)),
+    ):
+        with T.ClusterKernel(blocks, cluster_dims=cluster) as block:
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(depth // 64, num_stages=stages):
+                T.copy(a[block * 64, step * 64], left)
+                T.copy(b[step * 64, 0], right)
+                T.gemm(left, right, acc)
+            T.copy(acc, out[block * 64, 0])
+            if needs == "grid barrier":
+                T.sync_grid()
+            elif needs == "own barrier":
+                if T.get_thread_binding() == 0:
+                    T.atomic_add(count[0], 1, memory_order="release")
+                    while T.atomic_load(count[0], memory_order="acquire") < blocks:
+                        pass
+            elif needs == "own code":
+                T.call_extern("handle", "__nanosleep", 1)
+            elif needs:
+                T.annotate_min_blocks_per_sm(needs)
+
+    return kernel
+
+
+def blocks_an_sm(program, target="sm_90"):
+    return int(re.search(r"an SM holds (\d+) block", tilecore.compile(program, target=target).explain())[1])
+
+
+@pytest.mark.parametrize("needs", ["grid barrier", "own barrier"])
+def test_added_stages_leave_a_grid_that_waits_for_itself_resident(needs):
+    assert blocks_an_sm(product(660, 0, needs)) >= 5
+    assert blocks_an_sm(product(132, 2, needs, cluster=4)) > 1  # some SMs can be part of no cluster
+    assert blocks_an_sm(product(132, 2, needs)) == 1
+
+
+def test_a_call_of_the_programs_own_code_costs_no_stages():
+    assert "deepen gives" in tilecore.compile(product(660, 0, "own code"), target="sm_90").explain()
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("stages", "blocks"), [(0, 5), (2, 2), (2, 3), (2, 4)])
+def test_the_blocks_that_a_product_asks_for_fit_an_sm(target, stages, blocks):
+    assert blocks_an_sm(product(264, stages, blocks), target) >= blocks
+    compiled = tilecore.compile(product(2, stages, blocks, depth=512), target=target)
+    assert re.search(rf"__launch_bounds__\(\d+, {blocks}\)", compiled.get_kernel_source())
+    a, b, out = whole((128, 512), "float16"), whole((512, 64), "float16", seed=1), poisoned((128, 64), "float32", "cpu")
+    compiled(a, b, torch.zeros(1, dtype=torch.int32), out)
+    assert_exact(out, a.double() @ b.double())
+
+
+def test_a_product_that_asks_for_more_blocks_than_can_fit_is_told_so():
+    assert "min_blocks_per_sm cannot be honoured" in tilecore.compile(product(264, 2, 12), target="sm_90").explain()
 
 
 @pytest.mark.parametrize("order", ["acquire", "relaxed", "own code"])

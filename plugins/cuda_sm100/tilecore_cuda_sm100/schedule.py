@@ -117,6 +117,8 @@ def _why_no_roles(kernel: ir.Kernel, context: Context) -> Decline | None:
     needed = "tensor_cores", "tcgen05", "copy_strategies", "warp_specialization", "persistent"
     if not all(map(context.options.allows, needed)):
         return Decline("a technique that it needs is turned off")
+    if kernel.min_blocks > 1:
+        return Decline("the program says how many blocks must fit an SM")
     if kernel.threads not in (LANES, 2 * LANES):
         return Decline("it takes one warpgroup or two")
     is_scheduled = any(

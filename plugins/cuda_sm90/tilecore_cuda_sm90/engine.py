@@ -10,7 +10,7 @@ from tilecore import ir
 from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, WarpStore, call
 
 from .pages import offer_pages
-from .registers import share_registers
+from .registers import share_registers, why_no_room
 from .roles import by_one_lane
 from .tma import MOST_BOX_EXTENT, PAIR, TmaLoad, Transfer, plan_transfer
 from .warp_store import FINISH, offer_warp_store
@@ -91,7 +91,7 @@ class TmaEngine(BulkEngine):
         is_unseen = bool(called) and any("-include" in flag for flag in context.options.compile_flags)
         if is_unseen or any(map(_MAY_SEE_THE_BLOCK.search, (*context.program.sources, *called))):
             return Decline("the program's own CUDA may rely on the block's size or its barrier")
-        return None
+        return why_no_room(kernel, context)
 
     def awaits_previous_kernel(self, stmt: ir.Stmt) -> bool:
         return isinstance(stmt, ir.Call) and stmt.name == "grid_dependency_wait"

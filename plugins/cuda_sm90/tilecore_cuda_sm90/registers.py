@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilecore import ir
-from tilecore.plugin import OTHER_REGISTERS, Context, Resources, held_across_products
+from tilecore.plugin import OTHER_REGISTERS, Context, Decline, Resources, held_across_products
 
 from .wgmma import WARPGROUP, Tiling
 
@@ -15,9 +15,26 @@ def _words(fragment: ir.Buffer, context: Context) -> int:
     return context.layouts[fragment].slots * fragment.dtype.bits // 32 if fragment in context.layouts else 0
 
 
+def _can_assemble(kernel: ir.Kernel, threads: int, context: Context) -> bool:
+    """Whether each product's instruction fits the registers of a thread, if that many share an SM."""
+    tilings = (gemm.offer.lower for gemm in ir.find(kernel.body, ir.Gemm) if isinstance(gemm.offer.lower, Tiling))
+    return all(each.least_registers <= context.target.block_registers // threads // 8 * 8 for each in tilings)
+
+
+def why_no_room(kernel: ir.Kernel, context: Context) -> Decline | None:
+    """Declines a producer that would be what keeps the blocks that the program asks for from fitting an SM."""
+    if kernel.min_blocks <= 1 or _shared_out(kernel, 0, context).ctas >= kernel.min_blocks:
+        return None
+    if _can_assemble(kernel, kernel.min_blocks * kernel.threads, context):
+        return Decline(f"the program asks that {kernel.min_blocks} blocks fit an SM")
+    why = f"a product needs more registers than {kernel.min_blocks} blocks leave it"
+    context.note("registers", f"T.annotate_min_blocks_per_sm cannot be honoured: {why}", kernel.location)
+    return None
+
+
 def share_registers(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resources:
     resources = _shared_out(kernel, shared_bytes, context)
-    if resources.ctas > 1 and context.falls_back("one_cta"):
+    if resources.ctas > max(kernel.min_blocks, 1) and context.falls_back("one_cta"):
         return _shared_out(kernel, context.target.shared_bytes, context)
     return resources
 
@@ -33,11 +50,12 @@ def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resou
     needed, margin = OTHER_REGISTERS + words, min(words, 32)
     threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
     two_fit = 2 * (shared_bytes + _SPARE_BYTES) <= (target.sm_shared_bytes or target.shared_bytes)
-    least = (gemm.offer.lower.least_registers for gemm in products if isinstance(gemm.offer.lower, Tiling))
-    two_fit &= max(least, default=0) <= target.block_registers // (2 * threads) // 8 * 8
-    for ctas in (2, 1) if two_fit else (1,):
+    counts = {kernel.min_blocks, 2 if two_fit else 1} - {0, 1}
+    for ctas in (*(n for n in sorted(counts, reverse=True) if _can_assemble(kernel, n * threads, context)), 1):
         even_share = min(target.block_registers // (ctas * threads) // 8 * 8, target.thread_registers)
-        if even_share >= min(needed + margin, target.thread_registers) or not context.options.allows("setmaxnreg"):
+        if even_share >= min(needed + margin, target.thread_registers):
+            return Resources(ctas if kernel.min_blocks > 1 else 1, 32, even_share, None, ctas == 1)
+        if not context.options.allows("setmaxnreg"):
             return Resources(1, 32, even_share, None, ctas == 1)
         if kernel.threads % WARPGROUP:
             context.note("schedule", "setmaxnreg declined: it takes whole warpgroups", kernel.location)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from ... import ir
 from ..context import Context
+from .polling import may_wait_for_other_ctas, waits_for_other_ctas
 from .streams import is_foreseeable_within
 
 _BYTES_IN_FLIGHT = 32 << 10  # what an SM must be loading at any time to get its share of the memory's bandwidth
@@ -20,9 +21,20 @@ def ctas_a_wave(context: Context, ctas_an_sm: int = 1) -> int:
     return context.options.persistent_blocks or context.target.sm_count * ctas_an_sm
 
 
-def room_for_tiles(context: Context) -> int:
-    """The shared memory that tiles and their stages may take. The rest is for the epilogue's staging, and scratch."""
-    return context.target.shared_bytes * 7 // 8
+def room_for_stages(kernel: ir.Kernel, context: Context) -> int:
+    """The shared memory up to which a CTA may be given stages, without costing it the residency that it counts on.
+
+    A grid that waits for itself fails or hangs unless all of it is resident. Clusters may leave some SMs unused.
+    """
+    target, ctas = context.target, math.prod(ir.value_of(each) or math.inf for each in kernel.grid)
+    if ctas <= target.sm_count and kernel.cluster == (1, 1, 1):
+        return target.shared_bytes
+    return 0 if waits_for_other_ctas(kernel) else target.shared_bytes // max(kernel.min_blocks, 1)
+
+
+def room_for_tiles(kernel: ir.Kernel, context: Context) -> int:
+    """The part of that for tiles and their stages. The rest is for the epilogue's staging, and scratch."""
+    return room_for_stages(kernel, context) * 7 // 8
 
 
 def bytes_of(tiles: Iterable[ir.Buffer]) -> int:
@@ -33,13 +45,6 @@ def ctas_for_an_sm(kernel: ir.Kernel, context: Context) -> int | None:
     """How many of the program's CTAs the busiest SM is likely to get in all. None if the grid is dynamic."""
     extents = [ir.value_of(each) for each in kernel.grid]
     return None if None in extents else max(-(-math.prod(extents) // ctas_a_wave(context)), 1)
-
-
-def may_wait_for_other_ctas(kernel: ir.Kernel) -> bool:
-    """If so, the program may count on how many CTAs fit an SM, and on when its loads are made."""
-    is_opaque = any(each.name == "extern" for each in ir.find(kernel.body, ir.Call))
-    polls = any(each.acquires or (each.atomic and not each.writes) for each in ir.accesses(kernel.body))
-    return kernel.cooperative or is_opaque or polls or ir.contains(ir.find(kernel.body, ir.While), ir.Atomic)
 
 
 def _is_long(loop: ir.For, least: int, kernel: ir.Kernel, context: Context) -> bool:
@@ -66,6 +71,6 @@ def stages_against_latency(loop: ir.For, kernel: ir.Kernel, context: Context) ->
     if kernel.starts_early or kernel.min_blocks > 1 or may_wait_for_other_ctas(kernel):
         return 0
     tiles = {each.root for each in ir.buffers_in(kernel.body) if each.scope == "shared" and not each.is_implicit}
-    room = room_for_tiles(context) // ctas - bytes_of(tiles)
+    room = room_for_tiles(kernel, context) // ctas - bytes_of(tiles)
     stages = min(2 * _BYTES_IN_FLIGHT // ctas, room) // size
     return min(stages, MOST_GIVEN_STAGES) if stages > 1 and context.options.allows("deepen") else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
+from ...ir.effects import flags_given
 from ...layout.sites import is_tile_operation
 from ..build import local, store
 from .divergence import escapes
@@ -50,6 +51,21 @@ def _is_poll(atomic: ir.Atomic, loop: ir.While) -> bool:
 
 def polls_in(body: ir.Body) -> list[ir.Atomic]:
     return [each for loop in ir.find(body, ir.While) for each in ir.find(loop.body, ir.Atomic) if _is_poll(each, loop)]
+
+
+def waits_for_other_ctas(kernel: ir.Kernel) -> bool:
+    """Whether it has a grid barrier, or watches a word in global memory, itself or in its own CUDA."""
+    loads = (each for each in ir.find(kernel.body, ir.Atomic) if each.op == "load")
+    flags = [each.buffer for each in (*loads, *polls_in(kernel.body))]
+    flags += [flag for each in ir.find(kernel.body, ir.Call) for flag in flags_given(each)]
+    return kernel.cooperative or any(flag.scope == "global" for flag in flags)
+
+
+def may_wait_for_other_ctas(kernel: ir.Kernel) -> bool:
+    """The same, or it has anything else that could be a wait: CUDA of its own, an acquire, an atomic in a `while`."""
+    is_opaque = any(each.name == "extern" for each in ir.find(kernel.body, ir.Call))
+    polls = any(each.acquires or (each.atomic and not each.writes) for each in ir.accesses(kernel.body))
+    return kernel.cooperative or is_opaque or polls or ir.contains(ir.find(kernel.body, ir.While), ir.Atomic)
 
 
 def critical_section(body: ir.Body) -> int:

@@ -65,7 +65,7 @@ def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     body = _staged(kernel.body, {loop.var: count for loop, count in added.items()})
     used = bytes_of({each.root for each in ir.buffers_in(body) if each.scope == "shared"})
     used += sum((loop.stages - 1) * sizes[loop.var] for loop in ir.find(body, ir.For))
-    if not added or used > room_for_tiles(context):
+    if not added or used > room_for_tiles(kernel, context):
         return kernel
     for loop, count in added.items():
         context.note("schedule", f"deepen gives the loop {count} stages", loop.location)

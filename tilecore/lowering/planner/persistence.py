@@ -17,6 +17,7 @@ from ...engines import BulkEngine
 from ...ir.effects import roots_changed
 from ...strategy import Decline
 from ..analysis.latency import ctas_a_wave, ctas_for_an_sm
+from ..analysis.polling import waits_for_other_ctas
 from ..analysis.streams import Stream
 from ..context import Context, MemoryPressure
 from .channels import ask
@@ -102,10 +103,7 @@ def _why_not_persistent(kernel: ir.Kernel, context: Context) -> Decline | None:
         return Decline("it is turned off")
     if context.memory_pressure >= MemoryPressure.SHORT_LIVES:
         return Decline("shared memory is short")
-    polls = any(
-        isinstance(stmt, ir.While) or (isinstance(stmt, ir.Atomic) and stmt.op == "load") for stmt in statements
-    )
-    if polls or kernel.cluster != (1, 1, 1):
+    if waits_for_other_ctas(kernel) or kernel.cluster != (1, 1, 1):
         return Decline("CTAs may be waiting for each other")
     if (
         any(isinstance(stmt, ir.Call) and stmt.name == "extern" for stmt in statements)

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ... import ir
 from ...engines import BulkEngine, QueueEngine
-from ..analysis.latency import ctas_for_an_sm, may_wait_for_other_ctas
+from ..analysis.latency import ctas_for_an_sm, room_for_stages
+from ..analysis.polling import may_wait_for_other_ctas
 from ..context import Context, MemoryPressure
 from .epilogue import choose_overlap, plan_warp_stores
 from .main_loop import MainLoop
@@ -116,18 +117,18 @@ def plan_without_producer(kernel: ir.Kernel, channels: Sequence[Channel], contex
     has_queues = bool(channels) and all(isinstance(channel.engine, QueueEngine) for channel in channels)
     if not has_queues or context.memory_pressure >= MemoryPressure.NO_EXTRAS or not context.options.allows("deepen"):
         return Plan(tuple(channels))
-    target, used = context.target, _shared_bytes(kernel, channels, {}, context)
+    room, used = room_for_stages(kernel, context), _shared_bytes(kernel, channels, {}, context)
     if is_one_wave(kernel, context):
         # Six stages were often slower than four, likely since a queue finds its stage by a remainder. Eight are not.
-        deepest = _deepened(channels, target.shared_bytes - used, False, context, _most_added_alone(channels, context))
+        deepest = _deepened(channels, room - used, False, context, _most_added_alone(channels, context))
         is_full = all(channel.depth == _LONE_DEPTH for channel in deepest)
-        channels = deepest if is_full else _deepened(channels, target.shared_bytes - used, False, context)
+        channels = deepest if is_full else _deepened(channels, room - used, False, context)
     elif ir.contains(kernel.body, ir.Gemm):
-        channels = _deepened(channels, _share_among_few(kernel, context) - used, False, context)
+        channels = _deepened(channels, min(_share_among_few(kernel, context), room) - used, False, context)
     else:
         # Memory limits such a loop, and two stages have only one load in flight. A third doubles that, and takes at
         # most a third of the SM's blocks.
-        share = target.shared_bytes // -(-_LEAST_SM_THREADS // kernel.threads)
+        share = min(context.target.shared_bytes // -(-_LEAST_SM_THREADS // kernel.threads), room)
         if all(channel.depth == 2 for channel in channels):
             channels = _deepened(channels, share - used, False, context, most=1)
     return Plan(tuple(channels))
@@ -165,6 +166,7 @@ def plan_with_producer(
         is_limited = resources.is_alone or (resources.ctas > 1 and _has_small_inputs(channels, context))
         if (scheduler or one_wave) and is_limited:
             share = max(share, context.target.shared_bytes // resources.ctas)
+        share = min(share, room_for_stages(kernel, context))
         free_bytes = share - shared_bytes if context.memory_pressure < MemoryPressure.NO_EXTRAS else 0
         most = _most_added_alone(channels, context) if one_wave else _MOST_ADDED_STAGES
         deeper = _deepened(channels, free_bytes, has_next_tile, context, most)
