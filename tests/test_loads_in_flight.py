@@ -181,6 +181,13 @@ def test_a_call_of_the_programs_own_code_costs_no_stages():
     assert "deepen gives" in tilecore.compile(product(660, 0, "own code"), target="sm_90").explain()
 
 
+def test_only_a_forced_include_hides_what_a_call_does(tmp_path):
+    (header := tmp_path / "empty.h").write_text("")
+    for flag, has_producer in (f"--include-path={tmp_path}", True), (f"--pre-include={header}", False):
+        compiled = tilecore.compile(product(264, 2, "own code"), target="sm_90", compile_flags=[flag])
+        assert ("a producer warp loads" in compiled.explain()) == has_producer
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(("stages", "blocks"), [(0, 5), (2, 2), (2, 3), (2, 4)])
 def test_the_blocks_that_a_product_asks_for_fit_an_sm(target, stages, blocks):

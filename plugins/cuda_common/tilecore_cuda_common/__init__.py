@@ -2,4 +2,6 @@
 
 from tilecore.simt import DeviceFunction
 
-__all__ = ["DeviceFunction"]
+from .user_cuda.flags import forced_includes
+
+__all__ = ["DeviceFunction", "forced_includes"]

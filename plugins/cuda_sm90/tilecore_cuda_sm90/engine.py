@@ -8,6 +8,7 @@ from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, WarpStore, call
+from tilecore_cuda_common import forced_includes
 
 from .pages import offer_pages
 from .registers import share_registers, why_no_room
@@ -88,7 +89,7 @@ class TmaEngine(BulkEngine):
         if kernel.threads % 32 or kernel.threads + WARPGROUP > context.target.max_threads:
             return Decline("it takes whole warps, and room for four more")
         called = [str(each.constants[0]) for each in ir.find(kernel.body, ir.Call) if each.name == "extern"]
-        is_unseen = bool(called) and any("-include" in flag for flag in context.options.compile_flags)
+        is_unseen = called and forced_includes(context.options)
         if is_unseen or any(map(_MAY_SEE_THE_BLOCK.search, (*context.program.sources, *called))):
             return Decline("the program's own CUDA may rely on the block's size or its barrier")
         return why_no_room(kernel, context)
