@@ -7,6 +7,7 @@ import torch
 
 import tilecore.language as T
 from tilecore.errors import ProgramError
+from tilecore.layout import make_full_bank_swizzled_layout
 
 from .harness import assert_exact, guarded, poisoned, whole
 
@@ -122,3 +123,48 @@ def test_a_header_from_the_flags(build, device, tmp_path):
         assert_exact(out, (torch.arange(32) * gain + 7) * 4)
     with pytest.raises(ProgramError, match=r"absent\.h"):
         build(kernel, compile_flags=["-include", "absent.h"])
+
+
+AS_THE_HARDWARE = """
+__device__ float unswizzled(const float* tile, int at) {
+  const unsigned long long address = (unsigned long long)(tile + at);
+  return *(const float*)(address ^ (address >> 7 & 7) << 4);
+}"""
+
+
+@pytest.mark.parametrize("swizzled_by", ["layout", "hand"])
+def test_a_tile_is_aligned_for_a_swizzle_of_absolute_addresses(build, device, swizzled_by):
+    @T.prim_func
+    def kernel(x: T.Tensor((64, 64)), out: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=128, prelude=AS_THE_HARDWARE):
+            padded, tile = T.alloc_shared((64, 65), "float32"), T.alloc_shared((32, 32), "float32")
+            if swizzled_by == "layout":
+                T.annotate_layout({tile: make_full_bank_swizzled_layout(tile)})
+            T.copy(x, padded[:, :64])
+            for i, j in T.Parallel(32, 32):
+                tile[i, j if swizzled_by == "layout" else j ^ i % 8 * 4] = padded[j, i]
+            for i, j in T.Parallel(32, 32):
+                out[i, j] = T.call_extern("float32", "unswizzled", T.access_ptr(tile, "r"), i * 32 + j)
+
+    x = whole((64, 64), "float32", 999)
+    build(kernel)(guarded(x, device), out := poisoned((32, 32), "float32", device))
+    assert_exact(out, x[:32, :32].T)
+
+
+def test_a_tile_with_no_room_for_that_alignment_draws_a_warning(build, device, target):
+    size = (target.shared_bytes - 1024 - 128) // 4
+
+    @T.prim_func
+    def kernel(x: T.Tensor(size), out: T.Tensor(256)):
+        with T.Kernel(1, threads=256, prelude="__device__ float at(const float* tile, int i) { return tile[i]; }"):
+            large, tile = T.alloc_shared(size, "float32"), T.alloc_shared(288, "float32")
+            t = T.get_thread_binding()
+            T.copy(x, large)
+            tile[t] = large[size - 1 - t]
+            out[t] = T.call_extern("float32", "at", T.access_ptr(tile, "r"), 255 - t)
+
+    with pytest.warns(match="tile may not be aligned"):
+        compiled = build(kernel)
+    x = whole((size,), "float32", 999)
+    compiled(guarded(x, device), out := poisoned(256, "float32", device))
+    assert_exact(out, x[-256:])

@@ -42,6 +42,7 @@ class SharedLayout:
     row_bits: int
     panel_bytes: int = 0
     versions: int = 0
+    is_lent: bool = False  # the user's own code gets its address, and may have the hardware swizzle it in any way
 
     @classmethod
     def plain(cls, buffer: ir.Buffer) -> SharedLayout:
@@ -60,7 +61,10 @@ class SharedLayout:
     @property
     def alignment(self) -> int:
         """In bytes. Hardware swizzles absolute addresses, so a tile starts at a multiple of the pattern's period."""
-        return max(8 * self.panel_bytes, BANK_LINE_BYTES if self.versions or self.tile_bytes >= 128 else CHUNK_BYTES)
+        period = (
+            min(8 * BANK_LINE_BYTES, 1 << (self.tile_bytes - 1).bit_length()) if self.is_lent else 8 * self.panel_bytes
+        )
+        return max(period, BANK_LINE_BYTES if self.versions or self.tile_bytes >= 128 else CHUNK_BYTES)
 
     @property
     def tile_bytes(self) -> int:

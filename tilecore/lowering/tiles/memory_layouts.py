@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,9 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             context.shared_layouts[root] = SharedLayout(1, math.prod(context.index_maps[root][2]) * root.dtype.bits)
         elif root not in exposed and (is_tidy or root in multiplied):
             context.shared_layouts[root] = swizzled
+    for lent in ir.find_operands((each for each in ir.find(kernel.body, ir.Call) if each.name == "extern"), ir.Ref):
+        if lent.buffer.scope == "shared":
+            context.shared_layouts[lent.buffer.root] = replace(context.shared_layout(lent.buffer), is_lent=True)
     return kernel
 
 
