@@ -34,6 +34,7 @@ from .lowering.forms.waves import with_names_written_out
 from .lowering.planner.epilogue import OTHER_REGISTERS
 from .lowering.planner.tile_scheduler import name_coordinates, panel_coordinates
 from .lowering.tiles.loops import over_chunks, over_own_chunks
+from .lowering.tiles.memory_layouts import keeps_runs
 from .lowering.tiles.operations import plain_copy_cycles
 from .strategy import (
     Background,
@@ -56,7 +57,7 @@ __all__ = [
     "Digit", "Layout", "LoadEngine", "MemoryPressure", "Operand", "ProductOffer", "ProductStrategy", "QueueEngine",
     "RegisterEngine", "Resources", "Schedule", "SharedLayout", "StorageSpace", "Stream", "Thrift", "Variant",
     "WarpStore", "aligned_run", "call", "digits_of", "find_streams", "flatten", "foreseeable_in",
-    "held_across_products", "in_bounds", "in_iteration", "in_pass", "in_version", "is_same", "local",
+    "held_across_products", "in_bounds", "in_iteration", "in_pass", "in_version", "is_same", "keeps_runs", "local",
     "name_coordinates", "over_chunks", "over_digits", "over_own_chunks", "panel_coordinates", "place_value",
     "plain_copy_cycles", "ref", "repeat", "replay", "rewrite_knowing", "store", "unflatten", "vector_widths",
     "versioned_tile", "when", "with_names_written_out",

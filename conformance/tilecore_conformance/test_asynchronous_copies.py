@@ -80,6 +80,85 @@ def test_each_thread_gathers_its_own_pieces(build, device, count):
     assert_exact(out, x[rows % 20] * ((rows >= 0) & (rows < 20) & (rows != 3))[:, None])
 
 
+def copy_in_runs(x, out, tile_layout=None, tensor_layout=None):
+    """Each of 128 threads copies 8 elements of a (16, 64) tile."""
+    tile, t = T.alloc_shared((16, 64), "float16"), T.get_thread_binding()
+    layouts = {tile: tile_layout, x: tensor_layout}
+    T.annotate_layout({each: T.Layout(each.shape, layout) for each, layout in layouts.items() if layout})
+    T.ptx_cp_async(T.access_ptr(tile[t // 8, t % 8 * 8], "w", 8), T.access_ptr(x[t // 8, t % 8 * 8], "r", 8), 8)
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    T.copy(tile, out)
+
+
+@pytest.mark.parametrize("side", ["tile", "tensor"])
+@pytest.mark.parametrize(
+    ("layout", "keeps_runs"),
+    [
+        (lambda i, j: i * 64 + (j ^ i % 8 * 8), True),
+        (lambda i, j: i * 64 + (j ^ i % 8), False),
+        (lambda i, j: j * 16 + i, False),
+    ],
+    ids=["runs", "elements", "transposed"],
+)
+@pytest.mark.calls("ptx_cp_async")
+def test_a_thread_s_own_copy_follows_a_layout(build, device, target, side, layout, keeps_runs):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 64), "float16"), out: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            copy_in_runs(x, out, **{f"{side}_layout": layout})
+
+    x, compiled = whole((16, 64), "float16", 999), build(kernel)
+    compiled(guarded(x, device), out := poisoned((16, 64), "float16", device))
+    assert_exact(out, x if side == "tile" else x.flatten()[layout(torch.arange(16)[:, None], torch.arange(64))])
+    assert ("copy_async_16" in compiled.get_kernel_source()) == (keeps_runs and "cp.async" in target.features)
+
+
+@pytest.mark.calls("ptx_cp_async")
+def test_a_thread_s_own_copy_takes_any_strides_length_and_address(build, device, target):
+    n, pitch, step = T.dynamic("n"), T.dynamic("pitch"), T.dynamic("step")
+
+    @T.prim_func
+    def kernel(x: T.StridedTensor((15, n), (pitch, step), "float16"), out: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            copy_in_runs(x, out)
+
+    x, compiled = guarded(whole((15, 128), "float16", 999), device), build(kernel)
+    for part in x[:, :64], x[:, ::2], x[:, :60], x[:, 4:68], x.as_strided((15, 64), (68, 1)):
+        compiled(part, out := poisoned((16, 64), "float16", device))
+        assert_exact(out, torch.nn.functional.pad(part, (0, 64 - part.shape[1], 0, 1)))
+    assert ("copy_async_16" in compiled.get_kernel_source()) == ("cp.async" in target.features)
+
+
+@pytest.mark.calls("ptx_cp_async")
+def test_a_thread_s_own_copy_from_a_raw_address(build, device):
+    @T.prim_func
+    def kernel(address: T.Tensor(1, "int64"), out: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            copy_in_runs(T.make_tensor(address[0], (16, 64), "float16"), out)
+
+    x, compiled = guarded(whole((1025,), "float16", 999), device), build(kernel)
+    for part in x[:-1], x[1:]:
+        compiled(torch.tensor([part.data_ptr()], device=device), out := poisoned((16, 64), "float16", device))
+        assert_exact(out, part.view(16, 64))
+
+
+@pytest.mark.calls("ptx_cp_async")
+def test_a_thread_s_own_copy_runs_across_short_rows(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((41, 3)), out: T.Tensor((44, 3))):
+        with T.Kernel(1, threads=33):
+            tile, at = T.alloc_shared((44, 3), "float32"), T.get_thread_binding() * 4
+            T.ptx_cp_async(T.access_ptr(tile[at // 3, at % 3], "w", 4), T.access_ptr(x[at // 3, at % 3], "r", 4), 4)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.copy(tile, out)
+
+    x = whole((41, 3), "float32", 999)
+    build(kernel)(guarded(x, device), out := poisoned((44, 3), "float32", device))
+    assert_exact(out, torch.cat([x, torch.zeros(3, 3)]))
+
+
 @pytest.mark.needs("mbarrier")
 @pytest.mark.parametrize("spelling", ["pointers", "loop"])
 def test_gathered_operands_arrive_on_a_barrier(build, device, spelling):
@@ -118,8 +197,10 @@ def test_gathered_operands_arrive_on_a_barrier(build, device, spelling):
                     T.cp_async_barrier_noinc(full)
 
     a, b, rows = whole((64, 64), "float16"), whole((50, 64), "float16", seed=1), whole((3, 32), "int32", 49).abs()
-    build(kernel)(*(guarded(each, device) for each in (a, b, rows)), c := poisoned((64, 32), "float32", device))
-    assert_exact(c, a.float() @ b.float()[rows].sum(0).T)
+    compiled, unaligned = build(kernel), guarded(b.flatten().roll(1).repeat(2), device)[1:3201].view(50, 64)
+    for given in guarded(b, device), unaligned:
+        compiled(guarded(a, device), given, guarded(rows, device), c := poisoned((64, 32), "float32", device))
+        assert_exact(c, a.float() @ b.float()[rows].sum(0).T)
 
 
 @pytest.mark.needs("tma")

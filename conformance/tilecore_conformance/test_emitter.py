@@ -128,3 +128,21 @@ def test_integer_products_join_a_float_sum_and_are_stored_to_four_dimensions(bui
     a, b, c = whole((M, 32), "int8"), whole((N, 32), "int8", seed=1), poisoned(shape, "float32", device)
     build(kernel)(guarded(a, device), guarded(b, device), c)
     assert_exact(c[1, 0] if form == "slice" else c.transpose(1, 2).reshape(M, N), a.double() @ b.double().T + 0.75)
+
+
+@pytest.mark.needs("ldmatrix", "extern")
+def test_a_layout_that_must_be_kept_cannot_split_the_rows_of_ldmatrix(build):
+    e = TensorCoreIntrinEmitter("float16", "float16", "float32", False, True, 1, 1, 16, 16, 16)
+
+    @T.prim_func
+    def kernel(a: T.Tensor((16, 16), "float16"), out: T.Tensor(32, "float16")):
+        with T.Kernel(1, threads=32, prelude="__device__ void look(const half*) {}"):
+            tile, held = T.alloc_shared((16, 16), "float16"), T.alloc_local(e.local_size_a, "float16")
+            T.annotate_layout({tile: T.Layout((16, 16), lambda i, j: (j, i))})
+            T.copy(a, tile)
+            T.call_extern("handle", "look", T.access_ptr(tile, "r"))
+            e.ldmatrix_a(held, tile, 0)
+            out[T.get_thread_binding()] = held[0]
+
+    with pytest.raises(ProgramError, match="Layout of tile keeps apart"):
+        build(kernel)

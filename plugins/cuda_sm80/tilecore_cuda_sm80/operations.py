@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tilecore import ir
 from tilecore import operations as op
-from tilecore.plugin import call, repeat, store
+from tilecore.plugin import call, repeat
 
 from .async_copy import BY_HAND, COMMIT, AsyncCopy
+from .own_copies import copy_element
 
 _FEATURE = "cp.async"
 
@@ -50,15 +52,9 @@ def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predi
         wide = ir.cast(index, "int32" if ir.dtype_of(index) == "int32" else "int64")
         tests += [wide >= 0, wide < extent]
     exists = ir.all_of(tests)
-
-    def element(offset: Any) -> list[ir.Stmt]:
-        to, source = ([*end.indices[:-1], end.indices[-1] + offset] for end in (dst, src))
-        return [
-            store(dst.buffer, to, ir.make("select", exists, ir.load(src.buffer, source), ir.const(0, src.buffer.dtype)))
-        ]
-
-    start = call("copy_async", replace(dst, span=count), replace(src, span=count), exists, constants=[bits // 8])
-    op.native(name, _FEATURE, [ir.Block("", (start,), BY_HAND)], repeat("v", count, element, "vectorized"))
+    ends = replace(dst, span=count), replace(src, span=count)
+    start = ir.Block("", (call("copy_async", *ends, exists, constants=[bits // 8]),), BY_HAND)
+    op.native(name, _FEATURE, [start], repeat("v", count, partial(copy_element, *ends, exists), "vectorized"))
 
 
 def ptx_commit_group() -> None:

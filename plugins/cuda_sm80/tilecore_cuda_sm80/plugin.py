@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilecore.hookspecs import hookimpl
-from tilecore.plugin import CopyStrategy, LoadEngine, ProductStrategy, Schedule
+from tilecore.plugin import CopyStrategy, LoadEngine, ProductStrategy, Schedule, StorageSpace
 from tilecore.target import Target
 from tilecore_cuda_common import DeviceFunction
 from tilecore_cuda_common.targets import cuda_target
@@ -16,6 +16,7 @@ from .async_loops import AsyncLoops
 from .engine import AsyncCopyEngine
 from .instructions import BY_NAME
 from .mma import MMA
+from .own_copies import OwnCopies
 from .scaled import ScaledMma
 
 API_VERSION = 1
@@ -58,3 +59,8 @@ def tilecore_schedules(target: Target) -> list[Schedule]:
 @hookimpl
 def tilecore_load_engines(target: Target) -> list[LoadEngine]:
     return [AsyncCopyEngine()] if "cp.async" in target.features else []
+
+
+@hookimpl
+def tilecore_storage_spaces(target: Target) -> list[StorageSpace]:
+    return [OwnCopies()] if "cp.async" in target.features else []

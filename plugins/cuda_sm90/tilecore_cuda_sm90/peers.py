@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from tilecore import ir
-from tilecore.errors import ProgramError
-from tilecore.plugin import Context, call, flatten, ref
+from tilecore.plugin import Context, call, ref
 
 from .wgmma import ASYNC_PROXY_FENCE
 
@@ -19,9 +16,6 @@ class Peers:
     scope = "cluster"
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        for store in _remote_stores(context.source):
-            for side in _refs(store)[:2]:
-                _check_runs(side, store, context)
         return kernel
 
     def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -64,18 +58,3 @@ def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
 def _refs(store: ir.Call) -> list[ir.Ref]:
     """The Refs of a remote store: destination, source and, if it has one, barrier."""
     return ir.find_operands([store], ir.Ref)
-
-
-def _check_runs(side: ir.Ref, store: ir.Call, context: Context) -> None:
-    """Refuses a T.Layout that splits one vector of a remote store. The compiler's layouts keep 16 bytes contiguous."""
-    if side.buffer.root not in context.index_maps:
-        return
-    view, mapping, shape = context.index_maps[side.buffer.root]
-    indices = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
-    offsets = np.broadcast_to(ir.evaluate(flatten(mapping.position, shape), indices), view.static_shape)
-    runs = offsets.reshape(-1, side.span)
-    if (runs != runs[:, :1] // side.span * side.span + np.arange(side.span)).any():
-        raise ProgramError(
-            f"T.copy_cluster moves {side.span} neighbours at once, which the T.Layout of {view.name} keeps apart",
-            store.location,
-        )

@@ -8,10 +8,12 @@ from functools import cache
 from typing import Any
 
 from ... import ir
+from ...errors import ProgramError
 from ...ir.expr import widened
 from ...layout.shared import flatten, unflatten
 from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when
 from ..context import Context
+from ..tiles.memory_layouts import keeps_runs
 from .undefined import clamped_shift, is_shift_count, nonzero
 
 
@@ -99,6 +101,12 @@ class _Addresser:
         if isinstance(stmt, ir.Move):
             return self._guarded_move(stmt)
         if isinstance(stmt, ir.Call):
+            for run in ir.find_operands([stmt], ir.Ref):
+                if run.span and run.buffer.scope == "shared" and not keeps_runs(run.buffer, run.span, self.context):
+                    layout = f"the T.Layout of {run.buffer.root.name}"
+                    raise ProgramError(
+                        f"this moves {run.span} neighbours at once, which {layout} keeps apart", stmt.location
+                    )
             return [replace(stmt, args=tuple(map(self._ref, stmt.args)))]
         if isinstance(stmt, ir.If):
             stmt = replace(stmt, condition=self.facts.simplify(stmt.condition))

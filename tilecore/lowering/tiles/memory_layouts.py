@@ -13,7 +13,7 @@ from ... import ir
 from ...errors import ProgramError
 from ...ir.expr import widened
 from ...layout.fragment import element_numbers
-from ...layout.shared import SharedLayout
+from ...layout.shared import SharedLayout, flatten
 from ..analysis.boxes import is_same
 from ..context import Context
 from ..redirect import key_of_place
@@ -62,6 +62,27 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return kernel
 
 
+def keeps_runs(buffer: ir.Buffer, count: int, context: Context) -> bool:
+    """Whether each aligned run of `count` elements is known to stay whole and aligned under the buffer's T.Layout."""
+    if buffer.root not in context.index_maps:
+        return True
+    view, mapping, shape = context.index_maps[buffer.root]
+    if not _is_enumerable(view):
+        return False
+    offsets = _on_every_element(flatten(mapping.position, shape), view, mapping)
+    runs = offsets.ravel()[: view.size // count * count].reshape(-1, count)
+    return bool((runs == runs[:, :1] // count * count + np.arange(count)).all())
+
+
+def _is_enumerable(view: ir.Buffer) -> bool:
+    return all(ir.value_of(extent) is not None for extent in view.shape) and view.size <= 1 << 22
+
+
+def _on_every_element(expr: ir.Expr, view: ir.Buffer, mapping: ir.IndexMap) -> np.ndarray:
+    values = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
+    return np.broadcast_to(ir.evaluate(expr, values), view.static_shape)
+
+
 def _key(view: ir.Buffer, mapping: ir.IndexMap) -> str:
     """The layout as text. Every T.Layout has indices of the same names."""
     return str([ir.format_expr(ir.as_expr(each)) for each in (*view.shape, *mapping.position)])
@@ -85,7 +106,7 @@ def _check_tensor(view: ir.Buffer, mapped: Sequence[Any], used: set[ir.Buffer], 
 def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tuple[ir.Expr | int, ...]:
     """The shape of the array into which a T.Layout maps. A small static one is checked for colliding elements."""
     where = view.location or context.source.location
-    if any(ir.value_of(extent) is None for extent in view.shape) or view.size > 1 << 22:
+    if not _is_enumerable(view):
         facts = context.facts()
         last = {index: extent - 1 for index, extent in zip(mapping.indices, view.shape, strict=True)}
         for index, extent in zip(mapping.indices, view.shape, strict=True):
@@ -99,8 +120,7 @@ def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tu
         ir.is_index_arithmetic(part) and ir.free_vars(part) <= set(mapping.indices) for part in mapping.position
     ):
         raise ProgramError(f"the T.Layout of {view.name} must be integer arithmetic on its indices alone", where)
-    values = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
-    position = [np.broadcast_to(ir.evaluate(part, values), view.static_shape) for part in mapping.position]
+    position = [_on_every_element(part, view, mapping) for part in mapping.position]
     shape = tuple(int(part.max()) + 1 for part in position)
     numbers = element_numbers(position, shape)
     if numbers.min() < 0 or len(np.unique(numbers)) < view.size:
