@@ -430,3 +430,31 @@ def test_no_product_is_put_off_past_the_cluster_barrier(build, device):
     q, k, v = (whole(shape, "float16", seed=n) for n, shape in enumerate([(64, 64), (512, 64), (512, 128)]))
     build(kernel)(*(guarded(each, device) for each in (q, k, v)), out := poisoned((64, 128), "float32", device))
     assert_exact(out, (q.double() @ k.double().T).relu() @ v.double())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_peer_writes_between_a_tile_s_load_and_its_update(build, device, dtype):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 2, 16, 128), dtype), out: T.Tensor((4, 16, 128))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            tile, row = T.alloc_shared((16, 128), "float32"), T.alloc_shared((1, 128), "float32")
+            if rank == 0:
+                for step in T.Pipelined(4, num_stages=2):
+                    T.copy(a[step, 0, :, :], tile)
+                    T.cluster_sync()
+                    T.cluster_sync()
+                    for i, j in T.Parallel(16, 128):
+                        tile[i, j] *= 2
+                    T.copy(tile, out[step, :, :])
+            else:
+                for step in T.serial(4):
+                    T.copy(a[step, 1, 0:1, :], row)
+                    T.cluster_sync()
+                    T.copy_cluster(row, tile[15:16, :], dst_block=0)
+                    T.cluster_sync()
+
+    a = whole((4, 2, 16, 128), dtype, 99)
+    build(kernel)(guarded(a, device), out := poisoned((4, 16, 128), "float32", device))
+    assert_exact(out, torch.cat([a[:, 0, :15], a[:, 1, :1]], 1) * 2)

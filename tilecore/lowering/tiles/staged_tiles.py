@@ -60,7 +60,8 @@ def _staged(kernel: ir.Kernel, loads: _Loads) -> ir.Kernel:
 
 def stage_loaded_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     loops = (each for each in ir.find(kernel.body, ir.For) if each.stages > 1)
-    candidates = dict(each for loop in loops for each in _candidates(loop.body))
+    theirs = ir.written_by_peers(kernel.body)  # a peer's write may come between the load and what then fills the tile
+    candidates = {copy: use for loop in loops for copy, use in _candidates(loop.body) if copy.dst.buffer not in theirs}
     engines = from_plugins(context, "tilecore_load_engines")
     # Under a hand schedule, other threads may read the tile between the copy and what then fills it.
     if not candidates or kernel.barriers or not context.options.automatic_barriers:
