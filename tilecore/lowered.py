@@ -55,7 +55,7 @@ class Lowered:
 
     Lowering may assume an ordinary call: aligned tensors, dynamic row strides that are whole vectors, and offsets that
     fit 32 bits. A call that violates `alignments` or `requires` gets a lowering for its own `Irregularity`, or else a
-    lowering that assumes nothing.
+    lowering that assumes nothing. What that one still lists, the program itself needs, and such a call is refused.
     """
 
     program: Program  # its parameters are those of the traced program, the very same objects

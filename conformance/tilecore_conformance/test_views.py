@@ -239,3 +239,26 @@ def test_a_local_array_seen_with_another_width(build, device, held, seen):
     build(main)(guarded(x, device).view(types[0]), other - 1, a.view(types[0]), b.view(types[1]))
     for found in a, b:
         assert_exact(found, nibbles[..., 0] | nibbles[..., 1] << 4)
+
+
+@pytest.mark.parametrize("way", ["elements", "copy"])
+def test_a_tensor_must_be_aligned_for_its_wider_view(build, device, target, way):
+    @T.prim_func
+    def kernel(x: T.Tensor(256, "uint8"), out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=32):
+            words = T.view(x, (64,), "int32")
+            if way == "copy":
+                T.copy(words, out)
+            else:
+                for i in T.Parallel(64):
+                    out[i] = words[i]
+
+    x, compiled = guarded(whole((260,), "uint8", 255), device), build(kernel)
+    for start in 0, 4, 2:
+        part, out = x[start : start + 256], poisoned(64, "int32", device)
+        if start % 4 and target.warp_size > 1:
+            with pytest.raises(tilecore.errors.ArgumentError, match="x must be aligned to 4 bytes"):
+                compiled(part, out)
+        else:
+            compiled(part, out)
+            assert_exact(out, part.clone().view(torch.int32))

@@ -22,6 +22,11 @@ from ..redirect import key_of_place
 def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Swizzle shared tiles, unless the user gave a layout or can see their addresses."""
     accesses = list(ir.accesses(kernel.body))
+    # A GPU faults on an element that is not aligned, so a view of wider elements binds even an irregular call.
+    for view in (each.buffer for each in accesses if each.indices is not None or each.region is not None):
+        is_wider = view.dtype.bytes > view.root.dtype.bytes and context.target.warp_size > 1
+        if is_wider and any(view.root is each for each in context.program.parameters):
+            context.align(view, view.dtype.bytes)
     exposed = {access.buffer.root for access in accesses if access.indices is None and access.region is None}
     multiplied = ir.roots_read(ir.find(kernel.body, ir.Gemm))
     refs = ir.find_operands(ir.find(kernel.body, ir.Call), ir.Ref)
