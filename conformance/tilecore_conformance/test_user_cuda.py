@@ -168,3 +168,24 @@ def test_a_tile_with_no_room_for_that_alignment_draws_a_warning(build, device, t
     x = whole((size,), "float32", 999)
     compiled(guarded(x, device), out := poisoned(256, "float32", device))
     assert_exact(out, x[-256:])
+
+
+def test_fences_and_a_sleep_that_lets_another_warp_run(build, device):
+    source = """
+    __device__ int handed_over(volatile int* words, int value) {
+      if (threadIdx.x == 32) words[1] = value, __threadfence_block(), __threadfence(), words[0] = 1;
+      while (!words[0]) __nanosleep(20);
+      __threadfence_system();
+      return words[1];
+    }"""
+
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64, prelude=source):
+            words, t = T.alloc_shared(2, "int32"), T.get_thread_binding()
+            T.clear(words)
+            out[t] = T.call_extern("int32", "handed_over", T.access_ptr(words, "rw"), x[t])
+
+    x = whole((64,), "int32", 999)
+    build(kernel)(guarded(x, device), out := poisoned(64, "int32", device))
+    assert_exact(out, x[32].expand(64))

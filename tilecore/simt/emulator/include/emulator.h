@@ -136,6 +136,7 @@ void collective(const char* what, int threads, Lane& mine, Run run, Bits members
 Bits shuffle(Bits members, Bits value, int source_lane, int lanes = 32);
 unsigned match(unsigned members, Bits value);  // the mask of the members that pass the same value
 unsigned active_lanes();                       // the mask of the lanes that reach this line together
+void yield();                                  // lets the other threads run
 
 // ---- Barriers, which order memory
 

@@ -84,6 +84,11 @@ void poll() {
   park("an atomic");
 }
 
+void yield() {
+  state->ready.push_back(self);
+  park("a sleep");
+}
+
 // Yields now and then so the scheduler can check its time slice. The same thread resumes, so runs are repeatable.
 void tick() {
   if (--state->ticks_left > 0) return;

@@ -170,6 +170,11 @@ constexpr int warpSize = 32;
 inline void __syncthreads() { emu::barrier(0, 0, true); }
 inline void __syncwarp(unsigned members = ~0u) { emu::sync_warp(members); }
 inline unsigned __activemask() { return emu::active_lanes(); }
+inline void __nanosleep(unsigned) { emu::yield(); }
+// One thread runs at a time, so memory is always in order.
+inline void __threadfence() {}
+inline void __threadfence_block() {}
+inline void __threadfence_system() {}
 
 template <class T>
 inline emu::Bits emulated_bits(T value) {
