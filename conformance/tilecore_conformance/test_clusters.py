@@ -1,5 +1,7 @@
 """Clusters of blocks: ranks, their barrier, remote arrivals, multicast, and copies between blocks."""
 
+import re
+
 import pytest
 import torch
 
@@ -73,7 +75,8 @@ def test_a_ring_that_is_filled_by_multicast_and_freed_by_remote_arrivals(build, 
                     T.tma_copy(b[step * 32, 0], b_ring[step % 2, :, :], barrier=full[step % 2], cluster_mask=0b11)
                     T.barrier_arrive(full[step % 2])
 
-    check_product(build(kernel), device, 256, 192)
+    check_product(compiled := build(kernel), device, 256, 192)
+    assert "fence.acq_rel.cluster" not in compiled.get_ptx()  # the arrivals pass no data
 
 
 @pytest.mark.needs("clusters")
@@ -293,3 +296,165 @@ def test_a_remote_arrival_publishes_earlier_stores(build, device, through):
         compiled(middle, out, step)
         assert bool((out == step).all())
     assert "fence.acq_rel.cluster" in compiled.get_ptx()  # the emulator does not know of scopes
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+@pytest.mark.filterwarnings("error")
+def test_a_tile_from_a_peer_is_not_cleared_when_its_reader_comes_first(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 16, 64)), out: T.Tensor((16, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, theirs = T.alloc_shared((16, 64), "float32"), T.alloc_shared((16, 64), "float32")
+            landed = T.alloc_cluster_barrier(1)
+            T.copy(a[rank, :, :], mine)
+            if rank == 0:
+                T.barrier_wait(landed, 0)
+                for i, j in T.Parallel(16, 64):
+                    out[i, j] = mine[i, j] + theirs[i, j]
+            else:
+                T.copy_cluster(mine, theirs, dst_block=0, remote_barrier=landed)
+
+    a = whole((2, 16, 64), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((16, 64), "float32", device))
+    assert_exact(out, a.sum(0))
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_a_tile_that_a_peer_writes_gets_no_stages(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 2, 16, 128)), out: T.Tensor((4, 16, 128))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            tile = T.alloc_shared((16, 128), "float32")
+            for step in T.Pipelined(4, num_stages=2):
+                if rank == 1:
+                    T.copy(a[step, 1, :, :], tile)
+                    T.cluster_sync()
+                    T.copy_cluster(tile[0:1, :], tile[15:16, :], dst_block=0)
+                    T.cluster_sync()
+                else:
+                    T.copy(a[step, 0, :, :], tile)
+                    T.cluster_sync()
+                    T.cluster_sync()
+                    T.copy(tile, out[step, :, :])
+
+    a = whole((4, 2, 16, 128), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((4, 16, 128), "float32", device))
+    assert_exact(out, torch.cat([a[:, 0, :15], a[:, 1, :1]], 1))
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.parametrize("how", ["atomic", "update", "overwrite"])
+def test_two_blocks_take_turns_at_one_part_of_a_tensor(build, device, how):
+    pairs = 64 if device == "cuda" else 1
+
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "int32"), out: T.Tensor((pairs, 64, 64), "int32")):
+        with T.ClusterKernel(2, pairs, cluster_dims=2) as (rank, pair):
+            part, turn = T.alloc_fragment((64, 64), "int32"), T.alloc_cluster_barrier(128)
+            T.copy(a[rank, :, :], part)
+            if rank == 0:
+                for i, j in T.Parallel(64, 64):
+                    out[pair, i, j] = part[i, j]
+                T.mbarrier_arrive(turn, 1)
+            else:
+                T.barrier_wait(turn, 0)
+                for i, j in T.Parallel(64, 64):
+                    if how == "atomic":
+                        T.atomic_add(out[pair, i, j], part[i, j])
+                    elif how == "update":
+                        out[pair, i, j] += part[i, j]
+                    else:
+                        out[pair, i, j] = part[i, j]
+
+    compiled, a = build(kernel), whole((2, 64, 64), "int32", 99)
+    for _ in range(50 if device == "cuda" else 1):
+        compiled(guarded(a, device), out := poisoned((pairs, 64, 64), "int32", device))
+        assert_exact(out, (a[1] if how == "overwrite" else a.sum(0)).expand(pairs, 64, 64))
+    assert "fence.acq_rel.cluster" in compiled.get_ptx()
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "float16"), out: T.Tensor((2, 64, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, theirs = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc, landed = T.alloc_fragment((64, 64), "float32"), T.alloc_cluster_barrier(128)
+            T.copy(a[rank, :, :], mine)
+            T.copy_cluster(mine, theirs, dst_block=1 - rank)
+            T.mbarrier_arrive(landed, 1 - rank)
+            T.barrier_wait(landed, 0)
+            T.gemm(mine, theirs, acc, clear_accum=True)
+            T.copy(acc, out[rank, :, :])
+
+    compiled, a = build(kernel), whole((2, 64, 64), "float16")
+    compiled(guarded(a, device), out := poisoned((2, 64, 64), "float32", device))
+    assert_exact(out, a.float() @ a.flip(0).float())
+    assert re.search(r"mbarrier_wait\(.*\s+.*fence_cluster\(\);\s+.*fence_proxy_async", compiled.get_kernel_source())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+def test_no_product_is_put_off_past_the_cluster_barrier(build, device):
+    """Each block computes half of the scores. The loop's first barrier keeps them from the peer's next stores."""
+
+    @T.prim_func
+    def kernel(
+        q: T.Tensor((64, 64), "float16"),
+        k: T.Tensor((512, 64), "float16"),
+        v: T.Tensor((512, 128), "float16"),
+        out: T.Tensor((64, 128)),
+    ):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            q_tile, k_tile = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            v_tile, both = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            scores, acc = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(q, q_tile)
+            T.clear(acc)
+            for step in T.Pipelined(4, num_stages=1):
+                T.cluster_sync()
+                T.copy(k[step * 128 + rank * 64, 0], k_tile)
+                T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    both[i, rank * 64 + j] = T.max(scores[i, j], 0)
+                half = both[:, rank * 64 : rank * 64 + 64]
+                T.copy_cluster(half, half, dst_block=1 - rank)
+                T.copy(v[step * 128, rank * 64], v_tile)
+                T.cluster_sync()
+                T.gemm(both, v_tile, acc)
+            T.copy(acc, out[0, rank * 64])
+
+    q, k, v = (whole(shape, "float16", seed=n) for n, shape in enumerate([(64, 64), (512, 64), (512, 128)]))
+    build(kernel)(*(guarded(each, device) for each in (q, k, v)), out := poisoned((64, 128), "float32", device))
+    assert_exact(out, (q.double() @ k.double().T).relu() @ v.double())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_peer_writes_between_a_tile_s_load_and_its_update(build, device, dtype):
+    @T.prim_func
+    def kernel(a: T.Tensor((4, 2, 16, 128), dtype), out: T.Tensor((4, 16, 128))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            tile, row = T.alloc_shared((16, 128), "float32"), T.alloc_shared((1, 128), "float32")
+            if rank == 0:
+                for step in T.Pipelined(4, num_stages=2):
+                    T.copy(a[step, 0, :, :], tile)
+                    T.cluster_sync()
+                    T.cluster_sync()
+                    for i, j in T.Parallel(16, 128):
+                        tile[i, j] *= 2
+                    T.copy(tile, out[step, :, :])
+            else:
+                for step in T.serial(4):
+                    T.copy(a[step, 1, 0:1, :], row)
+                    T.cluster_sync()
+                    T.copy_cluster(row, tile[15:16, :], dst_block=0)
+                    T.cluster_sync()
+
+    a = whole((4, 2, 16, 128), dtype, 99)
+    build(kernel)(guarded(a, device), out := poisoned((4, 16, 128), "float32", device))
+    assert_exact(out, torch.cat([a[:, 0, :15], a[:, 1, :1]], 1) * 2)

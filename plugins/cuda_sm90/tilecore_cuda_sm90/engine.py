@@ -8,9 +8,10 @@ from typing import Any
 
 from tilecore import ir
 from tilecore.plugin import BulkEngine, BulkLoad, Context, Decline, Resources, WarpStore, call
+from tilecore_cuda_common import forced_includes
 
 from .pages import offer_pages
-from .registers import share_registers
+from .registers import share_registers, why_no_room
 from .roles import by_one_lane
 from .tma import MOST_BOX_EXTENT, PAIR, TmaLoad, Transfer, plan_transfer
 from .warp_store import FINISH, offer_warp_store
@@ -88,10 +89,10 @@ class TmaEngine(BulkEngine):
         if kernel.threads % 32 or kernel.threads + WARPGROUP > context.target.max_threads:
             return Decline("it takes whole warps, and room for four more")
         called = [str(each.constants[0]) for each in ir.find(kernel.body, ir.Call) if each.name == "extern"]
-        is_unseen = bool(called) and any("-include" in flag for flag in context.options.compile_flags)
+        is_unseen = called and forced_includes(context.options)
         if is_unseen or any(map(_MAY_SEE_THE_BLOCK.search, (*context.program.sources, *called))):
             return Decline("the program's own CUDA may rely on the block's size or its barrier")
-        return None
+        return why_no_room(kernel, context)
 
     def awaits_previous_kernel(self, stmt: ir.Stmt) -> bool:
         return isinstance(stmt, ir.Call) and stmt.name == "grid_dependency_wait"

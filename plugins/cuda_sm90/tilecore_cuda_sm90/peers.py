@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from tilecore import ir
-from tilecore.errors import ProgramError
-from tilecore.plugin import Context, call, flatten, ref
+from tilecore.plugin import Context, call, ref
 
 from .wgmma import ASYNC_PROXY_FENCE
 
@@ -19,18 +16,14 @@ class Peers:
     scope = "cluster"
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
-        for store in _remote_stores(context.source):
-            for side in _refs(store)[:2]:
-                _check_runs(side, store, context)
         return kernel
 
     def allocate(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if context.source.cluster == (1, 1, 1):
             return kernel
         body, stores = context.source.body, _remote_stores(context.source)
-        filled = [copy.dst.buffer for copy in ir.find(body, ir.Copy) if "cluster_mask" in copy.hints]
-        filled += [_refs(store)[0].buffer for store in stores]
-        if not filled and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
+        tiles = ir.written_by_peers(body)
+        if not tiles and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
             return kernel
         barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
@@ -42,16 +35,20 @@ class Peers:
             # here.
             if isinstance(stmt, ir.Await) and stmt.barrier.buffer in barriers:
                 return stmt, ASYNC_PROXY_FENCE
-            if isinstance(stmt, ir.Call) and stmt.name == "cluster_wait" and has_unsignalled:
-                return stmt, ASYNC_PROXY_FENCE
-            return None
+            return (stmt, ASYNC_PROXY_FENCE) if has_unsignalled and _acquires(stmt) else None
 
         # A peer may write a tile at any time, so the tile must not share its bytes. A block must also be running while
         # peers access it, so the cluster synchronises at the start and before every exit.
-        tiles = dict.fromkeys(tile.root for tile in filled)
         reserved = (call("reserve_tile", ref(tile, [0] * len(tile.shape), "")) for tile in tiles)
         has_met = any(isinstance(stmt, ir.Call) and stmt.name == _MEET.name for stmt in kernel.body)
         return replace(kernel, body=(*reserved, *[_MEET] * (not has_met), *ir.rewrite(kernel.body, change), _MEET))
+
+
+def _acquires(stmt: ir.Stmt) -> bool:
+    """Whether it may make a peer's stores visible. The wait for a remote arrival is followed by a cluster fence."""
+    if isinstance(stmt, ir.Call):
+        return stmt.name in ("cluster_wait", "sync_grid", "fence_cluster")
+    return any(access.acquires for access in ir.own_accesses(stmt))
 
 
 def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
@@ -61,18 +58,3 @@ def _remote_stores(kernel: ir.Kernel) -> list[ir.Call]:
 def _refs(store: ir.Call) -> list[ir.Ref]:
     """The Refs of a remote store: destination, source and, if it has one, barrier."""
     return ir.find_operands([store], ir.Ref)
-
-
-def _check_runs(side: ir.Ref, store: ir.Call, context: Context) -> None:
-    """Refuses a T.Layout that splits one vector of a remote store. The compiler's layouts keep 16 bytes contiguous."""
-    if side.buffer.root not in context.index_maps:
-        return
-    view, mapping, shape = context.index_maps[side.buffer.root]
-    indices = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
-    offsets = np.broadcast_to(ir.evaluate(flatten(mapping.position, shape), indices), view.static_shape)
-    runs = offsets.reshape(-1, side.span)
-    if (runs != runs[:, :1] // side.span * side.span + np.arange(side.span)).any():
-        raise ProgramError(
-            f"T.copy_cluster moves {side.span} neighbours at once, which the T.Layout of {view.name} keeps apart",
-            store.location,
-        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ... import ir
 from ...errors import ProgramError
 from ...ir.expr import widened
 from ...layout.fragment import element_numbers
-from ...layout.shared import SharedLayout
+from ...layout.shared import SharedLayout, flatten
 from ..analysis.boxes import is_same
 from ..context import Context
 from ..redirect import key_of_place
@@ -21,6 +22,11 @@ from ..redirect import key_of_place
 def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Swizzle shared tiles, unless the user gave a layout or can see their addresses."""
     accesses = list(ir.accesses(kernel.body))
+    # A GPU faults on an element that is not aligned, so a view of wider elements binds even an irregular call.
+    for view in (each.buffer for each in accesses if each.indices is not None or each.region is not None):
+        is_wider = view.dtype.bytes > view.root.dtype.bytes and context.target.warp_size > 1
+        if is_wider and any(view.root is each for each in context.program.parameters):
+            context.align(view, view.dtype.bytes)
     exposed = {access.buffer.root for access in accesses if access.indices is None and access.region is None}
     multiplied = ir.roots_read(ir.find(kernel.body, ir.Gemm))
     refs = ir.find_operands(ir.find(kernel.body, ir.Call), ir.Ref)
@@ -55,7 +61,31 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             context.shared_layouts[root] = SharedLayout(1, math.prod(context.index_maps[root][2]) * root.dtype.bits)
         elif root not in exposed and (is_tidy or root in multiplied):
             context.shared_layouts[root] = swizzled
+    for lent in ir.find_operands((each for each in ir.find(kernel.body, ir.Call) if each.name == "extern"), ir.Ref):
+        if lent.buffer.scope == "shared":
+            context.shared_layouts[lent.buffer.root] = replace(context.shared_layout(lent.buffer), is_lent=True)
     return kernel
+
+
+def keeps_runs(buffer: ir.Buffer, count: int, context: Context) -> bool:
+    """Whether each aligned run of `count` elements is known to stay whole and aligned under the buffer's T.Layout."""
+    if buffer.root not in context.index_maps:
+        return True
+    view, mapping, shape = context.index_maps[buffer.root]
+    if not _is_enumerable(view):
+        return False
+    offsets = _on_every_element(flatten(mapping.position, shape), view, mapping)
+    runs = offsets.ravel()[: view.size // count * count].reshape(-1, count)
+    return bool((runs == runs[:, :1] // count * count + np.arange(count)).all())
+
+
+def _is_enumerable(view: ir.Buffer) -> bool:
+    return all(ir.value_of(extent) is not None for extent in view.shape) and view.size <= 1 << 22
+
+
+def _on_every_element(expr: ir.Expr, view: ir.Buffer, mapping: ir.IndexMap) -> np.ndarray:
+    values = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
+    return np.broadcast_to(ir.evaluate(expr, values), view.static_shape)
 
 
 def _key(view: ir.Buffer, mapping: ir.IndexMap) -> str:
@@ -81,7 +111,7 @@ def _check_tensor(view: ir.Buffer, mapped: Sequence[Any], used: set[ir.Buffer], 
 def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tuple[ir.Expr | int, ...]:
     """The shape of the array into which a T.Layout maps. A small static one is checked for colliding elements."""
     where = view.location or context.source.location
-    if any(ir.value_of(extent) is None for extent in view.shape) or view.size > 1 << 22:
+    if not _is_enumerable(view):
         facts = context.facts()
         last = {index: extent - 1 for index, extent in zip(mapping.indices, view.shape, strict=True)}
         for index, extent in zip(mapping.indices, view.shape, strict=True):
@@ -95,8 +125,7 @@ def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tu
         ir.is_index_arithmetic(part) and ir.free_vars(part) <= set(mapping.indices) for part in mapping.position
     ):
         raise ProgramError(f"the T.Layout of {view.name} must be integer arithmetic on its indices alone", where)
-    values = dict(zip(mapping.indices, np.ix_(*map(np.arange, view.static_shape)), strict=True))
-    position = [np.broadcast_to(ir.evaluate(part, values), view.static_shape) for part in mapping.position]
+    position = [_on_every_element(part, view, mapping) for part in mapping.position]
     shape = tuple(int(part.max()) + 1 for part in position)
     numbers = element_numbers(position, shape)
     if numbers.min() < 0 or len(np.unique(numbers)) < view.size:
