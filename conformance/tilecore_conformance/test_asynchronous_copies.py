@@ -144,19 +144,21 @@ def test_a_thread_s_own_copy_from_a_raw_address(build, device):
 
 
 @pytest.mark.calls("ptx_cp_async")
-def test_a_thread_s_own_copy_runs_across_short_rows(build, device):
+@pytest.mark.parametrize("width", [3, 6, 12])
+def test_a_thread_s_own_copy_runs_across_short_rows(build, device, width):
     @T.prim_func
-    def kernel(x: T.Tensor((41, 3)), out: T.Tensor((44, 3))):
+    def kernel(x: T.Tensor((41, 3)), out: T.Tensor((132 // width, width))):
         with T.Kernel(1, threads=33):
-            tile, at = T.alloc_shared((44, 3), "float32"), T.get_thread_binding() * 4
-            T.ptx_cp_async(T.access_ptr(tile[at // 3, at % 3], "w", 4), T.access_ptr(x[at // 3, at % 3], "r", 4), 4)
+            tile, at = T.alloc_shared(out.shape, "float32"), T.get_thread_binding() * 4
+            to = T.access_ptr(tile[at // width, at % width], "w", 4)
+            T.ptx_cp_async(to, T.access_ptr(x[at // 3, at % 3], "r", 4), 4)
             T.ptx_commit_group()
             T.ptx_wait_group(0)
             T.copy(tile, out)
 
     x = whole((41, 3), "float32", 999)
-    build(kernel)(guarded(x, device), out := poisoned((44, 3), "float32", device))
-    assert_exact(out, torch.cat([x, torch.zeros(3, 3)]))
+    build(kernel)(guarded(x, device), out := poisoned((132 // width, width), "float32", device))
+    assert_exact(out, torch.cat([x, torch.zeros(3, 3)]).view(-1, width))
 
 
 @pytest.mark.needs("mbarrier")

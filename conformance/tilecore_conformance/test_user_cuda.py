@@ -151,7 +151,7 @@ def test_a_tile_is_aligned_for_a_swizzle_of_absolute_addresses(build, device, sw
     assert_exact(out, x[:32, :32].T)
 
 
-def test_a_tile_with_no_room_for_that_alignment_draws_a_warning(build, device, target):
+def test_that_alignment_takes_no_room_from_a_larger_tile(build, device, target):
     size = (target.shared_bytes - 1024 - 128) // 4
 
     @T.prim_func
@@ -163,10 +163,8 @@ def test_a_tile_with_no_room_for_that_alignment_draws_a_warning(build, device, t
             tile[t] = large[size - 1 - t]
             out[t] = T.call_extern("float32", "at", T.access_ptr(tile, "r"), 255 - t)
 
-    with pytest.warns(match="tile may not be aligned"):
-        compiled = build(kernel)
     x = whole((size,), "float32", 999)
-    compiled(guarded(x, device), out := poisoned(256, "float32", device))
+    build(kernel)(guarded(x, device), out := poisoned(256, "float32", device))
     assert_exact(out, x[-256:])
 
 

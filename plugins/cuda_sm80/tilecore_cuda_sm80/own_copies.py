@@ -10,21 +10,29 @@ from functools import partial
 from typing import Any
 
 from tilecore import ir
-from tilecore.plugin import Context, aligned_run, in_bounds, keeps_runs, repeat, rewrite_knowing, store
+from tilecore.plugin import (
+    Context,
+    aligned_run,
+    flatten,
+    in_bounds,
+    keeps_runs,
+    repeat,
+    rewrite_knowing,
+    store,
+    unflatten,
+)
 
 
-def _further(dst: ir.Ref, src: ir.Ref, offset: Any) -> list[list[ir.Expr]]:
-    """Each side's indices, `offset` elements on. Between like rows that are not whole runs, a run enters the next."""
-    width = dst.buffer.static_shape[-1]
-    is_alike = all(len(end.indices) > 1 and ir.value_of(end.buffer.shape[-1]) == width for end in (dst, src))
-    places = [[*end.indices[:-1], end.indices[-1] + offset] for end in (dst, src)]
-    if width % dst.span and is_alike and src.buffer.strides is None:
-        return [[*outer, row + column // width, column % width] for *outer, row, column in places]
-    return places
+def _further(end: ir.Ref, offset: Any) -> list[ir.Expr]:
+    """The indices `offset` elements on. A run goes on across contiguous rows of a constant length."""
+    shape = end.buffer.shape
+    if end.buffer.strides is None and (ir.value_of(shape[-1]) or 0) % end.span:
+        return unflatten(flatten(end.indices, shape) + offset, shape)
+    return [*end.indices[:-1], end.indices[-1] + offset]
 
 
 def copy_element(dst: ir.Ref, src: ir.Ref, exists: ir.Expr, offset: Any) -> list[ir.Stmt]:
-    to, source = _further(dst, src, offset)
+    to, source = _further(dst, offset), _further(src, offset)
     return [
         store(dst.buffer, to, ir.make("select", exists, ir.load(src.buffer, source), ir.const(0, src.buffer.dtype)))
     ]
@@ -53,7 +61,7 @@ def _tests(dst: ir.Ref, src: ir.Ref, exists: ir.Expr, size: int, context: Contex
             )
             tests.append(ir.make("eq", sum(terms) % count, 0))
     if not are_whole(tensor.shape[-1], *tensor.element_strides[:-1]):
-        fits = in_bounds(tensor, _further(dst, src, count - 1)[1], facts, is_short=context.has_short_offsets(tensor))
+        fits = in_bounds(tensor, _further(src, count - 1), facts, is_short=context.has_short_offsets(tensor))
         tests.append(ir.make("or", ir.make("not", exists), ir.all_of(fits)))
     return [each for each in tests if each is not None and not facts.proves(each)]
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from ... import ir
-from ...errors import ProgramError, warn
+from ...errors import ProgramError
 from ...layout.shared import flatten
 from ..analysis.lives import Lives
 from ..context import Context, MemoryPressure
@@ -24,7 +24,8 @@ def _allocate(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int]
     # Reuse costs barriers, so it is skipped for small totals, and for programs that place their own barriers.
     shares = context.options.automatic_barriers and sum(sizes.values()) > 4096
     offsets: dict[ir.Buffer, int] = {}
-    for tile in sorted(lives.of, key=lambda tile: (-sizes[tile], order[tile])):
+    # The tiles that the user's code is given go first, where their wide alignment needs no padding.
+    for tile in sorted(lives.of, key=lambda tile: (not context.shared_layout(tile).is_lent, -sizes[tile], order[tile])):
         alignment, offset = context.shared_layout(tile).alignment, 0
         rivals = [other for other in offsets if not shares or lives.are_rivals(tile, other)]
         for other in sorted(rivals, key=offsets.__getitem__):
@@ -36,13 +37,11 @@ def _allocate(kernel: ir.Kernel, context: Context) -> tuple[dict[ir.Buffer, int]
 
 def plan_shared_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     offsets, total = _allocate(kernel, context)
-    unaligned: list[ir.Buffer] = []
     while total > context.target.shared_bytes:
         by_size = sorted(offsets, key=lambda tile: -context.shared_layout(tile).bytes)
         addressed = {access.buffer.root for access in ir.accesses(kernel.body) if access.indices is None}
         movable = [tile for tile in by_size if tile in context.movable and tile not in addressed]
-        lent = [tile for tile in by_size if context.shared_layout(tile).is_lent]
-        if context.memory_pressure is not MemoryPressure.EVICT or not (movable or lent):
+        if not (context.memory_pressure is MemoryPressure.EVICT and movable):
             own = [tile for tile in by_size if tile not in context.movable] or by_size
             sizes = ", ".join(f"{tile.name} {context.shared_layout(tile).bytes:,}" for tile in own[:6])
             raise SharedMemoryExceeded(
@@ -50,14 +49,8 @@ def plan_shared_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 f"can have {context.target.shared_bytes:,}; use smaller tiles",
                 own[0].location or kernel.location,
             )
-        if movable:
-            kernel = _evicted(kernel, movable[0], context)
-        else:  # most code that is given an address needs no more than the usual alignment
-            context.shared_layouts[lent[-1]] = replace(context.shared_layout(lent[-1]), is_lent=False)
-            unaligned.append(lent[-1])
+        kernel = _evicted(kernel, movable[0], context)
         offsets, total = _allocate(kernel, context)
-    for tile in unaligned:
-        warn(f"to fit shared memory, {tile.name} may not be aligned for a swizzle of TMA or WGMMA", tile.location)
     stored = {tile: context.shared_layout(tile).stored_bytes for tile in offsets}
     padded = {tile: size for tile, size in stored.items() if size * 8 > tile.size * tile.dtype.bits}
     return replace(kernel, offsets=offsets, padded=padded, shared_bytes=total)
