@@ -73,6 +73,45 @@ def test_stores_that_every_lane_makes_are_vectors(build, device, target, way):
     assert_stores(kernel, target, "out", 16)
 
 
+@pytest.mark.parametrize("trips", [3, "dynamic"])
+def test_a_sum_over_the_rows_that_a_table_picks(build, device, target, trips):
+    @T.prim_func
+    def main(x: TENSOR, picks: T.Tensor((ROWS, 3), "int32"), count: T.int32, out: TENSOR):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(ROWS, 2 * HALF):
+                total, own = T.alloc_var("float32", init=1), T.float32(x[i, j])
+                for k in T.serial(count if trips == "dynamic" else trips):
+                    row = picks[i, k]
+                    if row >= 0:
+                        total = 2 * total + x[row, j] * own
+                out[i, j] = total - own
+
+    x, picks = whole((ROWS, 2 * HALF), "float16"), whole((ROWS, 3), "int32", bound=ROWS - 1)
+    kernel, out = build(main), poisoned(x.shape, "float16", device)
+    kernel(guarded(x, device), guarded(picks, device), 3, out)
+    expected = torch.ones_like(x)
+    for rows in picks.long().T:
+        expected = torch.where(rows[:, None] >= 0, 2 * expected + x[rows] * x, expected)
+    assert_exact(out, expected - x)
+    assert_stores(kernel, target, "out", 16)
+    assert target.warp_size == 1 or set(re.findall(r"access: x is read (\d+)", kernel.explain())) == {"16"}
+
+
+def test_lanes_that_depend_on_each_other_keep_their_order(build, device):
+    @T.prim_func
+    def main(x: T.Tensor((2, 64, 8), "float32"), out: T.Tensor((2, 64, 8), "float32")):
+        with T.Kernel(1, threads=64):
+            thread, total = T.get_thread_binding(), T.alloc_var("float32", init=0)
+            for j in T.vectorized(8):
+                for k in T.serial(2):
+                    total += x[k, thread, j]
+                    out[k, thread, j] = total
+
+    x, out = whole((2, 64, 8), "float32"), poisoned((2, 64, 8), "float32", device)
+    build(main)(guarded(x, device), out)
+    assert_exact(out, x.permute(1, 2, 0).flatten(1).cumsum(1).view(64, 8, 2).permute(2, 0, 1))
+
+
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize("why", ["a mask", "odd rows"])
 def test_stores_that_stay_scalar_are_coalesced(build, device, target, why, held):

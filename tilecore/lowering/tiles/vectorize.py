@@ -12,11 +12,11 @@ from ...ir.effects import may_order_memory, roots_changed
 from ...layout.choose import vector_widths
 from ..build import descend_knowing, repeat, rewrite_knowing
 from ..context import Context
+from .fission import are_independent, distributed, walks_along_a_tensor
 from .lanes import Lanes
 
 _MOST_LANES = 32
 _MOST_NODES = 2048  # in a serial loop, once it is vectorised and so unrolled
-_MOST_BRANCHES = 2  # that leave a loop; each doubles its code
 
 
 class Vectorizer:
@@ -29,12 +29,12 @@ class Vectorizer:
             return None
         lanes = ir.value_of(stmt.extent) or 0
         if stmt.kind != "vectorized":
-            if not self._walks_along_a_tensor(stmt, lanes):
+            if not self._is_worth_vectorising(stmt, lanes):
                 return None
             wide = self.rewrite([replace(stmt, kind="vectorized")])
             return wide if ir.contains(wide, ir.Move) else None
         if lanes < 2 or ir.contains(stmt.body, ir.Jump) or (lanes > _MOST_LANES and lanes % 2):
-            return [descend_knowing(replace(stmt, kind="serial"), self.facts, self.change)]
+            return [self._descend(replace(stmt, kind="serial"))]
         if lanes > _MOST_LANES:
             width = vector_widths(lanes, _MOST_LANES)[0]
             lane = ir.var("v")
@@ -54,7 +54,7 @@ class Vectorizer:
         if hoisted := self._with_invariants_outside(loop, lanes):
             return hoisted
         moved = self._lanes(loop).with_vectors()
-        return [self._scalar(s) if isinstance(s, ir.For) and s.kind == "vectorized" else s for s in moved]
+        return ir.rewrite(moved, lambda s: self._sunk(s) if isinstance(s, ir.For) and s.var is loop.var else None)
 
     def rewrite(self, body: Iterable[ir.Stmt]) -> ir.Body:
         return rewrite_knowing(body, self.facts, self.change)
@@ -63,10 +63,13 @@ class Vectorizer:
         return Lanes(loop, self.facts, self._ever_written, self.context)
 
     def _scalar(self, loop: ir.For) -> ir.Stmt:
-        return descend_knowing(replace(loop, kind="unroll"), self.facts, self.change)
+        return self._descend(replace(loop, kind="unroll"))
 
-    def _walks_along_a_tensor(self, loop: ir.For, trips: int) -> bool:
-        """Whether a plain serial loop takes neighbouring elements of a tensor, and so is worth vectorising."""
+    def _descend(self, stmt: ir.Stmt) -> ir.Stmt:
+        return descend_knowing(stmt, self.facts, self.change)
+
+    def _is_worth_vectorising(self, loop: ir.For, trips: int) -> bool:
+        """Whether a plain serial loop takes neighbouring elements of a tensor."""
         is_free = loop.kind == "serial" or (loop.kind == "unroll" and trips <= _MOST_LANES)
         if not is_free or trips <= 0 or trips % 2 or self.context.target.warp_size == 1:
             return False
@@ -99,28 +102,36 @@ class Vectorizer:
         return ir.with_operands(expr, children)
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """Move a Let out of the loop, or a branch that all lanes take alike: each arm then gets a copy of the loop."""
-        branches = [each for each in loop.body if isinstance(each, ir.If) and self._stores_a_segment(each, loop)]
-        for at, stmt in enumerate(loop.body):
-
-            def having(body: ir.Body, at: int = at) -> ir.For:
-                return replace(loop, body=(*loop.body[:at], *body, *loop.body[at + 1 :]))
-
-            if isinstance(stmt, ir.Let) and (at == 0 or not ir.dtype_of(stmt.var).is_float):
-                if self._lanes(loop).is_invariant(self.facts.simplify(stmt.value)):
-                    return self.rewrite([replace(stmt, value=ir.substitute(stmt.value, {loop.var: 0})), having(())])
-            is_worth = len(loop.body) == 1 or (stmt in branches and len(branches) <= _MOST_BRANCHES)
-            if isinstance(stmt, ir.If) and is_worth and (found := self._for_all(stmt.condition, loop, lanes)):
-                condition, is_exact = found
-                rest = [each for each in [having(stmt.otherwise)] if is_exact and each.body]
-                (branch,) = self.rewrite([ir.If(condition, (having(stmt.then),), tuple(rest))])
-                assert isinstance(branch, ir.If)
-                return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
+        """Move a Let, or a branch around the whole body, out of the loop."""
+        for at, let in enumerate(loop.body):
+            if isinstance(let, ir.Let) and (at == 0 or not ir.dtype_of(let.var).is_float):
+                if self._lanes(loop).is_invariant(self.facts.simplify(let.value)):
+                    rest = replace(loop, body=(*loop.body[:at], *loop.body[at + 1 :]))
+                    return self.rewrite([replace(let, value=ir.substitute(let.value, {loop.var: 0})), rest])
+        only = loop.body[0] if len(loop.body) == 1 else None
+        if isinstance(only, ir.If) and (found := self._for_all(only.condition, loop, lanes)):
+            condition, is_exact = found
+            otherwise = (replace(loop, body=only.otherwise),) if is_exact and only.otherwise else ()
+            (branch,) = self.rewrite([ir.If(condition, (replace(loop, body=only.then),), otherwise)])
+            assert isinstance(branch, ir.If)
+            return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
         return None
 
-    def _stores_a_segment(self, stmt: ir.Stmt, loop: ir.For) -> bool:
-        stores = (each for each in ir.find([stmt], ir.Store) if each.buffer.scope == "global")
-        return not all(isinstance(self._lanes(loop).segment_of(each.buffer, each.indices), str) for each in stores)
+    def _sunk(self, loop: ir.For) -> ir.Body:
+        """Moves the loop over lanes into a branch or a loop that all lanes run alike, and that walks along a tensor."""
+        lanes = self._lanes(loop)
+
+        def is_alike(stmt: ir.Stmt) -> bool:
+            if isinstance(stmt, ir.If):
+                return self._for_all(stmt.condition, loop, lanes.count) is not None
+            return isinstance(stmt, ir.For) and lanes.is_invariant(stmt.extent)
+
+        wanted = [each for each in loop.body if walks_along_a_tensor(each, loop, self.facts) and is_alike(each)]
+        if not wanted or not are_independent(lanes) or not self.context.options.allows("lane_fission"):
+            return (self._scalar(loop),)
+        if len(loop.body) == 1 and isinstance(inner := loop.body[0], ir.For):
+            return (self._descend(replace(inner, body=(replace(loop, body=inner.body),))),)
+        return self.rewrite(distributed(loop, wanted))
 
     def _for_all(self, condition: ir.Expr, loop: ir.For, lanes: int) -> tuple[ir.Expr, bool] | None:
         """A test that implies the condition in all lanes, and whether its failure means that it holds in none."""
