@@ -152,6 +152,52 @@ def test_a_serial_loop_sees_what_its_earlier_trips_stored(build, device, gap):
     assert_exact(x, expected)
 
 
+@pytest.mark.parametrize("loop", [T.serial, T.vectorized])
+def test_a_store_past_the_end_is_not_read_back(build, device, loop):
+    @T.prim_func
+    def main(x: T.Tensor(100, "float32"), out: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=32):
+            first = 4 * T.get_thread_binding()
+            for k in loop(4):
+                x[first + k] += 1
+                out[first + k] = x[first + k]
+
+    x, out = whole((100,), "float32"), poisoned(128, "float32", device)
+    build(main)(guarded(x, device), out)
+    assert_exact(out, torch.cat([x + 1, torch.zeros(28)]))
+
+
+def test_rows_that_overlap_in_memory(build, device):
+    @T.prim_func
+    def main(x: T.StridedTensor((32, 2, 8), (16, 4, 1), "float32")):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            for k in T.serial(8):
+                x[thread, 1, k] = x[thread, 0, k] + 1
+
+    expected = whole((32, 16), "float32")
+    x = guarded(expected, device)
+    build(main)(x.as_strided((32, 2, 8), (16, 4, 1)))
+    for k in range(8):
+        expected[:, 4 + k] = expected[:, k] + 1
+    assert_exact(x, expected)
+
+
+@pytest.mark.parametrize("loop", [T.serial, T.vectorized])
+def test_a_tensor_that_each_trip_makes_from_an_address(build, device, loop):
+    @T.prim_func
+    def main(addresses: T.Tensor(4, "int64"), out: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=32):
+            first = 4 * T.get_thread_binding()
+            for k in loop(4):
+                row = T.make_tensor(addresses[k], (128,), "float32")
+                out[first + k] = row[first + k] + row[0]
+
+    x, out = guarded(whole((4, 128), "float32"), device), poisoned(128, "float32", device)
+    build(main)(torch.tensor([row.data_ptr() for row in x], device=device), out)
+    assert_exact(out, (x + x[:, :1])[torch.arange(128) % 4, torch.arange(128)])
+
+
 @pytest.mark.parametrize("way", ["one store", "an inner loop"])
 def test_a_thread_stores_only_its_own_phases(build, device, target, way):
     @T.prim_func

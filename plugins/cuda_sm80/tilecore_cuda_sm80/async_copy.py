@@ -50,7 +50,7 @@ def issue_copy(copy: ir.Copy, context: Context) -> ir.Body | Decline:
         lets = {
             axis: ir.Let(ir.var("row", ir.dtype_of(index)), index, location=copy.location)
             for axis, index in enumerate(copy.source_at(position))
-            if ir.loads_in(index)
+            if ir.loads_in(index) or ir.op_of(index) == "select"  # or the assembler branches for each of its uses
         }
         place = [lets[axis].var if axis in lets else index for axis, index in enumerate(copy.source_at(position))]
         exists = ir.all_of(in_bounds(src.buffer, place, facts, is_short=context.has_short_offsets(src.buffer)))

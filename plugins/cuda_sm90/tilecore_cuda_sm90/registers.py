@@ -7,7 +7,7 @@ from tilecore.plugin import OTHER_REGISTERS, Context, Decline, Resources, held_a
 
 from .wgmma import WARPGROUP, Tiling
 
-_SPARE_BYTES = 2048  # shared memory per CTA that the driver reserves, plus a margin for errors in the estimate
+_SPARE_BYTES = 1536  # shared memory per CTA that the driver reserves, plus a margin for errors in the estimate
 _LEAST_WORDS = 16
 
 

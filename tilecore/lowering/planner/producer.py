@@ -162,9 +162,8 @@ def plan_with_producer(
         resources = replace(resources, producer_threads=engine.gathering_threads)
     context.thread_registers = resources.consumer_registers
     share = _share_among_few(kernel, context)
-    if (scheduler or one_wave or share) and context.options.allows("deepen"):
-        is_limited = resources.is_alone or (resources.ctas > 1 and _has_small_inputs(channels, context))
-        if (scheduler or one_wave) and is_limited:
+    if (scheduler or one_wave or share or resources.is_alone) and context.options.allows("deepen"):
+        if resources.is_alone or (scheduler and resources.ctas > 1 and _has_small_inputs(channels, context)):
             share = max(share, context.target.shared_bytes // resources.ctas)
         share = min(share, room_for_stages(kernel, context))
         free_bytes = share - shared_bytes if context.memory_pressure < MemoryPressure.NO_EXTRAS else 0

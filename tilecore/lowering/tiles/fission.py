@@ -56,7 +56,8 @@ def are_independent(lanes: Lanes) -> bool:
             if not (_step(access, lanes.loop.var, lanes.facts) and other.indices):
                 return False
             is_steady = lanes.is_invariant(ir.substitute(access.indices[-1], {lanes.loop.var: 0}))
-            if not (is_steady and ir.same(access.indices[-1], other.indices[-1])):
+            axes = slice(-1 if access.buffer.strides is None else 0, None)  # strided rows may overlap
+            if not (is_steady and all(map(ir.same, access.indices[axes], other.indices[axes]))):
                 return False
     return True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ... import ir
@@ -12,7 +12,7 @@ from ...errors import Location
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
-from ..build import local, ref, repeat
+from ..build import in_bounds, local, ref, repeat
 from ..context import Context
 from ..redirect import Place, key_of_place, redirect
 
@@ -105,14 +105,35 @@ class Lanes:
     def count(self) -> int:
         return int(ir.value_of(self.loop.extent))
 
+    @cached_property
+    def _defined(self) -> set[ir.Var]:
+        return ir.vars_defined([self.loop])
+
+    @cached_property
+    def _declared(self) -> set[ir.Buffer]:
+        return {each.buffer for each in ir.find(self.loop.body, ir.Declare)}
+
+    @cached_property
+    def _written(self) -> set[ir.Buffer]:
+        return ir.roots_written(self.loop.body)
+
     def with_vectors(self) -> ir.Body:
         """The loop, still marked as vectorised, between the moves that stand for its accesses."""
         return self._with_added_vectors() or self._with_moves()
 
     def is_invariant(self, expr: ir.Expr) -> bool:
-        changing = ir.vars_defined([self.loop])
-        loaded = {ir.buffer_of(load).root for load in ir.loads_in(expr)}
-        return changing.isdisjoint(ir.free_vars(expr)) and not (loaded and loaded & ir.roots_written(self.loop.body))
+        loaded = [ir.buffer_of(load) for load in ir.loads_in(expr)]
+        is_steady = all(self._outlives(each) and each.root not in self._written for each in loaded)
+        return is_steady and self._defined.isdisjoint(ir.free_vars(expr))
+
+    def outside(self, expr: ir.Expr) -> ir.Expr | None:
+        """The expression in a form that can stand before the loop, if all lanes give it one value."""
+        if not self.is_invariant(simpler := self.facts.simplify(expr)):
+            return None
+        return first if self.is_invariant(first := ir.substitute(expr, {self.loop.var: 0})) else simpler
+
+    def _outlives(self, buffer: ir.Buffer) -> bool:
+        return buffer.root not in self._declared and self._defined.isdisjoint(buffer.dynamic_sizes)
 
     def _movable_loads(self, expr: ir.Expr) -> Iterator[ir.Expr]:
         """The loads safe to hoist: those always evaluated, and speculative ones from a tensor that is never written."""
@@ -125,7 +146,7 @@ class Lanes:
     def segment_of(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[Segment, int] | str:
         """The segment that an access walks through, and its phase there. Else the reason why it has none."""
         starts = [ir.substitute(index, {self.loop.var: 0}) for index in indices]
-        if not indices or not all(self.is_invariant(start) for start in starts):
+        if not (indices and self._outlives(buffer) and all(map(self.is_invariant, starts))):
             return "each element's index is loaded or named by itself"
         if all(self.is_invariant(self.facts.simplify(index)) for index in indices[:-1]):
             if self.facts.proves(ir.make("eq", indices[-1] - starts[-1] - self.loop.var, 0)):
@@ -155,6 +176,8 @@ class Lanes:
         """Whether the access stays outside the segment in every lane, as `x[j + 64]` does beside `x[j]`."""
         if access.buffer is not segment.buffer or access.atomic or access.indices is None:
             return False
+        if access.buffer.strides is not None and not all(map(ir.same, access.indices[:-1], segment.starts)):
+            return False  # its rows may overlap
         sizes = [1] * (len(segment.starts) - 1) + [self.count * segment.step]
         for index, start, size in zip(access.indices, segment.starts, sizes, strict=True):
             if self.is_invariant(ir.substitute(index, {self.loop.var: 0})):
@@ -212,7 +235,7 @@ class Lanes:
         sure, everything = self._sure_places(self.loop.body), list(ir.accesses(self.loop.body))
         groups: dict[Hashable, tuple[Segment, Location | None, dict[Hashable, int]]] = {}
         for (name, _), (buffer, indices, location) in sorted(sure.items(), key=lambda item: item[0][1]):
-            is_read_local = buffer.scope == "local" and buffer.root not in ir.roots_written(self.loop.body)
+            is_read_local = buffer.scope == "local" and buffer.root not in self._written
             if buffer.scope == "fragment" or (is_read_local and "float8" not in buffer.dtype):
                 continue  # a move from registers pays only if it widens float8; only a trial still has fragments
             if isinstance(found := self.segment_of(buffer, indices), str):
@@ -223,6 +246,7 @@ class Lanes:
             groups.setdefault(key, (segment, location, {}))[2][name] = phase
         before: list[ir.Stmt] = []
         after: list[ir.Stmt] = []
+        inside: list[ir.Expr] = []
         held: dict[Hashable, Place] = {}
         for segment, location, phases in groups.values():
             buffer = segment.buffer
@@ -233,8 +257,8 @@ class Lanes:
             if not all(self._avoids(each, segment) for each in rivals):
                 self.narrowed(buffer, "one lane may use an element that another writes")
                 continue
-            if segment.step > 1 and len(stored if writes else set(phases.values())) < segment.step:
-                self.narrowed(buffer, _NOT_NEIGHBOURS)
+            if len(stored if writes else set(phases.values())) < segment.step:
+                self.narrowed(buffer, _NOT_NEIGHBOURS if segment.step > 1 else "only some lanes may store")
                 continue
             dtypes = {_held_as([each for each in own if _name_of(each) == name], self.loop) for name in phases}
             dtype = dtypes.pop() if len(dtypes) == 1 and len(phases) == segment.step else buffer.dtype
@@ -243,8 +267,12 @@ class Lanes:
             values = local(f"{buffer.name}_lanes", dtype, self.count * segment.step)
             held |= {name: (values, [self.loop.var * segment.step + phase]) for name, phase in phases.items()}
             before.append(ir.Declare(values))
-            if any(each.reads for each in own) or not stored:
+            if any(each.reads for each in own):
                 before += segment.moves("r", values, width, location)
+            if buffer.scope == "global" and writes and self._reads_back(own):
+                # A store outside a tensor is dropped, and reads back as zero. One to `values` would not be.
+                is_short = self.context.has_short_offsets(buffer)
+                inside += in_bounds(buffer, segment.starts, self.facts, values.size, is_short=is_short)
             if writes:
                 after += segment.moves("w", values, width, location)
 
@@ -268,7 +296,13 @@ class Lanes:
         if not held:
             return (self.loop,)
         body = redirect(map(unconverted, ir.map_exprs(self.loop.body, converted)), new_place)
-        return (*before, replace(self.loop, body=body), *after)
+        moved = *before, replace(self.loop, body=body), *after
+        return (ir.If(ir.all_of(inside), moved, (replace(self.loop, kind="unroll"),)),) if inside else moved
+
+    def _reads_back(self, accesses: list[ir.Access]) -> bool:
+        """Whether one of the accesses, which are in the order of the text, may read what another has written."""
+        since = 0 if ir.contains(self.loop.body, ir.For, ir.While) else [each.writes for each in accesses].index(True)
+        return any(each.reads for each in accesses[since:])
 
 
 def _name_of(access: ir.Access) -> Hashable:

@@ -40,7 +40,7 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
         facts.bind_range(each, extent // run if each is number else extent)
     lanes = repeat("v", run, lambda v: ir.substitute_in(loop.body, position | {along: number * run + v}), "vectorized")
     trial = copy.copy(context)
-    trial.alignments, trial.narrow = {}, {}
+    trial.alignments, trial.narrow, trial.requires = {}, {}, []
     written = ir.roots_written(loop.body)
     body = Vectorizer(facts, written, set(position.values()), trial).rewrite(lanes)
     distinct: dict[Hashable, Traffic] = {}
@@ -75,7 +75,7 @@ def _step(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], number: ir.Var) -> fl
     """The usual distance in elements from one run's access to the next one's. Loaded indices count as the same."""
     offsets, values = np.zeros(len(_SAMPLED_RUNS)), defaultdict(np.int64, {number: _SAMPLED_RUNS})
     for index, stride in zip(indices, buffer.element_strides, strict=True):
-        index = ir.map_loads(index, lambda loaded, _: ir.const(0, loaded.dtype))
+        index = ir.map_loads(index, lambda loaded, _: ir.var(loaded.name, loaded.dtype))
         if ir.is_index_arithmetic(index):
             with np.errstate(divide="ignore"):
                 offsets += ir.evaluate(index, values) * (ir.value_of(stride) or _LONG_ROW)

@@ -102,12 +102,15 @@ class Vectorizer:
         return ir.with_operands(expr, children)
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """Move a Let, or a branch around the whole body, out of the loop."""
-        for at, let in enumerate(loop.body):
-            if isinstance(let, ir.Let) and (at == 0 or not ir.dtype_of(let.var).is_float):
-                if self._lanes(loop).is_invariant(self.facts.simplify(let.value)):
-                    rest = replace(loop, body=(*loop.body[:at], *loop.body[at + 1 :]))
-                    return self.rewrite([replace(let, value=ir.substitute(let.value, {loop.var: 0})), rest])
+        """Move Lets, or a branch around the whole body, out of the loop."""
+        lets: list[ir.Stmt] = []
+        for let in loop.body:
+            if isinstance(let, ir.Let) and (let is loop.body[0] or not ir.dtype_of(let.var).is_float):
+                if (value := self._lanes(loop).outside(let.value)) is not None:
+                    lets.append(replace(let, value=value))
+                    loop = replace(loop, body=tuple(each for each in loop.body if each is not let))
+        if lets:
+            return self.rewrite([*lets, loop])
         only = loop.body[0] if len(loop.body) == 1 else None
         if isinstance(only, ir.If) and (found := self._for_all(only.condition, loop, lanes)):
             condition, is_exact = found
@@ -127,7 +130,12 @@ class Vectorizer:
             return isinstance(stmt, ir.For) and lanes.is_invariant(stmt.extent)
 
         wanted = [each for each in loop.body if walks_along_a_tensor(each, loop, self.facts) and is_alike(each)]
-        if not wanted or not are_independent(lanes) or not self.context.options.allows("lane_fission"):
+        if (
+            loop.kind != "vectorized"
+            or not wanted
+            or not are_independent(lanes)
+            or not self.context.options.allows("lane_fission")
+        ):
             return (self._scalar(loop),)
         if len(loop.body) == 1 and isinstance(inner := loop.body[0], ir.For):
             return (self._descend(replace(inner, body=(replace(loop, body=inner.body),))),)
@@ -135,8 +143,8 @@ class Vectorizer:
 
     def _for_all(self, condition: ir.Expr, loop: ir.For, lanes: int) -> tuple[ir.Expr, bool] | None:
         """A test that implies the condition in all lanes, and whether its failure means that it holds in none."""
-        if self._lanes(loop).is_invariant(self.facts.simplify(condition)):
-            return ir.substitute(condition, {loop.var: 0}), True
+        if (same := self._lanes(loop).outside(condition)) is not None:
+            return same, True
         op = ir.op_of(condition)
         if op == "and":
             left, right = (self._for_all(each, loop, lanes) for each in ir.operands(condition))
