@@ -121,9 +121,7 @@ def producer_channels(
     candidates = [stream for stream in streams if not (why or stream.why_not_from_the_start)]
     answers = dict[Stream, object](ask(kernel, candidates, lambda copy: engine.offer_load(copy, 1, context), context))
     rows = [stream for stream, load in answers.items() if stream.copy.var is not None and isinstance(load, Decline)]
-    # A producer that had to gather every tile would fall behind, and only take room from a second CTA.
-    has_boxes = any(stream.loop and stream not in rows for stream in answers)
-    gathered = _gathered_by_producer(kernel, rows, engine, queue, context) if queue and rows and has_boxes else {}
+    gathered = _gathered_by_producer(kernel, rows, engine, queue, context) if queue and rows else {}
     answers |= gathered
     gathering = {s.loop for s in streams if s.copy.var is not None and (s not in answers or s in {*rows} - {*gathered})}
     groups: dict[tuple[ir.Stmt, ir.Stmt], dict[Stream, object]] = {}
