@@ -1,7 +1,8 @@
 """Sets `min_blocks`, so that the assembler may use more registers, and a thread has more loads in flight.
 
 Otherwise the assembler saves registers for a full SM. That is no use where the grid or the shared memory, which it does
-not see, leaves an SM few blocks. It pays only with large fragments, for which it would take up to three times as many.
+not see, leaves an SM few blocks. It pays only with barriers, or with large fragments, for which it would take up to
+three times as many.
 
 It is set to 1, except that a grid which fits the GPU at once keeps room for all its blocks, to avoid a second wave.
 """
@@ -29,7 +30,9 @@ def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if is_one_wave := None not in grid and math.prod(grid) <= blocks * target.sm_count:
         blocks = -(-math.prod(grid) // target.sm_count)
     is_sparse = blocks < _NEARLY_FULL * target.occupancy(kernel.threads, 0)[0]
-    is_light = all(layout.slots < _LARGE_SLOTS for layout in context.layouts.values())
+    # While a block waits at a barrier, only other blocks keep the memory busy.
+    has_barriers = ir.contains(kernel.body, ir.Barrier)
+    is_light = not has_barriers and all(layout.slots < _LARGE_SLOTS for layout in context.layouts.values())
     pays = blocks == 1 or ((is_sparse or is_light) and not kernel.cooperative)
     if not (pays and context.options.allows("spare_registers")):
         return kernel
