@@ -68,7 +68,7 @@ def explained_access(way):
     def kernel(x: T.Tensor((256, 256), "float32"), out: T.Tensor((256, 256), "float32"), shift: T.int32):
         with T.Kernel(1, threads=64):
             if way == "down columns":
-                for j in T.serial(256):
+                for j in T.serial(255):
                     out[T.get_thread_binding(), j] = 1
             else:
                 for i, j in T.Parallel(256, 128):

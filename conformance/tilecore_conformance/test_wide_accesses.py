@@ -112,6 +112,24 @@ def test_lanes_that_depend_on_each_other_keep_their_order(build, device):
     assert_exact(out, x.permute(1, 2, 0).flatten(1).cumsum(1).view(64, 8, 2).permute(2, 0, 1))
 
 
+@pytest.mark.parametrize("least", [1, 2])
+def test_a_loop_s_length_in_one_copy_of_a_branch_does_not_hold_in_another(build, device, least):
+    @T.prim_func
+    def main(x: T.Tensor(8, "float32"), marks: T.Tensor((4, 4), "float32"), out: T.Tensor((4, 4, 5, 4), "float32")):
+        with T.Kernel(4, threads=1) as block:
+            for v in T.vectorized(4):
+                marks[block, v] = 0
+                if block <= v:
+                    for w in T.vectorized(4):
+                        for k in range(block + least):
+                            out[block, w, k, v] = x[(k // 2 + w) % 4]
+
+    x, out = torch.arange(8.0), poisoned((4, 4, 5, 4), "float32", device)
+    build(main)(guarded(x, device), poisoned((4, 4), "float32", device), out)
+    block, w, k, v = torch.meshgrid(*map(torch.arange, out.shape), indexing="ij")
+    assert_exact(out, x[(k // 2 + w) % 4].where((block <= v) & (k < block + least), torch.nan))
+
+
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize("why", ["a mask", "odd rows"])
 def test_stores_that_stay_scalar_are_coalesced(build, device, target, why, held):

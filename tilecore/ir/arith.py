@@ -94,6 +94,7 @@ class Facts:
         self.team: Team | None = None  # the team of the innermost enclosing Role
         self._analyzer = sym.Analyzer()
         self._extents: dict[Var, Expr] = {}  # the extent of each variable whose range is [0, a dynamic extent)
+        self._zeros: dict[Var, int] = {}  # the counters of the enclosing loops of one trip
         self._lasting = ExitStack()
         weakref.finalize(self, self._lasting.close)  # TVM aborts if the collector ends its scopes out of order
 
@@ -106,6 +107,16 @@ class Facts:
         self._extents.pop(variable, None)
         if value_of(extent) is None and start == 0:
             self._extents[variable] = extent
+
+    @contextmanager
+    def counting(self, counter: Var, extent: Expr) -> Iterator[None]:
+        """Bind a loop's counter for a while. A copy of the loop in another branch shares it, and may run longer."""
+        if is_once := value_of(extent) == 1:  # the analyzer would take such a counter for 0 for good
+            self._zeros[counter] = 0
+        self.bind_range(counter, extent + 1 if is_once else extent)
+        yield
+        self._zeros.pop(counter, None)
+        self.bind_range(counter, const(dtype_of(counter).largest, dtype_of(counter)))
 
     def assume(self, condition: Expr) -> None:
         """Record a condition permanently. Do not call this inside `assuming`."""
@@ -144,7 +155,7 @@ class Facts:
         if op_of(expr) == "const":
             return expr
         try:
-            simpler = self._analyzer.simplify(expr)
+            simpler = self._analyzer.simplify(substitute(expr, self._zeros))
         except ValueError:  # TVM made a constant that does not fit, as for `i // 2**16 // 2**20`
             return expr
         if simpler.same_as(expr) or not (risks := list(self._overflows(simpler))):
@@ -179,7 +190,7 @@ class Facts:
         if isinstance(condition, bool):
             return condition
         try:
-            return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(condition))
+            return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(substitute(condition, self._zeros)))
         except ValueError:  # as in `_simplify_index`
             return False
 

@@ -215,5 +215,6 @@ def descend_knowing(stmt: ir.Stmt, facts: ir.Facts, change: Callable[[ir.Stmt], 
     if isinstance(stmt, ir.For):
         if facts.bounds(stmt.extent)[1] <= 0:
             return replace(stmt, extent=ir.const(0, ir.dtype_of(stmt.extent)), body=())
-        facts.bind_range(stmt.var, stmt.extent)
+        with facts.counting(stmt.var, stmt.extent):
+            return ir.map_bodies(stmt, lambda inner: rewrite_knowing(inner, facts, change))
     return ir.map_bodies(stmt, lambda inner: rewrite_knowing(inner, facts, change))

@@ -42,23 +42,31 @@ def are_independent(lanes: Lanes) -> bool:
     """Whether each buffer that the loop writes is a lane's own: declared in it, or indexed by lane in a single way."""
     body = lanes.loop.body
     own = {each.buffer for each in ir.find(body, ir.Declare)}
-    if ir.contains(body, ir.Call) or views_sized_in(body) or any(each.scope != "local" for each in own):
+    if ir.contains(body, ir.Call) or any(each.result is not None for each in ir.find(body, ir.Atomic)):
         return False
+    if views_sized_in(body) or any(each.scope != "local" for each in own):
+        return False
+    named = {each.var for each in body if isinstance(each, ir.Let)}
+    if named & ir.free_vars_of_all(each.extent for each in ir.find(body, ir.For)):
+        return False  # an extent cannot be an array's element
     if sum(each.size for each in own) * lanes.count > _MOST_HELD:
         return False
     first: dict[ir.Buffer, ir.Access] = {}
     written = own | ir.roots_written(body)
     for access in (each for each in ir.accesses(body) if each.buffer.root in written):
         other = first.setdefault(access.buffer.root, access)
-        if access.indices is None or access.buffer is not access.buffer.root or access.has_result:
+        if access.indices is None or other.indices is None or access.buffer is not access.buffer.root:
             return False
-        if access.buffer not in own:
-            if not (_step(access, lanes.loop.var, lanes.facts) and other.indices):
-                return False
-            is_steady = lanes.is_invariant(ir.substitute(access.indices[-1], {lanes.loop.var: 0}))
-            axes = slice(-1 if access.buffer.strides is None else 0, None)  # strided rows may overlap
-            if not (is_steady and all(map(ir.same, access.indices[axes], other.indices[axes]))):
-                return False
+        if access.buffer in own:
+            continue
+        if not _step(access, lanes.loop.var, lanes.facts) or not ir.value_of(access.buffer.element_strides[-1]):
+            return False
+        # The last index tells the lanes apart. Strided rows may overlap, so there the row must be one for all.
+        axes = slice(-1 if access.buffer.strides is None else 0, None)
+        *rows, last = access.indices[axes]
+        is_steady = all(map(lanes.is_invariant, (*rows, ir.substitute(last, {lanes.loop.var: 0}))))
+        if not (is_steady and all(map(ir.same, access.indices[axes], other.indices[axes]))):
+            return False
     return True
 
 

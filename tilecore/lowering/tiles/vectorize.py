@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,16 @@ from .lanes import Lanes
 
 _MOST_LANES = 32
 _MOST_NODES = 2048  # in a serial loop, once it is vectorised and so unrolled
+
+
+def _nodes(loop: ir.For) -> Iterator[ir.Expr]:
+    return (node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr))
+
+
+def _divides_by_its_counter(loop: ir.For) -> bool:
+    """If so, an index may not be evaluated for the first lane: a branch may keep that from dividing by zero."""
+    divisors = (ir.operands(e)[1] for e in _nodes(loop) if ir.op_of(e) in ("floordiv", "floormod", "div", "mod"))
+    return any(loop.var in ir.free_vars(each) and ir.is_index_arithmetic(each) for each in divisors)
 
 
 class Vectorizer:
@@ -35,6 +45,8 @@ class Vectorizer:
             return wide if ir.contains(wide, ir.Move) else None
         if lanes < 2 or ir.contains(stmt.body, ir.Jump) or (lanes > _MOST_LANES and lanes % 2):
             return [self._descend(replace(stmt, kind="serial"))]
+        if _divides_by_its_counter(stmt):
+            return [self._descend(replace(stmt, kind="unroll" if lanes <= _MOST_LANES else "serial"))]
         if lanes > _MOST_LANES:
             width = vector_widths(lanes, _MOST_LANES)[0]
             lane = ir.var("v")
@@ -75,6 +87,8 @@ class Vectorizer:
             return False
         if not all(isinstance(each, ir.Let | ir.Store | ir.Declare | ir.If) for each in ir.walk(loop.body)):
             return False
+        if _divides_by_its_counter(loop):
+            return False
         rows = [(a.buffer, a.indices) for a in ir.accesses(loop.body) if a.buffer.scope == "global" and a.indices]
         if any(each.root in self._ever_written - ir.roots_written(loop.body) for each, _ in rows):
             return False  # the assembler would take what the thread has just stored from its registers
@@ -82,8 +96,7 @@ class Vectorizer:
         walks = (self._lanes(loop).segment_of(*row) for row in rows if self._varying & ir.free_vars_of_all(row[1]))
         if all(isinstance(each, str) for each in walks) or not self.context.options.allows("serial_vectors"):
             return False
-        nodes = (node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr))
-        return loop.kind == "unroll" or min(trips, _MOST_LANES) * sum(1 for _ in nodes) <= _MOST_NODES
+        return loop.kind == "unroll" or min(trips, _MOST_LANES) * sum(1 for _ in _nodes(loop)) <= _MOST_NODES
 
     def _lane_outside(self, expr: ir.Expr, lane: ir.Var, lanes: int) -> ir.Expr:
         """Pull the lane out of divisions: with 8 lanes, (8a + lane) % 384 is 8a % 384 + lane, and // drops the lane."""
