@@ -159,9 +159,8 @@ class Problem:
         traffic = [replace(each, repeats=self.trips(unit)) for unit in units for each in self._traffic.get(unit, ())]
         longest = replace(narrowest, stored_vector=stored).run
         vector = best_run(traffic, longest, narrowest.element_bits, self.target.warp_size)
-        return replace(
-            narrowest, axis=usage.axis, vector=vector, reduced_axes=tuple(sorted(dict(reduced))), passes=passes
-        )
+        axes = tuple(sorted({axis for axis, _ in reduced}))
+        return replace(narrowest, axis=usage.axis, vector=vector, reduced_axes=axes, passes=passes)
 
     def even_share(self, shape: Sequence[int]) -> int:
         return -(-math.prod(shape) // self.threads)

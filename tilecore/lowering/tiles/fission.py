@@ -1,10 +1,12 @@
 """Splits a loop over lanes around a branch or an inner loop, whose accesses can then be vectors.
 
-for v in lanes:                 for v in lanes: total[v] = 0
-    total = 0                   for v in lanes:                     # to change places with the inner loop
-    for k in range(n):    ->        for k in range(n):
-        total += x[k, v]                total[v] += x[k, v]
-    out[v] = total              for v in lanes: out[v] = total[v]
+    for v in lanes:                 for v in lanes: total[v] = 0
+        total = 0                   for v in lanes:
+        for k in range(n):    ->        for k in range(n):
+            total += x[k, v]                total[v] += x[k, v]
+        out[v] = total              for v in lanes: out[v] = total[v]
+
+The second loop over lanes can now change places with the loop in it.
 """
 
 from __future__ import annotations

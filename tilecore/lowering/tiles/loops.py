@@ -244,11 +244,7 @@ def _in_memory_order(loop: ir.Parallel, context: Context) -> ir.Body:
 def _transposes(loop: ir.Parallel, axes: Sequence[ir.Var]) -> bool:
     """Whether the last of the axes picks the row of a shared tile, and the one before it the column."""
     tiles = (each for each in memory_accesses(loop.body) if each.buffer.scope == "shared" and len(axes) > 1)
-    return any(
-        _runs_along(each, axes[-2]) and axes[-1] in ir.free_vars_of_all(each.indices[:-1])
-        for each in tiles
-        if each.indices
-    )
+    return any(_runs_along(a, axes[-2]) and axes[-1] in ir.free_vars_of_all((a.indices or ())[:-1]) for a in tiles)
 
 
 def _runs_along(access: ir.Access, variable: ir.Var) -> bool:

@@ -47,7 +47,8 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
     for buffer, indices, writes, count, trips in _instructions(body):
         size, step = buffer.dtype.bits / 8, _step(buffer, indices, number)
         if buffer.scope == "shared" and buffer.root not in written and step == run:
-            count, trips = run, max(count * trips // run, 1)  # the assembler joins such loads by itself
+            joined = min(run, int(context.target.vector_bytes / size))  # the assembler joins such loads by itself
+            count, trips = joined, max(count * trips // joined, 1)
         if buffer.scope == "global" and step == run and count * size >= min(run * size, context.target.vector_bytes):
             step = 0  # whole vectors of a tensor's row: `Usage.run` has weighed those
         traffic = Traffic(buffer.scope == "global", writes, size * count * trips / run, size * step / run, size * count)

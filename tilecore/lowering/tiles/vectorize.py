@@ -143,12 +143,8 @@ class Vectorizer:
             return isinstance(stmt, ir.For) and lanes.is_invariant(stmt.extent)
 
         wanted = [each for each in loop.body if walks_along_a_tensor(each, loop, self.facts) and is_alike(each)]
-        if (
-            loop.kind != "vectorized"
-            or not wanted
-            or not are_independent(lanes)
-            or not self.context.options.allows("lane_fission")
-        ):
+        can_sink = loop.kind == "vectorized" and wanted and are_independent(lanes)
+        if not (can_sink and self.context.options.allows("lane_fission")):
             return (self._scalar(loop),)
         if len(loop.body) == 1 and isinstance(inner := loop.body[0], ir.For):
             return (self._descend(replace(inner, body=(replace(loop, body=inner.body),))),)
