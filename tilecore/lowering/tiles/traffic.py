@@ -43,14 +43,16 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
     trial.alignments, trial.narrow, trial.requires = {}, {}, []
     written = ir.roots_written(loop.body)
     body = Vectorizer(facts, written, set(position.values()), trial).rewrite(lanes)
+    has_fragments = any(each.scope == "fragment" for each in ir.buffers_in(loop.body))
     distinct: dict[Hashable, Traffic] = {}
     for buffer, indices, writes, count, trips in _instructions(body):
         size, step = buffer.dtype.bits / 8, _step(buffer, indices, number)
         if buffer.scope == "shared" and buffer.root not in written and step == run:
             joined = min(run, int(context.target.vector_bytes / size))  # the assembler joins such loads by itself
             count, trips = joined, max(count * trips // joined, 1)
-        if buffer.scope == "global" and step == run and count * size >= min(run * size, context.target.vector_bytes):
-            step = 0  # whole vectors of a tensor's row: `Usage.run` has weighed those
+        # `Usage.run` has weighed whole vectors of a row, but for their banks. Those are not worth a fragment's layout.
+        is_whole = step == run and count * size >= min(run * size, context.target.vector_bytes)
+        step = 0 if is_whole and (buffer.scope == "global" or has_fragments) else step
         traffic = Traffic(buffer.scope == "global", writes, size * count * trips / run, size * step / run, size * count)
         distinct[key_of_place(buffer, indices), writes] = traffic
     return list(distinct.values())
