@@ -10,7 +10,7 @@ from functools import lru_cache
 from .fragment import Digit, Layout, weighted
 
 _LINE_BYTES = 128  # what one memory transaction, or one pass over the banks of shared memory, carries
-_SECTOR_BYTES, _SECTOR_CYCLES = 32, 2  # a store to a tensor takes this long for each sector, however little it fills
+SECTOR_BYTES, SECTOR_CYCLES = 32, 2  # a sector occupies the memory system this long, however little of it is used
 _LEAST_GAIN = 1.3  # for which a run is shortened
 
 
@@ -51,7 +51,7 @@ class Traffic:
         A store of 2 bytes that cannot be vectorised touches 16 sectors in a run of 8, and 2 in a run of 1.
         """
         width = min(self.width, self.size * run)
-        unit, each = (_SECTOR_BYTES, _SECTOR_CYCLES) if self.is_global and self.writes else (_LINE_BYTES, 1)
+        unit, each = (SECTOR_BYTES, SECTOR_CYCLES) if self.is_global and self.writes else (_LINE_BYTES, 1)
         touched = warp * min(max(self.step * run, width), unit) / unit
         return self.repeats * self.size / width * max(touched * each, least if self.is_global else 1)
 

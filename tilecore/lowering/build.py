@@ -172,9 +172,17 @@ def after_lets(lets: Sequence[ir.Stmt], stmt: ir.Stmt) -> ir.Body:
     return (replace(stmt, condition=ir.const(True, "bool"), body=(*lets, leave, *stmt.body)),)
 
 
+def nodes_in(body: ir.Body) -> list[ir.Expr]:
+    """Every expression and subexpression in the body, at any depth."""
+    return [node for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr)]
+
+
+def divisors_among(nodes: Iterable[ir.Expr]) -> list[ir.Expr]:
+    return [ir.operands(each)[1] for each in nodes if ir.op_of(each) in ("floordiv", "floormod", "div", "mod")]
+
+
 def divides_by_constants(expr: ir.Expr) -> bool:
-    divisions = (e for e in ir.subexpressions(expr) if ir.op_of(e) in ("floordiv", "floormod", "div", "mod"))
-    return all(ir.value_of(ir.operands(each)[1]) for each in divisions)
+    return all(map(ir.value_of, divisors_among(ir.subexpressions(expr))))
 
 
 def rewrite_knowing(

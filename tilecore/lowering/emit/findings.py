@@ -14,12 +14,12 @@ import numpy as np
 
 from ... import ir
 from ...errors import Location
+from ...layout.choose import SECTOR_BYTES, SECTOR_CYCLES
 from ...layout.sites import trips_of
 from ..context import Context
 
-_BANKS, _BANK_BYTES, _SECTOR_BYTES = 32, 4, 32
+_BANKS, _BANK_BYTES = 32, 4
 _USUAL_SIZE = 4096  # of a dynamic size or stride
-_SECTOR_CYCLES = 2  # how long a needlessly fetched sector occupies the memory system
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _ways(access: _Access) -> int:
 def _sectors(access: _Access) -> tuple[int, int]:
     """How many 32-byte sectors a warp touches, and the fewest that could hold its bytes."""
     starts = np.unique(access.addresses[access.is_active])
-    return len(np.unique(starts // _SECTOR_BYTES)), -(-len(starts) * access.size // _SECTOR_BYTES)
+    return len(np.unique(starts // SECTOR_BYTES)), -(-len(starts) * access.size // SECTOR_BYTES)
 
 
 def _note_tensor(access: _Access, context: Context) -> None:
@@ -115,7 +115,7 @@ def _note_tensor(access: _Access, context: Context) -> None:
     if access.size < context.target.vector_bytes:
         why = context.narrow.get((access.buffer.root, access.location), "a thread takes no more neighbours than that")
         text += f"; no wider, since {why}"
-    waste = max(touched - least - 1, 0) * _SECTOR_CYCLES + ((access.buffer.root, access.location) in context.narrow)
+    waste = max(touched - least - 1, 0) * SECTOR_CYCLES + ((access.buffer.root, access.location) in context.narrow)
     context.note("access", text, access.location, waste)
 
 

@@ -24,20 +24,11 @@ from .lanes import Lanes
 _MOST_HELD = 64  # elements, over all lanes, of the arrays that are declared in the loop
 
 
-def _step(access: ir.Access, lane: ir.Var, facts: ir.Facts) -> int:
-    """By how much the last index grows from lane to lane. 0 if that is not a known constant."""
-    if not access.indices or lane not in ir.free_vars(last := access.indices[-1]):
-        return 0
-    start = ir.substitute(last, {lane: 0})
-    step = ir.value_of(facts.simplify(ir.substitute(last, {lane: 1}) - start)) or 0
-    return int(step) if facts.proves(ir.make("eq", last - start - lane * step, 0)) else 0
-
-
-def walks_along_a_tensor(stmt: ir.Stmt, loop: ir.For, facts: ir.Facts) -> bool:
+def walks_along_a_tensor(stmt: ir.Stmt, lanes: Lanes) -> bool:
     """Whether the statement's bodies access a tensor at neighbouring elements in neighbouring lanes."""
     inside = ir.accesses(itertools.chain(*ir.bodies_of(stmt)))
-    rows = (each for each in inside if loop.var not in ir.free_vars_of_all((each.indices or ())[:-1]))
-    return any(each.buffer.scope == "global" and _step(each, loop.var, facts) == 1 for each in rows)
+    rows = (each for each in inside if lanes.loop.var not in ir.free_vars_of_all((each.indices or ())[:-1]))
+    return any(each.buffer.scope == "global" and lanes.step_of(each.indices) == 1 for each in rows)
 
 
 def are_independent(lanes: Lanes) -> bool:
@@ -61,7 +52,7 @@ def are_independent(lanes: Lanes) -> bool:
             return False
         if access.buffer in own:
             continue
-        if not _step(access, lanes.loop.var, lanes.facts) or not ir.value_of(access.buffer.element_strides[-1]):
+        if not lanes.step_of(access.indices) or not ir.value_of(access.buffer.element_strides[-1]):
             return False
         # The last index tells the lanes apart. Strided rows may overlap, so there the row must be one for all.
         axes = slice(-1 if access.buffer.strides is None else 0, None)

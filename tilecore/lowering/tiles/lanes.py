@@ -12,7 +12,7 @@ from ...errors import Location
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
-from ..build import in_bounds, local, ref, repeat
+from ..build import in_bounds, local, nodes_in, ref, repeat
 from ..context import Context
 from ..redirect import Place, key_of_place, redirect
 
@@ -143,6 +143,14 @@ class Lanes:
             if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(load)))):
                 yield load
 
+    def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:
+        """By how much the last index grows from lane to lane. 0 if that is not a known constant."""
+        if not indices or (lane := self.loop.var) not in ir.free_vars(last := indices[-1]):
+            return 0
+        start = ir.substitute(last, {lane: 0})
+        step = ir.value_of(self.facts.simplify(ir.substitute(last, {lane: 1}) - start)) or 0
+        return int(step) if self.facts.proves(ir.make("eq", last - start - lane * step, 0)) else 0
+
     def segment_of(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[Segment, int] | str:
         """The segment that an access walks through, and its phase there. Else the reason why it has none."""
         starts = [ir.substitute(index, {self.loop.var: 0}) for index in indices]
@@ -151,9 +159,7 @@ class Lanes:
         if all(self.is_invariant(self.facts.simplify(index)) for index in indices[:-1]):
             if self.facts.proves(ir.make("eq", indices[-1] - starts[-1] - self.loop.var, 0)):
                 return Segment(buffer, tuple(starts), 1), 0
-            step = ir.value_of(self.facts.simplify(ir.substitute(indices[-1], {self.loop.var: 1}) - starts[-1]))
-            is_strided = step in _STEPS and buffer.scope != "local"
-            if is_strided and self.facts.proves(ir.make("eq", indices[-1] - starts[-1] - self.loop.var * step, 0)):
+            if buffer.scope != "local" and (step := self.step_of(indices)) in _STEPS:
                 if (phase := ir.value_of(self.facts.simplify(starts[-1] % step))) is not None:
                     return Segment(buffer, (*starts[:-1], self.facts.simplify(starts[-1] - phase)), step), phase
         return _NOT_NEIGHBOURS if self.loop.var in ir.free_vars_of_all(indices) else ""
@@ -324,7 +330,7 @@ def _widened_to(load: ir.Expr, loop: ir.For) -> ir.DType | None:
     """The wider float to which every use casts a narrow load, if any."""
     if ir.dtype_of(load).bits > 16:
         return None
-    nodes = [node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr)]
+    nodes = nodes_in(loop.body)
     casts = [ir.dtype_of(node) for node in nodes if ir.op_of(node) == "cast" and ir.same(ir.operands(node)[0], load)]
     uses = sum(ir.op_of(node) == "load" and ir.same(node, load) for node in nodes)
     is_one_cast = len(casts) == uses and len(set(casts)) == 1

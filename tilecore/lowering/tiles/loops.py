@@ -18,7 +18,7 @@ from ...layout.problem import memory_accesses, usage_of
 from ...layout.shared import unflatten
 from ...layout.sites import SerialLoops, Use, counted_accesses, inside, outer_locals_written
 from ..analysis.masks import without_masks
-from ..build import MOST_UNROLLED_SLOTS, local, over_digits, repeat, store, when
+from ..build import MOST_UNROLLED_SLOTS, local, nodes_in, over_digits, repeat, store, when
 from ..context import Context
 from ..redirect import Place, redirect
 from .shuffles import is_fetch, lower_fetch
@@ -83,7 +83,7 @@ def _by_layout(loop: ir.Parallel, layout: Layout, serial: SerialLoops, context: 
 
     usage = usage_of(loop, context.target)
     words = max((context.layouts[f].slots * max(1, f.dtype.bits // 32) for f in fragments), default=0)
-    operations = sum(1 for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for _ in ir.subexpressions(expr))
+    operations = len(nodes_in(body))
     unroll = words <= MOST_UNROLLED_SLOTS and layout.slots * operations <= max(_MOST_UNROLLED_NODES, 32 * operations)
     iterations = over_digits(layout.slot, iteration, vector_axis=usage.axis, vector=usage.vector, unroll=unroll)
     return when(takes_part, (*save, *iterations, *restore))
@@ -172,8 +172,7 @@ def over_chunks(
 
 def _is_light(body: ir.Body) -> bool:
     """Whether it is a few accesses and operators. Copies of anything more would take the assembler long."""
-    nodes = (node for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr))
-    return len(list(ir.accesses(body))) <= _FEW_ACCESSES and all(ir.op_of(node) != "call" for node in nodes)
+    return len(list(ir.accesses(body))) <= _FEW_ACCESSES and all(ir.op_of(node) != "call" for node in nodes_in(body))
 
 
 def over_own_chunks(

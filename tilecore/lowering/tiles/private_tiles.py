@@ -94,10 +94,11 @@ def keep_tiles_in_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     buffers = ir.buffers_in(kernel.body)
     stay = {*_better_shared(kernel.body, None, context), *kernel.layouts, *(each.root for each in buffers if each.base)}
     tiles = [each for each in buffers if each.scope == "shared" and each.root not in stay]
-    fragments = {each.root for each in buffers if each.scope == "fragment"}
-    crossed = _crossed(kernel.body, {*tiles, *fragments}) if tiles else set()
-    tiles = [each for each in tiles if each not in crossed]
     if not tiles or not has_free_layouts(kernel, context):
+        return kernel
+    fragments = {each.root for each in buffers if each.scope == "fragment"}
+    crossed = _crossed(kernel.body, {*tiles, *fragments})
+    if not (tiles := [each for each in tiles if each not in crossed]):
         return kernel
     held = {*tiles, *fragments}
     registers = _BESIDE_PRODUCTS if ir.contains(kernel.body, ir.Gemm) else _ELSEWHERE

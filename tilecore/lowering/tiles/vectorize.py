@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ... import ir
 from ...ir.effects import may_order_memory, roots_changed
 from ...layout.choose import vector_widths
-from ..build import descend_knowing, repeat, rewrite_knowing
+from ..build import descend_knowing, divisors_among, nodes_in, repeat, rewrite_knowing
 from ..context import Context
 from .fission import are_independent, distributed, walks_along_a_tensor
 from .lanes import Lanes
@@ -19,13 +19,9 @@ _MOST_LANES = 32
 _MOST_NODES = 2048  # in a serial loop, once it is vectorised and so unrolled
 
 
-def _nodes(loop: ir.For) -> Iterator[ir.Expr]:
-    return (node for stmt in ir.walk(loop.body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr))
-
-
 def _divides_by_its_counter(loop: ir.For) -> bool:
     """If so, an index may not be evaluated for the first lane: a branch may keep that from dividing by zero."""
-    divisors = (ir.operands(e)[1] for e in _nodes(loop) if ir.op_of(e) in ("floordiv", "floormod", "div", "mod"))
+    divisors = divisors_among(nodes_in(loop.body))
     return any(loop.var in ir.free_vars(each) and ir.is_index_arithmetic(each) for each in divisors)
 
 
@@ -90,13 +86,13 @@ class Vectorizer:
         if _divides_by_its_counter(loop):
             return False
         rows = [(a.buffer, a.indices) for a in ir.accesses(loop.body) if a.buffer.scope == "global" and a.indices]
-        if any(each.root in self._ever_written - ir.roots_written(loop.body) for each, _ in rows):
+        if {each.root for each, _ in rows} & (self._ever_written - ir.roots_written(loop.body)):
             return False  # the assembler would take what the thread has just stored from its registers
         # A table that all threads read alike gains nothing, and would have to be aligned.
         walks = (self._lanes(loop).segment_of(*row) for row in rows if self._varying & ir.free_vars_of_all(row[1]))
         if all(isinstance(each, str) for each in walks) or not self.context.options.allows("serial_vectors"):
             return False
-        return loop.kind == "unroll" or min(trips, _MOST_LANES) * sum(1 for _ in _nodes(loop)) <= _MOST_NODES
+        return loop.kind == "unroll" or min(trips, _MOST_LANES) * len(nodes_in(loop.body)) <= _MOST_NODES
 
     def _lane_outside(self, expr: ir.Expr, lane: ir.Var, lanes: int) -> ir.Expr:
         """Pull the lane out of divisions: with 8 lanes, (8a + lane) % 384 is 8a % 384 + lane, and // drops the lane."""
@@ -142,7 +138,7 @@ class Vectorizer:
                 return self._for_all(stmt.condition, loop, lanes.count) is not None
             return isinstance(stmt, ir.For) and lanes.is_invariant(stmt.extent)
 
-        wanted = [each for each in loop.body if walks_along_a_tensor(each, loop, self.facts) and is_alike(each)]
+        wanted = [each for each in loop.body if walks_along_a_tensor(each, lanes) and is_alike(each)]
         can_sink = loop.kind == "vectorized" and wanted and are_independent(lanes)
         if not (can_sink and self.context.options.allows("lane_fission")):
             return (self._scalar(loop),)
