@@ -254,3 +254,22 @@ def test_a_transpose_through_a_shared_tile(build, device, dtype, rows, columns, 
     x, out = whole((rows, columns), dtype, bound=100), poisoned((columns, rows), dtype, device)
     build(main)(guarded(x, device), out)
     assert_exact(out, x.T)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+@pytest.mark.parametrize(("rows", "columns"), [(64, 64), (48, 40)])
+def test_a_fragment_is_loaded_by_rows_and_stored_by_columns(build, device, dtype, rows, columns):
+    @T.prim_func
+    def turn(x: T.Tensor((rows, columns), dtype), out: T.Tensor((columns, rows), dtype)):
+        with T.Kernel(1, threads=64):
+            held, peak = T.alloc_fragment((rows, columns), "float32"), T.alloc_fragment(columns, "float32")
+            T.copy(x, held)
+            T.reduce_max(held, peak, dim=0)
+            for i, j in T.Parallel(rows, columns):
+                out[j, i] = T.cast(held[i, j] - peak[j], dtype)
+
+    x, out, kernel = whole((rows, columns), dtype, bound=50), poisoned((columns, rows), dtype, device), build(turn)
+    kernel(guarded(x, device), out)
+    assert_exact(out, (x - x.amax(0)).T)
+    widths = re.findall(r"(?:x is read|out is written) (\d+) bytes", kernel.explain())
+    assert rows != 64 or all(int(width) >= 4 for width in widths)

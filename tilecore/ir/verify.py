@@ -103,7 +103,7 @@ class _Verifier:
         self.require(dtype_of(expr) in _INDEX_TYPES, "the index {} is {}", expr, dtype_of(expr))
 
     def access(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
-        is_logical, is_flat = len(indices) == len(buffer.shape), len(indices) == min(len(buffer.shape), 1)
+        is_logical, is_flat = len(indices) == len(buffer.shape), len(indices) in (min(len(buffer.shape), 1), 1)
         fits = is_logical or is_flat if self.flat is None else is_flat if self.flat else is_logical
         self.require(fits, "{} is given {} indices", buffer, len(indices))
         self.require(buffer.scope != "global" or buffer.root in self.tensors, "the tensor {} is not in scope", buffer)

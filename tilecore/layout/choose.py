@@ -11,6 +11,7 @@ from .fragment import Digit, Layout, weighted
 
 _LINE_BYTES = 128  # what one memory transaction, or one pass over the banks of shared memory, carries
 SECTOR_BYTES, SECTOR_CYCLES = 32, 2  # a sector occupies the memory system this long, however little of it is used
+_IDLE_COST = 10  # of threads that take no part in a reduction: its result must reach them through shared memory
 _LEAST_GAIN = 1.3  # for which a run is shortened
 
 
@@ -24,6 +25,7 @@ class Usage:
     reduced_axes: tuple[int, ...] = ()
     stored_vector: int | None = None  # the most elements that one store to global memory can move
     passes: int = 1  # how often loops go over the tile for each time that it is reduced
+    across: int = 1  # the most elements that one access can move along another axis, if the tile is also transposed
 
     @property
     def run(self) -> int:
@@ -75,7 +77,7 @@ def vector_widths(extent: int, widest: int) -> list[int]:
 def free_layout(shape: tuple[int, ...], threads: int, warp: int, usage: Usage) -> Layout:
     if not shape:
         return Layout.replicated(shape, 1)
-    return min(_candidates(shape, threads, usage), key=lambda layout: _cost(layout, warp, usage))
+    return min(_candidates(shape, threads, usage), key=lambda layout: _cost(layout, threads, warp, usage))
 
 
 def other_layouts(shape: tuple[int, ...], threads: int, warp: int, usage: Usage) -> list[Layout]:
@@ -108,10 +110,9 @@ def _candidates(shape: tuple[int, ...], threads: int, usage: Usage) -> Iterator[
     for vector in vector_widths(shape[usage.axis], usage.vector):
         for along in _splits(shape[usage.axis] // vector, threads):
             rest = _spread(tuple(shape[axis] for axis in others), threads // along)
-            digits = [
-                Digit(along, usage.axis, vector),
-                *(Digit(n, axis, 1) for n, axis in zip(rest, others, strict=True)),
-            ]
+            digits = [Digit(along, usage.axis, vector)]
+            for count, axis in zip(rest, others, strict=True):
+                digits.append(Digit(count, axis, vector_widths(-(-shape[axis] // count), usage.across)[0]))
             if layout := Layout.from_threads(shape, digits):
                 yield layout
 
@@ -140,10 +141,12 @@ def access_cost(layout: Layout, warp: int, usage: Usage) -> float:
     return cost
 
 
-def _cost(layout: Layout, warp: int, usage: Usage) -> float:
+def _cost(layout: Layout, threads: int, warp: int, usage: Usage) -> float:
     cost = layout.slots + access_cost(layout, warp, usage)
     for axis in usage.reduced_axes:
         cost += layout.without_axis(axis).slots * exchange_cost(layout.thread, axis, warp) / usage.passes
+    if usage.reduced_axes and warp < layout.threads < threads:
+        cost += _IDLE_COST
     return cost * (1.05 if layout.has_padding else 1)
 
 

@@ -89,6 +89,15 @@ class Site:
         return usage_of(self.stmt, self.target)
 
     @cached_property
+    def moved_axis(self) -> int | None:
+        """The axis of its fragment that runs along memory, if the loop moves a whole tile to or from there."""
+        spanning = {var for var, extent in zip(self.stmt.vars, self.extents, strict=True) if extent > 1}
+        if not any(spanning <= ir.free_vars_of_all(a.indices or ()) for a in memory_accesses(self.stmt.body)):
+            return None
+        along, whole = self.stmt.vars[self.usage.axis], (use for use in self.uses if use.fragment.size == self.size)
+        return next((at for use in whole for at, index in enumerate(use.indices) if ir.same(index, along)), None)
+
+    @cached_property
     def tallied_axes(self) -> set[int]:
         """The axes that the loop sums over into reducers. A sum over all axes costs the same in any layout: ignored."""
         kept = [ir.free_vars_of_all(update.indices) for update, _ in tally_updates(self.stmt.body, {})]
@@ -160,7 +169,9 @@ class Problem:
         longest = replace(narrowest, stored_vector=stored).run
         vector = best_run(traffic, longest, narrowest.element_bits, self.target.warp_size)
         axes = tuple(sorted({axis for axis, _ in reduced}))
-        return replace(narrowest, axis=usage.axis, vector=vector, reduced_axes=axes, passes=passes)
+        moved = {loop.moved_axis for loop in alike if len(loop.extents) == len(shape) == 2}
+        across = narrowest.vector if moved >= {0, 1} else 1
+        return replace(narrowest, axis=usage.axis, vector=vector, reduced_axes=axes, passes=passes, across=across)
 
     def even_share(self, shape: Sequence[int]) -> int:
         return -(-math.prod(shape) // self.threads)
