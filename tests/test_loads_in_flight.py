@@ -219,3 +219,41 @@ def test_no_producer_loads_before_a_wait_for_a_flag_that_the_kernel_does_not_set
 
     assert "a producer warp loads" in summing(after=answer, stages=2)
     assert "a producer warp loads" not in summing(wait, answer, stages=2)
+
+
+def test_a_scale_that_a_vector_shares_is_loaded_and_guarded_once():
+    @T.prim_func
+    def unpack(
+        pages: T.Tensor((4, 8, 64), "int8"),
+        scales: T.Tensor((4, 8), "float16"),
+        table: T.Tensor(3, "int32"),
+        out: T.Tensor((3, 8, 64), "float16"),
+    ):
+        with T.Kernel(3, threads=32) as block:
+            page = table[block]
+            for i, j in T.Parallel(8, 64):
+                out[block, i, j] = T.cast(pages[page, i, j], "float16") * scales[page, i]
+
+    pages, scales, out = (
+        whole((4, 8, 64), "int8"),
+        whole((4, 8), "float16", seed=1),
+        poisoned((3, 8, 64), "float16", "cpu"),
+    )
+    tilecore.compile(unpack, target="sm_90")(pages, scales, torch.tensor([3, 4, 0], dtype=torch.int32), out)
+    full = pages * scales[..., None]
+    assert_exact(out, torch.stack([full[3], torch.zeros(8, 64), full[0]]))
+    (line,) = (line for line in source_of(unpack).splitlines() if "scales[" in line)
+    assert "[v]" not in line
+
+
+def test_only_the_last_chunk_of_a_ragged_tile_is_guarded():
+    @T.prim_func
+    def double(x: T.Tensor(1001, "float32"), out: T.Tensor(1001, "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1001):
+                out[i] = 2 * x[i]
+
+    x, out = whole((1001,), "float32"), poisoned(1001, "float32", "cpu")
+    tilecore.compile(double, target="sm_90")(x, out)
+    assert_exact(out, 2 * x)
+    assert "if (chunk < 7 || " in source_of(double)

@@ -10,13 +10,14 @@ from ..strategy import Decline
 from .context import Context, from_plugins
 from .emit.addresses import compute_addresses
 from .emit.findings import note_findings
-from .emit.guards import hoist_guards
+from .emit.guards import guard_last_trips, hoist_guards
 from .emit.occupancy import free_the_registers
 from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
 from .emit.unrolling import unroll_short_loops
 from .forms import (
     add_stages,
+    compute_before_masks,
     exits_to_branches,
     find_copy_loops,
     inline_lookups,
@@ -114,6 +115,7 @@ PASSES: dict[str, Pass] = {
     "keep_tiles_in_registers": keep_tiles_in_registers,
     "share_loaded_operands": share_loaded_operands,
     "schedule_program": _schedules("program"),
+    "compute_before_masks": compute_before_masks,
     "split_result_loops": split_result_loops,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
@@ -156,6 +158,7 @@ PASSES: dict[str, Pass] = {
     "unroll_short_loops": unroll_short_loops,
     "select_among_registers": select_among_registers,
     "compute_addresses": compute_addresses,
+    "guard_last_trips": guard_last_trips,
     "note_bank_conflicts": note_findings,
     "lower_forks": lower_forks,
     "free_the_registers": free_the_registers,

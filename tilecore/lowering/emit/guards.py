@@ -1,6 +1,7 @@
-"""Hoists a condition on the thread index out of a loop: `for k: if tx < 32: ...` becomes `if tx < 32: for k: ...`.
+"""Rids a loop's trips of branches on the thread index. An assembler overlaps loads only with no branch between them.
 
-An assembler overlaps the loads of a loop's iterations only if there is no branch between them.
+- `for k: if tx < 32: ...` becomes `if tx < 32: for k: ...`.
+- In 8 trips of 128 threads, `k * 128 + tx < 1000` becomes `k < 7 or ...`, which is constant once the loop is unrolled.
 """
 
 from __future__ import annotations
@@ -8,8 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
+from ..build import descend_knowing, rewrite_knowing
 from ..context import Context
 from ..program.variables import is_of_thread_alone
+
+_MOST_TRIPS = 32  # of a loop that may be unrolled
 
 
 def _guard_of(stmt: ir.Stmt, thread: ir.Var) -> ir.If | None:
@@ -31,3 +35,24 @@ def hoist_guards(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return (guard,) if is_the_programs and (guard := _guard_of(stmt, kernel.thread_var)) else None
 
     return replace(kernel, body=ir.rewrite(kernel.body, change))
+
+
+def guard_last_trips(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    facts = context.facts(kernel)
+
+    def relaxed(expr: ir.Expr, is_early: ir.Expr) -> ir.Expr:
+        if ir.op_of(expr) in ("lt", "le") and {kernel.thread_var, *ir.free_vars(is_early)} <= ir.free_vars(expr):
+            with facts.assuming(is_early):
+                return ir.make("or", is_early, expr) if facts.proves(expr) else expr
+        return ir.with_operands(expr, [relaxed(each, is_early) for each in ir.operands(expr)])
+
+    def change(loop: ir.Stmt) -> ir.Body | None:
+        if not isinstance(loop, ir.For) or not 1 < (trips := ir.value_of(loop.extent) or 0) <= _MOST_TRIPS:
+            return None
+        if all(root.scope != "global" for root in ir.roots_read(loop.body)):
+            return (loop,)
+        with facts.counting(loop.var, loop.extent):
+            body = ir.map_exprs(loop.body, lambda expr: relaxed(expr, loop.var < trips - 1))
+        return (descend_knowing(replace(loop, body=body), facts, change),)
+
+    return replace(kernel, body=rewrite_knowing(kernel.body, facts, change)) if context.lanes > 1 else kernel

@@ -7,6 +7,7 @@
 | lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages, pieces | a loop that only copies | a copy |
 | stages | a main loop with one stage or none | a loop of two to four stages |
+| masked | a loop that loads and stores under a mask | a loop that loads, and one that stores under the mask |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 
@@ -14,11 +15,13 @@ from .copy_loops import find_copy_loops
 from .exits import exits_to_branches
 from .grids import recover_grid
 from .lookups import inline_lookups, name_lookups
+from .masked import compute_before_masks
 from .results import split_result_loops
 from .stages import add_stages
 
 __all__ = [
     "add_stages",
+    "compute_before_masks",
     "exits_to_branches",
     "find_copy_loops",
     "inline_lookups",

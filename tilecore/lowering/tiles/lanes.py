@@ -132,6 +132,13 @@ class Lanes:
             return None
         return first if self.is_invariant(first := ir.substitute(expr, {self.loop.var: 0})) else simpler
 
+    def common_load(self) -> ir.Let | None:
+        """A Let of an element of a tensor that all lanes load, if there is one."""
+        for buffer, indices, location in self._sure_places(self.loop.body).values():
+            if buffer.scope == "global" and self.is_invariant(load := ir.load(buffer, indices)):
+                return ir.Let(ir.var(f"{buffer.name}_element", buffer.dtype), load, location=location)
+        return None
+
     def _outlives(self, buffer: ir.Buffer) -> bool:
         return buffer.root not in self._declared and self._defined.isdisjoint(buffer.dynamic_sizes)
 

@@ -25,6 +25,10 @@ def _divides_by_its_counter(loop: ir.For) -> bool:
     return any(loop.var in ir.free_vars(each) and ir.is_index_arithmetic(each) for each in divisors)
 
 
+def _named_by(let: ir.Let, expr: ir.Expr) -> ir.Expr:
+    return ir.map_loads(expr, lambda *place: let.var if ir.same(ir.load(*place), let.value) else None)
+
+
 class Vectorizer:
     def __init__(self, facts: ir.Facts, ever_written: Set[ir.Buffer], varying: Set[ir.Var], context: Context) -> None:
         """`varying` has the variables that tell one thread from another."""
@@ -111,7 +115,7 @@ class Vectorizer:
         return ir.with_operands(expr, children)
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """Move Lets, or a branch around the whole body, out of the loop."""
+        """Move Lets, a branch around the whole body, or a load out of the loop."""
         lets: list[ir.Stmt] = []
         for let in loop.body:
             if isinstance(let, ir.Let) and (let is loop.body[0] or not ir.dtype_of(let.var).is_float):
@@ -127,6 +131,9 @@ class Vectorizer:
             (branch,) = self.rewrite([ir.If(condition, (replace(loop, body=only.then),), otherwise)])
             assert isinstance(branch, ir.If)
             return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
+        # A bounds check that stood in every lane would be assembled to branches, across which no loads overlap.
+        if load := self._lanes(loop).common_load():
+            return self.rewrite([load, replace(loop, body=ir.map_exprs(loop.body, partial(_named_by, load)))])
         return None
 
     def _sunk(self, loop: ir.For) -> ir.Body:

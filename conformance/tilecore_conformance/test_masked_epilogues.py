@@ -1,0 +1,95 @@
+"""A product's epilogue under a mask. Its loads may go ahead of the mask, and only the masked-in rows are written."""
+
+import pytest
+import torch
+
+import tilecore.language as T
+
+from .harness import assert_exact, assert_untouched, guarded, poisoned, whole
+
+ROWS, TILE, DEPTH, LIVE = 100, 64, 32, 77
+Result = T.Tensor((ROWS, TILE), "float32")
+Rows = T.Tensor(ROWS, "int32")
+
+
+def ending_in(epilogue):
+    @T.prim_func
+    def product(
+        x: T.Tensor((ROWS, DEPTH), "float16"),
+        w: T.Tensor((TILE, DEPTH), "float16"),
+        extra: Result,
+        places: Rows,
+        live: T.int32,
+        out: Result,
+    ):
+        with T.Kernel(2, threads=128) as block:
+            xs, ws = (T.alloc_shared((TILE, DEPTH // 2), "float16") for _ in range(2))
+            acc = T.alloc_fragment((TILE, TILE), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(x[block * TILE, step * 16], xs)
+                T.copy(w[0, step * 16], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            epilogue(acc, block * TILE, extra, places, live, out)
+
+    return product
+
+
+@T.macro
+def residual(acc, row, extra, places, live, out):
+    for i, j in T.Parallel(TILE, TILE):
+        if row + i < live:
+            out[row + i, j] = acc[i, j] + extra[row + i, j]
+
+
+@T.macro
+def scattered(acc, row, extra, places, live, out):
+    held = T.alloc_shared(TILE, "int32")
+    T.copy(places[row], held)
+    for i, j in T.Parallel(TILE, TILE):
+        if row + i < live:
+            out[held[i], j] = acc[i, j] + extra[held[i], j]
+
+
+@T.macro
+def added(acc, row, extra, places, live, out):
+    for i, j in T.Parallel(TILE, TILE):
+        place = places[row + i]
+        if row + i < live:
+            T.atomic_add(out[place, j], acc[i, j] + extra[place, j])
+
+
+@T.macro
+def updated(acc, row, extra, places, live, out):
+    for i, j in T.Parallel(TILE, TILE):
+        if row + i < live:
+            out[row + i, j] += acc[i, j] + extra[row + i, j]
+
+
+@T.macro
+def from_a_short_tile(acc, row, extra, places, live, out):
+    half = T.alloc_shared(TILE // 2, "float32")
+    T.clear(half)
+    for i, j in T.Parallel(TILE, TILE):
+        if row + i < live:
+            if j < TILE // 2:
+                out[row + i, j] = acc[i, j] + extra[row + i, j] + half[j]
+
+
+@pytest.mark.parametrize("epilogue", [residual, scattered, added, updated, from_a_short_tile])
+def test_only_the_rows_under_the_mask_are_written(build, device, epilogue):
+    x, w = whole((ROWS, DEPTH), "float16"), whole((TILE, DEPTH), "float16", seed=1)
+    extra, places = whole((ROWS, TILE), "float32", seed=2), torch.arange(ROWS, dtype=torch.int32)
+    if epilogue in (scattered, added):
+        places = torch.cat([places[:LIVE].flip(0), torch.full((ROWS - LIVE,), -(1 << 30), dtype=torch.int32)])
+    out, columns = poisoned((ROWS, TILE), "float32", device), TILE // 2 if epilogue is from_a_short_tile else TILE
+    if start := epilogue in (added, updated):
+        out[:LIVE] = 1
+    kernel = build(ending_in(epilogue))
+    kernel(*(guarded(each, device) for each in (x, w, extra, places)), LIVE, out)
+    expected = (x.double() @ w.double().T)[places[:LIVE].long()] + extra[:LIVE] + start
+    assert_exact(out[:LIVE, :columns], expected[:, :columns])
+    assert_untouched(out[LIVE:])
+    if kernel.target.warp_size > 1:
+        goes_ahead = epilogue in (residual, scattered, added)
+        assert ("acc_value" in str(kernel.get_ir("compute_before_masks"))) == goes_ahead
