@@ -8,16 +8,19 @@ import tilecore
 import tilecore.language as T
 from tilecore import lowering
 from tilecore.backend import Shortfall
+from tilecore.errors import InternalError
 from tilecore.lowered import FALLBACKS
 from tilecore.runtime.plugins import registry
 from tilecore.target import Options
+from tilecore_conformance.harness import assert_exact, poisoned, whole
 from tilecore_conformance.kernels import attention, check_attention, matmul, weighted_rows
 from tilecore_cuda_common.backend import CudaModule
 
 SIZES = 1, 256, 64, False
+OF_OTHER_KERNELS = "fragments_in_place", "tiles_in_shared", "second_wave", "second_cta", "third_cta"
 
 
-def compiled(monkeypatch, reports, *disabled, rows=64):
+def compiled(monkeypatch, reports, *disabled, rows=64, keys=96):
     """The assembler's report is that for the first key of `reports` which the plan has fallen back on."""
 
     def shortfalls(module):
@@ -26,15 +29,16 @@ def compiled(monkeypatch, reports, *disabled, rows=64):
 
     monkeypatch.setattr(CudaModule, "shortfalls", shortfalls)
     monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
-    program, disabled = attention(*SIZES, tq=rows, threads=2 * rows), ["one_wave", *disabled]
+    program, disabled = attention(*SIZES, tq=rows, tk=keys, threads=2 * rows), ["one_wave", *disabled]
     configs = {"tilecore.disable": disabled, "tilecore.persistent_blocks": 1}
     return tilecore.compile(program, target="sm_90", pass_configs=configs)
 
 
-@pytest.mark.parametrize("name", [name for name in FALLBACKS if name not in ("fragments_in_place", "tiles_in_shared")])
+@pytest.mark.parametrize("name", [name for name in FALLBACKS if name not in OF_OTHER_KERNELS])
 def test_the_plan_that_cures_is_kept_and_is_right(monkeypatch, name):
     rows = 128 if name == "tiles_in_order" else 64  # tiles overlap only with two warpgroups
-    kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()}, rows=rows)
+    keys = 64 if name == "fewer_ctas" else 96  # four warpgroups fit an SM only with small tiles
+    kernel = compiled(monkeypatch, {None: Shortfall(400, True), name: Shortfall()}, rows=rows, keys=keys)
     check_attention(kernel, kernel.device, *SIZES)
     assert kernel._ordinary.outline.fallbacks == ((name,),) and "  registers: " in kernel.explain()
 
@@ -79,6 +83,46 @@ def test_a_tile_that_spills_goes_back_to_shared_memory(monkeypatch):
     monkeypatch.setattr(CudaModule, "shortfalls", lambda module: [Shortfall(400 * (not module._outline.fallbacks[0]))])
     text = tilecore.compile(squares, target="sm_80").explain()
     assert "no shared tile is kept in registers" in text and "tile tile is kept" not in text
+
+
+def row_sums(blocks):
+    @T.prim_func
+    def sums(x: T.Tensor((blocks, 512), "float32"), out: T.Tensor(blocks, "float32")):
+        with T.Kernel(blocks, threads=512) as block:
+            row, total = T.alloc_fragment(512, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(x[block, :], row)
+            T.reduce_sum(row, total)
+            out[block] = total[0]
+
+    return sums
+
+
+@pytest.mark.parametrize(
+    ("blocks", "first", "second", "bounds"),
+    [
+        (T.dynamic("rows"), Shortfall(registers=72), Shortfall(8, registers=64), "512, 2"),
+        (T.dynamic("rows"), Shortfall(registers=48), Shortfall(registers=40), "512, 3"),
+        (T.dynamic("rows"), Shortfall(registers=72), Shortfall(64, registers=64), "512"),
+        (T.dynamic("rows"), Shortfall(registers=72), None, "512"),
+        (T.dynamic("rows"), Shortfall(registers=120), Shortfall(registers=64), "512"),
+        (4, Shortfall(registers=72), Shortfall(registers=64), "512, 1"),
+        (200, Shortfall(40, registers=64), Shortfall(registers=128), "512, 1"),
+    ],
+    ids=["a second", "a third", "it spills", "it is rejected", "far too many", "a small grid", "one wave that spills"],
+)
+def test_a_few_registers_are_traded_for_another_cta(monkeypatch, blocks, first, second, bounds):
+    def shortfalls(module):
+        if module._outline.fallbacks[0] and second is None:
+            raise InternalError("too few registers")
+        return [second if module._outline.fallbacks[0] else first]
+
+    monkeypatch.setattr(CudaModule, "shortfalls", shortfalls)
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    kernel, rows = tilecore.compile(row_sums(blocks), target="sm_90"), blocks if isinstance(blocks, int) else 3
+    x, out = whole((rows, 512), "float32"), poisoned(rows, "float32", "cpu")
+    kernel(x, out)
+    assert_exact(out, x.sum(1))
+    assert f"__launch_bounds__({bounds})" in kernel.get_kernel_source()
 
 
 def test_the_checked_lowering_gives_each_kernel_its_own_fallbacks(monkeypatch):

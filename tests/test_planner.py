@@ -15,6 +15,7 @@ import tilecore.language as T
 from tilecore import ir, plugin
 from tilecore.errors import InternalError
 from tilecore.lowering import lower
+from tilecore.lowering.planner.tile_scheduler import count_launched
 from tilecore.lowering.planner.uneven_tiles import UnevenTiles
 from tilecore.runtime.plugins import registry
 from tilecore.target import Options
@@ -401,3 +402,11 @@ def test_two_ctas_an_sm_deepen_their_rings_only_on_small_inputs(size, depth):
 def test_the_fewer_the_ctas_the_deeper_their_rings(off, rows, inner, depth):
     program = matmul(rows, 1024, inner, tile=(64, 64, 64), stages=2, threads=128)
     assert f", {depth} deep" in said(program, disabled=frozenset(["retile", *off]))
+
+
+@pytest.mark.parametrize(
+    ("tiles", "resident", "launched"), [(200, 132, 100), (384, 264, 264), (500, 264, 250), (150, 264, 150), (9, 4, 3)]
+)
+def test_a_persistent_grid_is_as_small_as_leaves_the_sms_balanced(tiles, resident, launched):
+    grid = ir.const(tiles), ir.const(1), ir.const(1)
+    assert ir.evaluate(count_launched(ir.TileScheduler("persistent"), grid, ir.const(resident), 132), {}) == launched

@@ -42,6 +42,7 @@ class Shortfall:
 
     spilled_bytes: int = 0
     has_serial_products: bool = False  # the assembler waits after each MMA instruction that should be asynchronous
+    registers: int = 0  # that a thread takes; 0 if unknown
 
 
 class HostWriter(Protocol):

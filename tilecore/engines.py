@@ -119,6 +119,7 @@ class BulkEngine(ABC):
     gathering_threads: int  # the producer's thread count when it gathers rows with a `QueueEngine`
     schedule_fence: ir.Call | None = None  # does nothing, but the assembler moves no wait above the code before it
     multicasts: bool = False  # whether multicasting loads to a cluster of two CTAs pays off
+    most_held: int = 0  # a thread's registers for fragments, beyond which more threads are faster; 0 for no such limit
 
     @abstractmethod
     def why_no_producer(self, kernel: ir.Kernel, context: Context) -> Decline | None:

@@ -19,17 +19,23 @@ class Fallback:
     text: str
     cures_spills: bool
     cures_serial_products: bool
+    harmless_bytes: int = 96  # spills up to this size are mostly of registers that the inner loop does not use
+    ctas: int = 0  # it limits a thread's registers, so that this many CTAs fit an SM
 
 
 # In the order in which they are tried.
 FALLBACKS = {
+    "fewer_ctas": Fallback("an SM holds half as many CTAs", True, True),
     "one_cta": Fallback("one CTA has all the registers of an SM", True, True),
+    "second_wave": Fallback("not all of the grid runs at once", True, False, harmless_bytes=16),
     "tiles_in_shared": Fallback("no shared tile is kept in registers", True, False),
     "fragments_in_place": Fallback("nothing is loaded into registers an iteration ahead", True, False),
     "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),
     "more_threads": Fallback("the fragments are spread over more threads", True, False),
     "early_waits": Fallback("each product is waited for before any other work", False, True),
+    "second_cta": Fallback("a thread has only as many registers as let two CTAs share an SM", False, False, 32, 2),
+    "third_cta": Fallback("a thread has only as many registers as let three CTAs share an SM", False, False, 32, 3),
 }
 
 

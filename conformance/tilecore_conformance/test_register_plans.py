@@ -116,3 +116,36 @@ def test_a_loop_clears_sums_that_it_never_reads(build, device, period):
 def test_a_wide_instruction_leaves_no_registers_for_a_second_block(build, device):
     program = matmul(T.dynamic("M"), 512, 96, tile=(64, 256, 32), stages=2, threads=128)
     check_matmul(build(program), device, 70, 512, 96)
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(("rows", "dim", "threads"), [(64, 32, 160), (64, 64, 160), (128, 64, 288)])
+def test_small_attention_tiles_leave_room_for_four_warpgroups(build, device, rows, dim, threads):
+    program = attention(3, 256, dim, True, tq=rows, threads=2 * rows)
+    kernel = build(program, pass_configs={"tilecore.persistent_blocks": 2, "tl.enable_fast_math": True})
+    check_attention(kernel, device, 3, 256, dim, True)
+    assert f"__launch_bounds__({threads}, {256 // rows})" in kernel.get_kernel_source()
+
+
+@pytest.mark.needs("wgmma")
+def test_a_warpgroup_that_would_be_alone_on_its_sm_gets_a_second(build, device):
+    kernel = build(attention(1, 256, 128, False, tq=128, threads=128))
+    check_attention(kernel, device, 1, 256, 128, False)
+    assert "the kernel has 256 threads" in kernel.explain()
+
+
+def test_every_thread_takes_part_in_a_reduction_whose_result_all_use(build, device):
+    @T.prim_func
+    def shifted(x: T.Tensor(12288, "float16"), out: T.Tensor(12288, "uint8")):
+        with T.Kernel(1, threads=512):
+            row, least = T.alloc_fragment(12288, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(x, row)
+            T.reduce_min(row, least, dim=0)
+            offset = -least[0]
+            for j in T.Parallel(12288):
+                out[j] = T.cast(row[j] + offset, "uint8")
+
+    x, out, kernel = whole((12288,), "float16", bound=100), poisoned(12288, "uint8", device), build(shifted)
+    kernel(guarded(x, device), out)
+    assert_exact(out, x - x.min())
+    assert "passes through shared memory" not in kernel.explain()

@@ -71,7 +71,7 @@ class Build:
             finally:
                 recorded_warnings.reset(token)
             if options.allows("reassemble"):
-                lowered, module = best_build(lowered, module, lowering.with_fallbacks, assemble)
+                lowered, module = best_build(lowered, module, target, lowering.with_fallbacks, assemble)
             lowering.result, self.outline, self.module = lowered, _outline_of(lowered), module
             if self.key and (parts := self.module.save()) is not None:
                 self.is_kept = True

@@ -39,7 +39,7 @@ class Binary:
 
     def shortfall(self, kernel: str) -> Shortfall:
         found, waits = self._report(kernel), re.search(rf"instructions are serialized .* '{kernel}'", self.log)
-        return Shortfall(int(found[2]) if found else 0, bool(waits))
+        return Shortfall(int(found[2]) if found else 0, bool(waits), self.registers(kernel))
 
     def registers(self, kernel: str) -> int:
         """The kernel's registers per thread, or 0 if ptxas did not report them."""

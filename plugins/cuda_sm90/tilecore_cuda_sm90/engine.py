@@ -82,8 +82,8 @@ class TmaEngine(BulkEngine):
     schedule_fence = call("schedule_fence")
     gathering_threads = WARPGROUP
 
-    def __init__(self, *, multicasts: bool) -> None:
-        self.multicasts = multicasts
+    def __init__(self, *, multicasts: bool, most_held: int = 0) -> None:
+        self.multicasts, self.most_held = multicasts, most_held
 
     def why_no_producer(self, kernel: ir.Kernel, context: Context) -> Decline | None:
         if kernel.threads % 32 or kernel.threads + WARPGROUP > context.target.max_threads:

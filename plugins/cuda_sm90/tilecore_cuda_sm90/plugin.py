@@ -69,8 +69,10 @@ def tilecore_copy_strategies(target: Target) -> list[CopyStrategy]:
 
 @hookimpl
 def tilecore_load_engines(target: Target) -> list[LoadEngine]:
-    """Automatic multicast is on only for targets with WGMMA, since it has been measured only there."""
-    return [TmaEngine(multicasts="wgmma" in target.features)] if "tma" in target.features else []
+    """Automatic multicast and the limit on fragments are only for targets with WGMMA, where they were measured."""
+    if "wgmma" in target.features:
+        return [TmaEngine(multicasts=True, most_held=176)]
+    return [TmaEngine(multicasts=False)] if "tma" in target.features else []
 
 
 @hookimpl

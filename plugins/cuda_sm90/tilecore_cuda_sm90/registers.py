@@ -39,6 +39,30 @@ def share_registers(kernel: ir.Kernel, shared_bytes: int, context: Context) -> R
     return resources
 
 
+def _computes_between_products(kernel: ir.Kernel) -> bool:
+    """Whether a pipelined loop has arithmetic for the threads, such as a softmax or a cast."""
+    inside = list(ir.walk(loop for loop in ir.find(kernel.body, ir.For) if loop.stages))
+    casts = (each for each in inside if isinstance(each, ir.Copy) and each.src.buffer.dtype != each.dst.buffer.dtype)
+    return any(isinstance(each, ir.Parallel | ir.Reduce) for each in inside) or any(casts)
+
+
+def _four_warpgroups(kernel: ir.Kernel, words: int, shared_bytes: int, context: Context) -> Resources | None:
+    """A share of 96 registers a thread, with which an SM holds four warpgroups of consumers in place of two.
+
+    They hide the latency of each other's arithmetic. `words` is the registers that a thread's fragments take.
+    """
+    ctas, target = 4 * WARPGROUP // kernel.threads, context.target
+    if kernel.threads not in (WARPGROUP, 2 * WARPGROUP) or kernel.min_blocks > 1 or not 56 < words <= 80:
+        return None
+    if not 0 < shared_bytes <= target.sm_shared_bytes // ctas - _SPARE_BYTES:
+        return None
+    gathers = any(copy.var is not None for copy in ir.find(kernel.body, ir.Copy))  # those take a whole warpgroup
+    if gathers or not _computes_between_products(kernel) or not _can_assemble(kernel, 5 * WARPGROUP, context):
+        return None
+    # With 64 words, two products in flight still assemble to under 96, so the planner is told that there is room.
+    return Resources(ctas, 32, 96 if words > 64 else 128)
+
+
 def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resources:
     products, target = ir.find(kernel.body, ir.Gemm), context.target
     held = {region.buffer for gemm in products for region in (gemm.a, gemm.c) if region.buffer.scope == "fragment"}
@@ -50,6 +74,8 @@ def _shared_out(kernel: ir.Kernel, shared_bytes: int, context: Context) -> Resou
     needed, margin = OTHER_REGISTERS + words, min(words, 32)
     threads = -(-kernel.threads // WARPGROUP) * WARPGROUP + WARPGROUP  # registers are allotted four warps at a time
     two_fit = 2 * (shared_bytes + _SPARE_BYTES) <= (target.sm_shared_bytes or target.shared_bytes)
+    if (crowded := _four_warpgroups(kernel, words, shared_bytes, context)) and not context.falls_back("fewer_ctas"):
+        return crowded
     counts = {kernel.min_blocks, 2 if two_fit else 1} - {0, 1}
     for ctas in (*(n for n in sorted(counts, reverse=True) if _can_assemble(kernel, n * threads, context)), 1):
         even_share = min(target.block_registers // (ctas * threads) // 8 * 8, target.thread_registers)

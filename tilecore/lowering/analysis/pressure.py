@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
+from ...engines import BulkEngine
 from ...layout.sites import outer_locals_written
-from ..context import Context
+from ..context import Context, from_plugins
 
 _OTHER_REGISTERS = 32  # for addresses and counters, at the very least
 
@@ -65,6 +66,17 @@ def has_free_layouts(kernel: ir.Kernel, context: Context) -> bool:
     )
 
 
+def _room_for_fragments(kernel: ir.Kernel, context: Context) -> int:
+    """The registers of a thread that fragments may take. Fewer beside a producer, if more warps can share rows."""
+    limits = [context.target.thread_registers - _OTHER_REGISTERS]
+    has_rows = all(product.c.shape[0] % kernel.threads == 0 for product in ir.find(kernel.body, ir.Gemm))
+    is_pipelined = any(loop.stages for loop in ir.find(kernel.body, ir.For))
+    if has_rows and is_pipelined and context.options.allows("warp_specialization"):
+        engines = from_plugins(context, "tilecore_load_engines")
+        limits += [each.most_held for each in engines if isinstance(each, BulkEngine) and each.most_held]
+    return min(limits)
+
+
 def with_enough_threads(context: Context) -> ir.Kernel:
     """The traced kernel, with more threads if its fragments would not fit the registers.
 
@@ -75,7 +87,7 @@ def with_enough_threads(context: Context) -> ir.Kernel:
     if is_full or not _fragments(kernel.body) or not has_free_layouts(kernel, context):
         return kernel
     bits = max((sum(each.size * each.dtype.bits for each in held) for held in held_across_products(kernel)), default=0)
-    room, threads = 32 * (context.target.thread_registers - _OTHER_REGISTERS), kernel.threads
+    room, threads = 32 * _room_for_fragments(kernel, context), kernel.threads
     if not context.options.allows("more_threads") or not (bits > room * threads or context.falls_back("more_threads")):
         return kernel
     threads *= 2

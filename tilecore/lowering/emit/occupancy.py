@@ -5,6 +5,8 @@ not see, leaves an SM few blocks. It pays only with barriers, or with large frag
 three times as many.
 
 It is set to 1, except that a grid which fits the GPU at once keeps room for all its blocks, to avoid a second wave.
+
+Where a few registers too many leave an SM one or two blocks with barriers, a fallback raises it to fit another.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import math
 from dataclasses import replace
 
 from ... import ir
+from ..analysis.latency import ctas_for_an_sm
 from ..context import Context
 
 _NEARLY_FULL = 0.8
@@ -22,6 +25,12 @@ _LARGE_SLOTS = 16  # elements of one fragment that a thread holds
 
 def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     target = context.target
+    if not kernel.min_blocks and target.sm_threads and ir.contains(kernel.body, ir.Barrier):
+        total = ctas_for_an_sm(kernel, context)
+        for ctas, name in (3, "third_cta"), (2, "second_cta"):
+            saves_a_wave = total is None or -(-total // ctas) < -(-total // (ctas - 1))
+            if saves_a_wave and context.falls_back(name):
+                return replace(kernel, min_blocks=ctas)
     # Without a register limit, a kernel with products may take so many that a second block no longer fits the SM.
     if kernel.min_blocks or not target.sm_threads or ir.contains(context.source.body, ir.Gemm):
         return kernel
@@ -37,5 +46,5 @@ def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not (pays and context.options.allows("spare_registers")):
         return kernel
     has_room = 0 < blocks * kernel.threads * _LEAST_REGISTERS <= target.block_registers
-    stays_one_wave = is_one_wave and blocks > 1 and has_room and not context.falls_back("one_cta")
+    stays_one_wave = is_one_wave and blocks > 1 and has_room and not context.falls_back("second_wave")
     return replace(kernel, min_blocks=blocks if stays_one_wave else 1)

@@ -76,7 +76,7 @@ class _PersistentGrid:
         assert plan.scheduler is not None
         self._kernel, self._plan, self._scheduler, self._engine = kernel, plan, plan.scheduler, engine
         self._cta, self._cluster, self._handover = ir.var("cta"), cluster_of(plan.scheduler), None
-        self._is_shared_out = is_shared_out(plan.scheduler, kernel.grid)
+        self._is_shared_out, self._sms = is_shared_out(plan.scheduler, kernel.grid), context.target.sm_count
         if plan.scheduler.policy == "stream_k":
             self._handover = Handover(plan, self._cta, self._is_shared_out, engine, context)
         self.rank = self._cta % self._cluster
@@ -121,7 +121,7 @@ class _PersistentGrid:
             kernel = replace(kernel, body=body, zeroed=(flags,), zeroed_if=zeroed_if, left_zeroed=flags)
         return replace(
             kernel,
-            grid=(count_launched(self._scheduler, self._kernel.grid, most), ir.const(1), ir.const(1)),
+            grid=(count_launched(self._scheduler, self._kernel.grid, most, self._sms), ir.const(1), ir.const(1)),
             block_vars=(self._cta, ir.var("block_y"), ir.var("block_z")),
             resident_blocks=resident,
             cluster=(self._cluster, 1, 1),

@@ -157,6 +157,8 @@ def _choose_multicast(
         return Decline("it is turned off")
     if not _strains_the_cache(channels):
         return Decline("the loads do not strain the L2 cache")
+    if not _ALWAYS_PAIRS and any(each.loop and ir.contains(each.loop.body, ir.Reduce) for each in _looped(channels)):
+        return Decline("the loop's reductions set its pace, and not its loads")
     streams = _looped([channel for channel in channels if channel.is_read_by_warps])
     answers = ask(kernel, streams, lambda copy: engine.offer_load(copy, 2, context), context)
     halves = {stream: load for stream, load in answers.items() if not isinstance(load, Decline)}

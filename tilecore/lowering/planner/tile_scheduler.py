@@ -86,8 +86,11 @@ def is_shared_out(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr]) -> ir.Ex
     return pays if ir.free_vars(pays) else ir.const(bool(ir.evaluate(pays, {})), "bool")
 
 
-def count_launched(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr], most_ctas: ir.Expr) -> ir.Expr:
-    """The CTAs to launch. Without stream-K, the fewest that need no further wave: 100 for 200 tiles on 132 SMs."""
+def count_launched(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr], most_ctas: ir.Expr, sms: int) -> ir.Expr:
+    """The CTAs to launch. Without stream-K, the fewest that need no further wave: 100 for 200 tiles on 132 SMs.
+
+    But not if that unbalances the SMs: 384 tiles on 192 CTAs would give some four, where 264 CTAs give each three.
+    """
     workers, units = ir.make("max", most_ctas // cluster_of(scheduler), 1), count_units(scheduler, grid)
     jobs, takes_all = units, is_shared_out(scheduler, grid)
     if scheduler.uneven_axis is not None:
@@ -95,6 +98,9 @@ def count_launched(scheduler: ir.TileScheduler, grid: Sequence[ir.Expr], most_ct
     some = ir.make("max", jobs, 1)
     waves = (some + workers - 1) // workers
     fewest = ir.make("min", (some + waves - 1) // waves, jobs)
+    seats = max(sms // cluster_of(scheduler), 1)
+    is_unbalanced = ir.make("and", fewest > seats, (fewest + seats - 1) // seats * waves > (some + seats - 1) // seats)
+    fewest = select(is_unbalanced, ir.make("min", workers, jobs), fewest)
     return select(takes_all, ir.make("min", workers, units), fewest) * cluster_of(scheduler)
 
 
