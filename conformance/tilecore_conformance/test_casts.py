@@ -125,12 +125,15 @@ def test_a_float_saturates_to_an_integer_even_if_it_is_a_constant(build, device,
     assert out.tolist() == [loaded + [low] * 4, loaded + [high] * 4, [low] * 4 + [high] * 4]
 
 
-def test_a_fused_multiply_add_of_float16_rounds_once(build, device):
+@pytest.mark.parametrize(
+    ("dtype", "operands", "tie"), [("float16", [3, 683, 2**-20], 2049), ("bfloat16", [7, 37, 2**-100], 259)]
+)
+def test_a_fused_multiply_add_of_16_bits_rounds_once(build, device, dtype, operands, tie):
     @T.prim_func
-    def kernel(x: T.Tensor(3, "float16"), out: T.Tensor(2, "float16")):
+    def kernel(x: T.Tensor(3, dtype), out: T.Tensor(2, dtype)):
         with T.Kernel(1, threads=1):
             out[0], out[1] = T.ieee_fmaf(x[0], x[1], x[2]), T.ieee_fmaf(x[0], x[1], -x[2])
 
-    out = poisoned(2, "float16", device)
-    build(kernel)(guarded(torch.tensor([3, 683, 2**-20], dtype=torch.float16), device), out)
-    assert_exact(out, [2050, 2048])  # 2049 lies halfway between them
+    out = poisoned(2, dtype, device)
+    build(kernel)(guarded(torch.tensor(operands, dtype=out.dtype), device), out)
+    assert_exact(out, [tie + 1, tie - 1])

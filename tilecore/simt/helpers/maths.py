@@ -43,6 +43,17 @@ _FAST = {
     "rsqrt": "1 / __builtin_sqrtf(flush(a))",
     "div": "flush(a) * flush(1 / flush(b))",
 }
+# Rounding to odd keeps a sum off the ties of a narrower float, so that the two roundings give the result of one. The
+# operands are small floats, whose product is exact. `lost` is the sum's rounding error, by Knuth's two-sum.
+_TO_ODD = _define(
+    "float to_odd(float sum, float product, float c)",
+    """
+    const float part = sum - product, lost = (product - (sum - part)) + (c - part);
+    if (!(lost > 0 || lost < 0) || sum == 0) return sum;
+    return bit_cast<float>((bit_cast<unsigned>(sum) - ((lost < 0) != (sum < 0))) | 1);
+    """,
+    needs=[BIT_CAST],
+)
 
 
 def operation(library: Library, op: str, dtype: ir.DType, *operands: str) -> str:
@@ -107,7 +118,10 @@ def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple
         sign = 1 << dtype.bits - 1
         symbol, mask = ("^", sign) if op == "neg" else ("&", sign - 1)
         return from_bits(library, infix(to_bits(library, operands[0], dtype), symbol, hex(mask)), dtype)
-    result = _of_floats(library, op, FLOAT, tuple(cast(library, operand, dtype, FLOAT) for operand in operands))
+    wide = tuple(cast(library, operand, dtype, FLOAT) for operand in operands)
+    result = _of_floats(library, op, FLOAT, wide)
+    if op == "fma":
+        result = library.call(_TO_ODD, result, infix(wide[0], "*", wide[1]), wide[2])
     return result if op in _TESTS else cast(library, result, FLOAT, dtype)
 
 
@@ -124,9 +138,14 @@ def _native(library: Library, op: str, dtype: ir.DType, device: str, names: str)
         model = "return {(unsigned short)(a.bits & 0x7fff)};"
     elif op in ("min", "max"):
         model = f"const double x = {a}, y = {b};\nreturn {_wins(op, 'x', 'y')} ? a : b;"
+    elif op == "fma":  # a double may not hold the sum. The odd one of its two neighbours can be rounded again
+        down, up = (f'emu::rounded("fma", "{mode}", {a}, {b}, {c})' for mode in ("rd", "ru"))
+        model = (
+            f"const double down = {down};\nconst double odd = __builtin_bit_cast(long long, down) & 1 ? down : {up};\n"
+        )
+        model += f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, odd)}};"
     else:
-        exact = f"{a} * {b} + {c}" if op == "fma" else f"{a} {SYMBOLS[op]} {b}"
-        model = f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {exact})}};"
+        model = f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {a} {SYMBOLS[op]} {b})}};"
     called = f"operator{SYMBOLS[op]}" if op in SYMBOLS else f"{op}_{kind}"
     return _define(f"{kind} {called}({', '.join(f'{kind} {name}' for name in names)})", device, model)
 
