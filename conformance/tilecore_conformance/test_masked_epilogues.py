@@ -76,13 +76,22 @@ def from_a_short_tile(acc, row, extra, places, live, out):
                 out[row + i, j] = acc[i, j] + extra[row + i, j] + half[j]
 
 
-@pytest.mark.parametrize("epilogue", [residual, scattered, added, updated, from_a_short_tile])
+@T.macro
+def kept_from_overflowing(acc, row, extra, places, live, out):
+    for i, j in T.Parallel(TILE, TILE):
+        if row + i < live:
+            if j < TILE // 2:
+                out[row + i, j] = acc[i, j] + extra[row + i, j * 50_000_001 % 1000]
+
+
+@pytest.mark.parametrize("epilogue", [residual, scattered, added, updated, from_a_short_tile, kept_from_overflowing])
 def test_only_the_rows_under_the_mask_are_written(build, device, epilogue):
     x, w = whole((ROWS, DEPTH), "float16"), whole((TILE, DEPTH), "float16", seed=1)
     extra, places = whole((ROWS, TILE), "float32", seed=2), torch.arange(ROWS, dtype=torch.int32)
     if epilogue in (scattered, added):
         places = torch.cat([places[:LIVE].flip(0), torch.full((ROWS - LIVE,), -(1 << 30), dtype=torch.int32)])
-    out, columns = poisoned((ROWS, TILE), "float32", device), TILE // 2 if epilogue is from_a_short_tile else TILE
+    is_half = epilogue in (from_a_short_tile, kept_from_overflowing)
+    out, columns = poisoned((ROWS, TILE), "float32", device), TILE // 2 if is_half else TILE
     if start := epilogue in (added, updated):
         out[:LIVE] = 1
     kernel = build(ending_in(epilogue))

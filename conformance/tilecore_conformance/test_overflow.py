@@ -249,3 +249,23 @@ def test_a_reduction_wraps(build, device):
     out = poisoned((2, 64), "int64", device)
     build(kernel)(guarded(torch.full((64, 4), 3 << 28, dtype=torch.int32), device), out)
     assert_exact(out, [[-(1 << 30)] * 64, [1] * 64])
+
+
+@pytest.mark.parametrize("blocks", [1, 64])
+def test_a_load_stays_under_the_condition_that_makes_its_index_safe(build, device, blocks):
+    @T.prim_func
+    def kernel(x: T.Tensor(512, "float32"), out: T.Tensor((blocks, 256), "float32")):
+        with T.Kernel(blocks, threads=32) as b:
+            for i in T.Parallel(256):
+                near = x[(b * 50_000_000 + 7) % 61 * 4 + i] + x[(b * 50_000_000 + 7) % 61 * 12] if b < 2 else 0.0
+                out[b, i] = near + (x[1024 // b] if b > 0 else 0.0)
+
+    x, out = torch.arange(512.0), poisoned((blocks, 256), "float32", device)
+    build(kernel)(guarded(x, device), out)
+    padded, expected = torch.cat([x, torch.zeros(1024)]), torch.zeros(blocks, 256)
+    for b in range(blocks):
+        start = (b * 50_000_000 + 7) % 61 * 4
+        expected[b] = (padded[start : start + 256] + padded[start * 3] if b < 2 else 0) + (
+            padded[1024 // b] if b else 0
+        )
+    assert_exact(out, expected)

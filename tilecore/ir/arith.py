@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ._tvm import ir, sym
+from ._tvm import ir, sym, tvm
 from .expr import (
     Expr,
     Var,
@@ -46,6 +46,9 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "cast": lambda value: value * 1,  # makes a bool an integer: NumPy adds bools by `or`
 }  # fmt: skip
 _INDEX_TYPES = ("int32", "int64", "bool")
+# TVM's, for a constant that does not fit (`i // 2**16 // 2**20`) and for a divisor that can only be 0 (a lone block's).
+_REFUSALS = ValueError, tvm.error.InternalError
+_DIVISIONS = ("floordiv", "floormod", "div", "mod")
 
 
 def is_index_arithmetic(expr: Expr) -> bool:
@@ -58,7 +61,7 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
 def _is_index_node(node: Expr) -> bool:
     """Whether `node` is index arithmetic, given that its operands are. Only leaves and casts need a dtype check."""
-    if (op := op_of(node)) in ("floordiv", "floormod", "div", "mod"):
+    if (op := op_of(node)) in _DIVISIONS:
         # TVM rejects a division by a constant 0 even where it never runs, as in `6 // k if k else 1` with 0 for k.
         return bool(value_of(operands(node)[1]) != 0)
     if op not in ("const", "var", "cast"):
@@ -156,7 +159,7 @@ class Facts:
             return expr
         try:
             simpler = self._analyzer.simplify(substitute(expr, self._zeros))
-        except ValueError:  # TVM made a constant that does not fit, as for `i // 2**16 // 2**20`
+        except _REFUSALS:
             return expr
         if simpler.same_as(expr) or not (risks := list(self._overflows(simpler))):
             return simpler
@@ -178,6 +181,20 @@ class Facts:
         for child in children:
             yield from self._overflows(child, not is_modular)
 
+    def is_defined(self, expr: Expr) -> bool:
+        """Whether its signed arithmetic provably fits, and divides by no zero. It may then leave a condition's arm."""
+        if not all(map(self.is_defined, children := operands(expr))):
+            return False
+        if dtype_of(expr) not in ("int32", "int64"):
+            return True
+        if op_of(expr) in _DIVISIONS:
+            return self.bounds(children[1])[0] > 0
+        return op_of(expr) not in ("add", "sub", "mul", "shl") or self._fits(expr)
+
+    def _fits(self, expr: Expr) -> bool:
+        found, limit = self._analyzer.const_int_bound(expr), 1 << 31 if dtype_of(expr) == "int32" else (1 << 63) - 1
+        return bool(-limit < found.min_value and found.max_value < limit)
+
     def _simplify_below(self, expr: Expr) -> tuple[Expr, bool]:
         children = [self._simplify_below(child) for child in operands(expr)]
         if _is_index_node(expr) and all(is_index for _, is_index in children):
@@ -191,7 +208,7 @@ class Facts:
             return condition
         try:
             return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(substitute(condition, self._zeros)))
-        except ValueError:  # as in `_simplify_index`
+        except _REFUSALS:
             return False
 
     def proves_below(self, index: Expr, limit: Expr | int) -> bool:
@@ -223,7 +240,10 @@ class Facts:
                 lows, highs = zip(*map(self.bounds, operands(expr)), strict=True)
                 return (min(lows), min(highs)) if op == "min" else (max(lows), max(highs))
             return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
-        found = self._analyzer.const_int_bound(expr)
+        try:
+            found = self._analyzer.const_int_bound(expr)
+        except _REFUSALS:
+            return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
         return int(found.min_value), int(found.max_value)
 
     def greatest_factor(self, expr: Expr) -> int:

@@ -132,12 +132,14 @@ class Lanes:
             return None
         return first if self.is_invariant(first := ir.substitute(expr, {self.loop.var: 0})) else simpler
 
-    def common_load(self) -> ir.Let | None:
-        """A Let of an element of a tensor that all lanes load, if there is one."""
-        for buffer, indices, location in self._sure_places(self.loop.body).values():
+    def common_loads(self) -> dict[Hashable, ir.Let]:
+        """By place, a Let of each element of a tensor that all lanes load, and that needs a bounds check."""
+        found = {}
+        for (name, _), (buffer, indices, location) in self._sure_places(self.loop.body).items():
             if buffer.scope == "global" and self.is_invariant(load := ir.load(buffer, indices)):
-                return ir.Let(ir.var(f"{buffer.name}_element", buffer.dtype), load, location=location)
-        return None
+                if in_bounds(buffer, indices, self.facts):
+                    found[name] = ir.Let(ir.var(f"{buffer.name}_element", buffer.dtype), load, location=location)
+        return found
 
     def _outlives(self, buffer: ir.Buffer) -> bool:
         return buffer.root not in self._declared and self._defined.isdisjoint(buffer.dynamic_sizes)
@@ -147,7 +149,9 @@ class Lanes:
         for load, is_sure in loads_with_certainty(expr):
             root = ir.buffer_of(load).root
             is_harmless = self.context.can_align(root) and root not in self.ever_written
-            if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(load)))):
+            if is_sure or (
+                is_harmless and not any(map(ir.loads_in, ir.operands(load))) and self.facts.is_defined(load)
+            ):
                 yield load
 
     def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from ...ir.effects import may_order_memory, roots_changed
 from ...layout.choose import vector_widths
 from ..build import descend_knowing, divisors_among, nodes_in, repeat, rewrite_knowing
 from ..context import Context
+from ..redirect import key_of_place
 from .fission import are_independent, distributed, walks_along_a_tensor
 from .lanes import Lanes
 
@@ -25,8 +26,11 @@ def _divides_by_its_counter(loop: ir.For) -> bool:
     return any(loop.var in ir.free_vars(each) and ir.is_index_arithmetic(each) for each in divisors)
 
 
-def _named_by(let: ir.Let, expr: ir.Expr) -> ir.Expr:
-    return ir.map_loads(expr, lambda *place: let.var if ir.same(ir.load(*place), let.value) else None)
+def _named_by(lets: Mapping[Hashable, ir.Let], expr: ir.Expr) -> ir.Expr:
+    """The expression with each load replaced by the variable of its place's Let, the outermost first."""
+    if ir.op_of(expr) == "load" and (let := lets.get(key_of_place(ir.buffer_of(expr), ir.operands(expr)))):
+        return let.var
+    return ir.with_operands(expr, [_named_by(lets, each) for each in ir.operands(expr)])
 
 
 class Vectorizer:
@@ -115,7 +119,7 @@ class Vectorizer:
         return ir.with_operands(expr, children)
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:
-        """Move Lets, a branch around the whole body, or a load out of the loop."""
+        """Move Lets, a branch around the whole body, or loads out of the loop."""
         lets: list[ir.Stmt] = []
         for let in loop.body:
             if isinstance(let, ir.Let) and (let is loop.body[0] or not ir.dtype_of(let.var).is_float):
@@ -132,8 +136,10 @@ class Vectorizer:
             assert isinstance(branch, ir.If)
             return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
         # A bounds check that stood in every lane would be assembled to branches, across which no loads overlap.
-        if load := self._lanes(loop).common_load():
-            return self.rewrite([load, replace(loop, body=ir.map_exprs(loop.body, partial(_named_by, load)))])
+        if loads := self._lanes(loop).common_loads():
+            return self.rewrite(
+                [*loads.values(), replace(loop, body=ir.map_exprs(loop.body, partial(_named_by, loads)))]
+            )
         return None
 
     def _sunk(self, loop: ir.For) -> ir.Body:
