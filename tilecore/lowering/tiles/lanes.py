@@ -149,9 +149,8 @@ class Lanes:
         for load, is_sure in loads_with_certainty(expr):
             root = ir.buffer_of(load).root
             is_harmless = self.context.can_align(root) and root not in self.ever_written
-            if is_sure or (
-                is_harmless and not any(map(ir.loads_in, ir.operands(load))) and self.facts.is_defined(load)
-            ):
+            is_harmless &= root not in self.context.pinned and not any(map(ir.loads_in, ir.operands(load)))
+            if is_sure or is_harmless:
                 yield load
 
     def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:
