@@ -173,3 +173,20 @@ def test_a_column_that_is_divided(build, device, start):
     build(kernel)(guarded(x, device), out)
     rows = torch.nn.functional.pad(x[:, :, :24].reshape(16, 120), (8, 100))[:, 8 + start : 200 + start]
     assert_exact(out, rows.view(16, 3, 64).transpose(0, 1) * (torch.arange(64) < 56))
+
+
+def test_a_mask_also_keeps_an_index_within_its_table(build, device):
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((100, 4, 64), "float16"), picks: T.Tensor(100, "int32"), out: T.Tensor((128, 64), "float16")
+    ):
+        with T.Kernel(2, threads=128) as b:
+            tile, table = T.alloc_shared((64, 64), "float16"), T.alloc_shared(100, "int32")
+            T.copy(picks, table)
+            for i, j in T.Parallel(64, 64):
+                tile[i, j] = x[b * 64 + i, table[b * 64 + i], j] if b * 64 + i < 100 else 0
+            T.copy(tile, out[b * 64, 0])
+
+    x, picks, out = whole((100, 4, 64), "float16"), torch.arange(100) % 4, poisoned((128, 64), "float16", device)
+    build(kernel)(guarded(x, device), guarded(picks.int(), device), out)
+    assert_exact(out, torch.cat([x[torch.arange(100), picks], torch.zeros(28, 64)]))

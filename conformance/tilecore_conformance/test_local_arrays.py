@@ -109,3 +109,17 @@ def test_an_assumption_about_an_element_holds_until_it_is_written(build, device,
     kernel(guarded(table, device), guarded(x, device), out)
     assert_exact(out, expected)
     assert "on the stack" not in kernel.explain()
+
+
+def test_an_index_may_read_the_array_that_it_stores_into(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(4, "int32"), out: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=1):
+            held = T.alloc_local(4, "int32")
+            T.copy(x, held)
+            held[T.clamp(held[0], 0, 3)] = 2
+            T.copy(held, out)
+
+    out = poisoned(4, "int32", device)
+    build(kernel)(guarded(torch.tensor([0, 7, 8, 9], dtype=torch.int32), device), out)
+    assert_exact(out, [2, 7, 8, 9])

@@ -269,3 +269,32 @@ def test_a_load_stays_under_the_condition_that_makes_its_index_safe(build, devic
             padded[1024 // b] if b else 0
         )
     assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("width", [33, 256])
+def test_a_mask_keeps_a_sentinel_from_a_copy(build, device, width):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(x: T.Tensor((n, width), "float32"), rows: T.Tensor(2, "int32"), out: T.Tensor((2, width), "float32")):
+        with T.Kernel(2, threads=64) as b:
+            tile, row = T.alloc_shared(width, "float32"), rows[b]
+            for j in T.Parallel(width):
+                tile[j] = x[row + 1, j] if row < n - 1 else 0
+            T.copy(tile, out[b, :])
+
+    x, out = torch.rand(16, width) + 1, poisoned((2, width), "float32", device)
+    build(kernel)(guarded(x, device), guarded(torch.tensor([1, MOST], dtype=torch.int32), device), out)
+    assert_exact(out, torch.stack([x[2], torch.zeros(width)]))
+
+
+def test_a_mask_within_another_is_not_judged_where_it_overflows(build, device):
+    @T.prim_func
+    def kernel(n: T.int32, out: T.Tensor((64, 64), "int32")):
+        with T.Kernel(1, threads=128):
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = (j if i * 50_000_000 + j < n else 0) if i < 2 else j + 1
+
+    out, columns = poisoned((64, 64), "int32", device), torch.arange(64)
+    build(kernel)(40, out)
+    assert_exact(out, torch.stack([columns * (columns < 40), columns * 0, *[columns + 1] * 62]))

@@ -48,7 +48,6 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
 _INDEX_TYPES = ("int32", "int64", "bool")
 # TVM's, for a constant that does not fit (`i // 2**16 // 2**20`) and for a divisor that can only be 0 (a lone block's).
 _REFUSALS = ValueError, tvm.error.InternalError
-_DIVISIONS = ("floordiv", "floormod", "div", "mod")
 
 
 def is_index_arithmetic(expr: Expr) -> bool:
@@ -61,7 +60,7 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
 def _is_index_node(node: Expr) -> bool:
     """Whether `node` is index arithmetic, given that its operands are. Only leaves and casts need a dtype check."""
-    if (op := op_of(node)) in _DIVISIONS:
+    if (op := op_of(node)) in ("floordiv", "floormod", "div", "mod"):
         # TVM rejects a division by a constant 0 even where it never runs, as in `6 // k if k else 1` with 0 for k.
         return bool(value_of(operands(node)[1]) != 0)
     if op not in ("const", "var", "cast"):
@@ -180,20 +179,6 @@ class Facts:
                 yield free_vars(expr), found.min_value, found.max_value
         for child in children:
             yield from self._overflows(child, not is_modular)
-
-    def is_defined(self, expr: Expr) -> bool:
-        """Whether its signed arithmetic provably fits, and divides by no zero. It may then leave a condition's arm."""
-        if not all(map(self.is_defined, children := operands(expr))):
-            return False
-        if dtype_of(expr) not in ("int32", "int64"):
-            return True
-        if op_of(expr) in _DIVISIONS:
-            return self.bounds(children[1])[0] > 0
-        return op_of(expr) not in ("add", "sub", "mul", "shl") or self._fits(expr)
-
-    def _fits(self, expr: Expr) -> bool:
-        found, limit = self._analyzer.const_int_bound(expr), 1 << 31 if dtype_of(expr) == "int32" else (1 << 63) - 1
-        return bool(-limit < found.min_value and found.max_value < limit)
 
     def _simplify_below(self, expr: Expr) -> tuple[Expr, bool]:
         children = [self._simplify_below(child) for child in operands(expr)]

@@ -56,7 +56,6 @@ class Context:
     variant: Variant | None = None  # the one that is being lowered
 
     variants: list[Variant] = field(default_factory=list)  # those that passes ask for; a variant has none of its own
-    pinned: set[ir.Buffer] = field(default_factory=set)  # tensors whose loads must stay under their selects
     layouts: dict[ir.Buffer, Layout] = field(default_factory=dict)  # of fragments
     shared_layouts: dict[ir.Buffer, SharedLayout] = field(default_factory=dict)  # of roots
     # For each root buffer whose T.Layout is honoured: the view that the layout indexes, its map, and the stored shape.

@@ -148,11 +148,13 @@ class _Selector:
         if not isinstance(stmt, ir.Store) or not (choices := self._choices(stmt.buffer, stmt.indices)):
             return [stmt]
         value = ir.var("value", stmt.buffer.dtype)
-        stores = (
-            replace(stmt, indices=at, value=ir.make("select", ir.all_of(tests), value, ir.load(stmt.buffer, at)))
-            for tests, at in choices
-        )
-        return [ir.Block("", (ir.Let(value, ir.cast(stmt.value, stmt.buffer.dtype)), *stores), location=stmt.location)]
+        lets, stores = [ir.Let(value, ir.cast(stmt.value, stmt.buffer.dtype))], []
+        for tests, at in choices:
+            if ir.loads_in(test := ir.all_of(tests)):  # an index may read the array that the stores change
+                lets.append(ir.Let(ir.var("is_hit", "bool"), test))
+                test = lets[-1].var
+            stores.append(replace(stmt, indices=at, value=ir.make("select", test, value, ir.load(stmt.buffer, at))))
+        return [ir.Block("", (*lets, *stores), location=stmt.location)]
 
 
 def select_among_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:

@@ -109,8 +109,11 @@ class _Finder:
         if tensor.dtype != tile.buffer.dtype or (conditions and tensor in self._kernel.safe_values):
             return None
         # An out-of-bounds load gives zero anyway, so drop the conditions that only test the tensor's bounds.
-        with self.facts.assuming(ir.all_of(in_bounds(tensor, indices, self.facts))):
-            conditions = [each for each in conditions if not self.facts.proves(each)]
+        # They stay if they may also be what keeps an index's own load within a tile.
+        on_chip = (each for index in indices for each in ir.loads_in(index) if ir.buffer_of(each).scope != "global")
+        if not any(in_bounds(ir.buffer_of(each), ir.operands(each), self.facts) for each in on_chip):
+            with self.facts.assuming(ir.all_of(in_bounds(tensor, indices, self.facts))):
+                conditions = [each for each in conditions if not self.facts.proves(each)]
         if not conditions and (box := box_of(tensor, indices, extents)):
             return ir.Copy(box, tile, location=loop.location) if box.axes[-1] == len(indices) - 1 else None
         return self._gather(loop, tensor, indices, conditions, tile)

@@ -15,7 +15,7 @@ from dataclasses import replace
 from ... import ir
 from ...ir.effects import roots_changed
 from ..analysis.boxes import is_own_element
-from ..build import nodes_in, rewrite_knowing
+from ..build import nodes_in
 from ..context import Context
 from .waves import with_names_written_out
 
@@ -36,25 +36,19 @@ def own_sum(loop: ir.Parallel, sums: Set[ir.Buffer]) -> ir.Buffer | None:
     return next((each.buffer for each in used if is_own_element(each.buffer, each.indices or (), loop)), None)
 
 
-def _is_harmless(loop: ir.Parallel, changed: Set[ir.Buffer], facts: ir.Facts, context: Context) -> bool:
-    """Whether every iteration may run: it reads only tensors that nothing writes, and elements of tiles that exist.
-
-    The mask may also be what keeps an index from overflowing, and so from slipping past its bounds check.
-    """
+def _is_harmless(loop: ir.Parallel, changed: Set[ir.Buffer], context: Context) -> bool:
+    """Whether every iteration may run: it reads only tensors that nothing writes, and elements of tiles that exist."""
     extents = dict(zip(loop.vars, loop.extents, strict=True))
-    for variable, extent in extents.items():
-        facts.bind_range(variable, max(int(extent), 2))
 
     def may_run(access: ir.Access) -> bool:
         root, indices = access.buffer.root, access.indices or ()
         if root.scope == "global":
-            return context.can_align(root) and root not in changed and all(map(facts.is_defined, indices))
+            return context.can_align(root) and root not in changed
         pairs = zip(indices, access.buffer.shape, strict=True)
         return all(ir.op_of(i) == "var" and extents.get(i) == size for i, size in pairs)
 
     is_checked = any(ir.op_of(each) == "call" and ir.function_of(each) in ir.CHECKS for each in nodes_in(loop.body))
-    names_fit = all(facts.is_defined(each.value) for each in ir.find(loop.body, ir.Let))
-    return not is_checked and names_fit and all(map(may_run, ir.accesses(loop.body)))
+    return not is_checked and all(map(may_run, ir.accesses(loop.body)))
 
 
 def compute_before_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -64,8 +58,6 @@ def compute_before_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     if ir.contains(kernel.body, ir.Role) or kernel.cluster != (1, 1, 1) or context.queues_by_hand:
         return kernel
-
-    facts = context.facts(kernel)
 
     def change(loop: ir.Stmt) -> ir.Body | None:
         if not isinstance(loop, ir.Parallel) or (acc := own_sum(loop, sums)) is None:
@@ -79,10 +71,10 @@ def compute_before_masks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         held = ir.Buffer(f"{acc.name}_value", acc.shape, ir.dtype_of(value), "fragment", location=loop.location)
         first = replace(loop, body=(*names, ir.Store(held, loop.vars, value, location=update.location)))
         loads = any(each.scope == "global" for each in ir.roots_read(first.body))
-        if not loads or not _is_harmless(first, changed, facts, context):
+        if not loads or not _is_harmless(first, changed, context):
             return None
         stored = replace(update, value=ir.cast(ir.load(held, loop.vars), ir.dtype_of(update.value)))
         body = ir.rewrite(body, lambda stmt: (stored,) if isinstance(stmt, ir.Store | ir.Atomic) else None)
         return first, replace(loop, body=body)
 
-    return replace(kernel, body=rewrite_knowing(kernel.body, facts, change))
+    return replace(kernel, body=ir.rewrite(kernel.body, change))

@@ -2,6 +2,9 @@
 
 Arithmetic stays as written where range analysis proves that it fits, or where a check of each call's sizes and scalars
 can ensure that. The rest is done in the unsigned type, which wraps and which later passes do not analyse.
+
+The analysis learns nothing from a select, or from a branch in a parallel loop. So later passes may drop such a mask, or
+evaluate what it guards ahead of it.
 """
 
 from __future__ import annotations
@@ -68,8 +71,8 @@ class _Wrapper:
         self._limits: dict[tuple[int, ...], int] = {}  # upper limits on products of the arguments' absolute values
         # By variable, or by the `ir.key_of` a sum or product that a T.assume bounds.
         self._ranges = ChainMap[Any, Range]({kernel.thread_var: Range(0, kernel.threads - 1)})
-        self._unconditional: ChainMap[Any, Range] | None = None  # in an arm of a select: the ranges outside it
         self._has_assumed_sums = False
+        self._masks = set(ir.find(ir.find(kernel.body, ir.Parallel), ir.If))
         for number, argument in enumerate(self._arguments):
             whole = Range.of_type(ir.dtype_of(argument))
             whole = whole.within(0, _MOST_ELEMENTS) if argument in self._sizes else whole
@@ -144,9 +147,7 @@ class _Wrapper:
             return _Value(expr, self._ranges.get(expr, whole))
         children, is_signed = ir.operands(expr), dtype in (_INT32, _INT64)
         if op == "load":
-            indices = self._indices(ir.buffer_of(expr), children)
-            self._pin_if_needed(ir.buffer_of(expr), children, indices)
-            return _Value(_rebuilt(expr, indices), whole)
+            return _Value(_rebuilt(expr, self._indices(ir.buffer_of(expr), children)), whole)
         name = ir.function_of(expr) if op == "call" else op
         if name == "neg" and is_signed:
             return self._tree(ir.make("sub", 0, children[0]))
@@ -154,12 +155,7 @@ class _Wrapper:
             parts = [self._tree(children[0], reach * (op != "shl"))]
             parts.append(self._value(children[1]) if op == "shl" else self._tree(children[1], reach))
         elif op in ("select", "and", "or"):
-            parts, outer = [self._value(children[0])], self._unconditional
-            self._unconditional = outer or self._ranges
-            for child, holds in zip(children[1:], (op != "or", False), strict=False):
-                with self._scope(parts[0].expr, holds):
-                    parts.append(self._value(child))
-            self._unconditional = outer
+            parts = [self._value(child) for child in children]
         else:
             reach *= op in ("floordiv", "floormod", "min", "max")
             parts = [self._value(child, reach, not dtype.is_float and op != "bitxor") for child in children]
@@ -205,15 +201,6 @@ class _Wrapper:
         # These are widened to 64 bits later, so arithmetic that counts the tensor's elements may exceed 32 bits.
         trees = [self._tree(index, 2 * buffer.size if is_static else 1) for index in indices]
         return tuple(tree.expr if self._can_widen(tree) else self._settled(tree).expr for tree in trees)
-
-    def _pin_if_needed(self, tensor: ir.Buffer, given: Sequence[ir.Expr], indices: Sequence[ir.Expr]) -> None:
-        """Pins a tensor whose `indices` fit only under a select's condition, as in `x[i << 28] if i < 4 else 0`."""
-        if self._unconditional and tensor.scope == "global":
-            saved = self._ranges, self._unconditional
-            self._ranges, self._unconditional = self._unconditional, None
-            if not all(map(ir.same, indices, self._indices(tensor, given))):
-                self._context.pinned.add(tensor.root)
-            self._ranges, self._unconditional = saved
 
     def _is_ordinary(self, tensor: ir.Buffer) -> bool:
         return self._context.has_small_sizes and tensor.dynamic_sizes <= set(self._arguments)
@@ -302,7 +289,8 @@ class _Wrapper:
             return replace(stmt, indices=self._indices(stmt.buffer, stmt.indices), value=stored)
         if isinstance(stmt, ir.If):
             test = self._value(stmt.condition).expr
-            then, otherwise = self.body(stmt.then, test), self.body(stmt.otherwise, test, False)
+            known = None if stmt in self._masks else test
+            then, otherwise = self.body(stmt.then, known), self.body(stmt.otherwise, known, False)
             return replace(stmt, condition=test, then=then, otherwise=otherwise)
         if isinstance(stmt, ir.For):
             extent = self._value(stmt.extent)

@@ -149,8 +149,7 @@ class Lanes:
         for load, is_sure in loads_with_certainty(expr):
             root = ir.buffer_of(load).root
             is_harmless = self.context.can_align(root) and root not in self.ever_written
-            is_harmless &= root not in self.context.pinned and not any(map(ir.loads_in, ir.operands(load)))
-            if is_sure or is_harmless:
+            if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(load)))):
                 yield load
 
     def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:
