@@ -30,6 +30,7 @@ FALLBACKS = {
     "second_wave": Fallback("not all of the grid runs at once", True, False, harmless_bytes=16),
     "tiles_in_shared": Fallback("no shared tile is kept in registers", True, False),
     "fragments_in_place": Fallback("nothing is loaded into registers an iteration ahead", True, False),
+    "loads_in_place": Fallback("no parallel loop issues its loads first", True, False, harmless_bytes=16),
     "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),
     "more_threads": Fallback("the fragments are spread over more threads", True, False),

@@ -100,5 +100,5 @@ def test_only_the_rows_under_the_mask_are_written(build, device, epilogue):
     assert_exact(out[:LIVE, :columns], expected[:, :columns])
     assert_untouched(out[LIVE:])
     if kernel.target.warp_size > 1:
-        goes_ahead = epilogue in (residual, scattered, added)
-        assert ("acc_value" in str(kernel.get_ir("compute_before_masks"))) == goes_ahead
+        lowered = str(kernel.get_ir("lower_tile_operations"))
+        assert "extra_held" in lowered and ("out_held" in lowered) == (epilogue is updated)

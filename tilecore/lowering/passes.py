@@ -17,10 +17,10 @@ from .emit.selects import select_among_registers
 from .emit.unrolling import unroll_short_loops
 from .forms import (
     add_stages,
-    compute_before_masks,
     exits_to_branches,
     find_copy_loops,
     inline_lookups,
+    merge_tuples,
     name_lookups,
     recover_grid,
     split_result_loops,
@@ -115,8 +115,8 @@ PASSES: dict[str, Pass] = {
     "keep_tiles_in_registers": keep_tiles_in_registers,
     "share_loaded_operands": share_loaded_operands,
     "schedule_program": _schedules("program"),
-    "compute_before_masks": compute_before_masks,
     "split_result_loops": split_result_loops,
+    "merge_tuples": merge_tuples,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..build import divides_by_constants
 from .polling import polls_in
 
 _MOST_CASES = 1 << 17
+_LARGEST_NAME = 100  # nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Footprint:
     conditions: tuple[ir.Expr, ...]
     teams: tuple[ir.Team, ...] = ()  # of the roles, outermost first
     polls: bool = False  # the access is an atomic in a spin loop, which waits for another thread's write
+    names: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)  # the Lets of index arithmetic around it
 
     @property
     def root(self) -> ir.Buffer:
@@ -68,21 +70,24 @@ def footprints(
     loops: Mapping[ir.Var, ir.Expr],
     conditions: tuple[ir.Expr, ...] = (),
     teams: tuple[ir.Team, ...] = (),
+    names: Mapping[ir.Var, ir.Expr] = {},
 ) -> Iterator[Footprint]:
     for stmt in body:
-        yield from own_footprints(stmt, loops, conditions, teams)
-        if isinstance(stmt, ir.If):
-            yield from footprints(stmt.then, loops, (*conditions, stmt.condition), teams)
-            yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), teams)
+        yield from (replace(each, names=names) for each in own_footprints(stmt, loops, conditions, teams))
+        if isinstance(stmt, ir.Let) and ir.is_index_arithmetic(value := ir.substitute(stmt.value, names)):
+            names = {**names, stmt.var: value} if len(list(ir.subexpressions(value))) <= _LARGEST_NAME else names
+        elif isinstance(stmt, ir.If):
+            yield from footprints(stmt.then, loops, (*conditions, stmt.condition), teams, names)
+            yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), teams, names)
         elif isinstance(stmt, ir.For):
-            yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, teams)
+            yield from footprints(stmt.body, {**loops, stmt.var: stmt.extent}, conditions, teams, names)
         elif isinstance(stmt, ir.While):
-            inside, waits = footprints(stmt.body, loops, conditions, teams), polls_in((stmt,))
+            inside, waits = footprints(stmt.body, loops, conditions, teams, names), polls_in((stmt,))
             yield from (replace(f, polls=True) if waits and f.access.has_result else f for f in inside)
         else:
             own = (*teams, stmt.team) if isinstance(stmt, ir.Role) else teams
             for inner in ir.bodies_of(stmt):
-                yield from footprints(inner, loops, conditions, own)
+                yield from footprints(inner, loops, conditions, own, names)
 
 
 def started_by_hand(body: ir.Body) -> dict[ir.Access, ir.Token]:
@@ -166,11 +171,14 @@ class Clashes:
         countable = {self.thread: self.threads, **static}
         conditions = (*footprint.conditions, *(team.holds(self.thread) for team in footprint.teams[-1:]))
         tests = [c for c in conditions if ir.is_index_arithmetic(c) and ir.free_vars(c) <= countable.keys()]
-        parts = [self._parts(index, countable.keys()) for index in footprint.access.indices or ()]
+        indices = (ir.substitute(index, footprint.names) for index in footprint.access.indices or ())
+        parts = [self._parts(index, countable.keys()) for index in indices]
         used = set().union(*map(ir.free_vars, (*(known for known, _, _ in parts), *tests)))
         ranges = {variable: n for variable, n in countable.items() if variable in used or variable.same_as(self.thread)}
-        if math.prod(ranges.values()) > _MOST_CASES:
-            return None
+        if math.prod(ranges.values()) > _MOST_CASES:  # then nothing is known of the outermost counter
+            outer = next((each for each in footprint.loops if each in ranges), None)
+            loops = {counter: extent for counter, extent in footprint.loops.items() if counter is not outer}
+            return None if outer is None else self._enumerate(replace(footprint, loops=loops))
         values = dict(zip(ranges, np.ix_(*map(np.arange, ranges.values())), strict=True))
         happens = np.ones([max(n, 0) for n in ranges.values()], bool)
 

@@ -6,8 +6,8 @@
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages, pieces | a loop that only copies | a copy |
+| tuples | `x[j, 0]` and `x[j, 1]` | `x[2 * j]` and `x[2 * j + 1]` |
 | stages | a main loop with one stage or none | a loop of two to four stages |
-| masked | a loop that loads and stores under a mask | a loop that loads, and one that stores under the mask |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 
@@ -15,16 +15,16 @@ from .copy_loops import find_copy_loops
 from .exits import exits_to_branches
 from .grids import recover_grid
 from .lookups import inline_lookups, name_lookups
-from .masked import compute_before_masks
 from .results import split_result_loops
 from .stages import add_stages
+from .tuples import merge_tuples
 
 __all__ = [
     "add_stages",
-    "compute_before_masks",
     "exits_to_branches",
     "find_copy_loops",
     "inline_lookups",
+    "merge_tuples",
     "name_lookups",
     "recover_grid",
     "split_result_loops",

@@ -14,23 +14,35 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.boxes import box_of
+from ..analysis.boxes import box_of, is_own_element
 from ..analysis.masks import holds_throughout
 from ..analysis.pressure import sees_its_threads
 from ..analysis.streams import foreseeable_in
 from ..build import rewrite_knowing
 from ..context import Context, bulk_engines
-from .masked import masked_update, own_sum
 from .waves import with_names_written_out
+
+
+def _parts(body: ir.Body) -> tuple[list[ir.Stmt], list[ir.Expr], ir.Store] | None:
+    """The Lets, the `if` conditions and the single store of a body, or None if it has anything else."""
+    *names, last = body or (None,)
+    if not all(isinstance(stmt, ir.Let) for stmt in names):
+        return None
+    if isinstance(last, ir.If) and not last.otherwise and (inner := _parts(last.then)):
+        return [*body[:-1], *inner[0]], [last.condition, *inner[1]], inner[2]
+    return (list(body[:-1]), [], last) if isinstance(last, ir.Store) else None
 
 
 def _split(loop: ir.Parallel, sums: set[ir.Buffer], facts: ir.Facts) -> tuple[ir.Expr, ir.Body] | None:
     """A condition, and the fragment loop and copy that can replace `loop` where the condition holds; or None."""
-    if len(loop.vars) != 2 or (acc := own_sum(loop, sums)) is None:
+    own = (
+        a.buffer for a in ir.accesses(loop.body) if a.buffer in sums and is_own_element(a.buffer, a.indices or (), loop)
+    )
+    if len(loop.vars) != 2 or loop.thread_map or (acc := next(own, None)) is None:
         return None
-    names, conditions, store = masked_update(with_names_written_out(loop.body)) or ([], [], None)
-    if not isinstance(store, ir.Store):
+    if (parts := _parts(with_names_written_out(loop.body))) is None:
         return None
+    names, conditions, store = parts
     tensor, inner = store.buffer, ir.vars_defined(names)
     if tensor.scope != "global" or tensor.dtype.bits < 8 or inner & ir.free_vars_of_all([*store.indices, *conditions]):
         return None

@@ -12,57 +12,42 @@ for k in T.Pipelined(n):                for k in T.Pipelined(n):
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from dataclasses import replace
 
 from ... import ir
 from ...engines import QueueEngine
 from ...ir.expr import loads_with_certainty
-from ...layout.shared import flatten
 from ..analysis.streams import read_only_in, views_sized_in
-from ..build import local, when
+from ..build import when
 from ..context import Context, queue_engines
+from ..tiles.preloads import Names, held_in_registers
 from .choose import NOT_AHEAD, WAIT
 
 # The registers that each thread may give to one loop's loads. A producer warp's consumers have few to spare.
 _BESIDE_A_QUEUE, _ELSEWHERE = 32, 8
-_LARGEST_NAME = 200  # nodes; writing out a chain of names that each use the last twice doubles it at every step
 
 
 class _Hoisted:
     """One of the loop's statements, reading registers wherever it had a load that can be worked out early."""
 
-    def __init__(
-        self, stmt: ir.Stmt, counter: ir.Var, steady: set[ir.Buffer], own: set[ir.Var], names: dict[ir.Var, ir.Expr]
-    ) -> None:
-        self._counter, self._steady = counter, steady
-        self._own, self._names = own, names  # the variables that the loop's body binds, and the values known so far
+    def __init__(self, stmt: ir.Stmt, counter: ir.Var, steady: set[ir.Buffer], names: Names) -> None:
+        self._counter, self._steady, self._names = counter, steady, names
         self.fetches: list[ir.Stmt] = []  # fill the registers for iteration `counter`
         self.is_packed = False
         self.stmt = self._visit(stmt, (), ())
 
     def _known(self, expr: ir.Expr, loops: tuple[ir.For, ...]) -> ir.Expr | None:
         """The expression with the loop's names written out, if it then needs nothing that the loop computes."""
-        if not ir.free_vars(expr) & self._own <= {*self._names, *(each.var for each in loops)}:
-            return None
         is_steady = all(ir.buffer_of(load).root in self._steady for load in ir.loads_in(expr))
-        return ir.substitute(expr, self._names) if is_steady else None
+        return self._names.written_out(expr, loops) if is_steady else None
 
     def _held(self, load: ir.Expr, conditions: tuple[ir.Expr, ...], loops: tuple[ir.For, ...]) -> ir.Expr:
-        used, dtype = ir.free_vars_of_all((load, *conditions)), ir.dtype_of(load)
-        loops = tuple(each for each in loops if each.var in used)
-        shape = [int(ir.value_of(each.extent)) for each in loops]
-        slot = ir.as_expr(flatten([each.var for each in loops], shape))
-        held = local(f"{ir.buffer_of(load).name}_next", dtype, math.prod(shape))
-        body = when(conditions, [ir.Store(held, (slot,), load)])
-        for each in reversed(loops):
-            counter = ir.var(ir.name_of(each.var))
-            body = (replace(each, var=counter, body=ir.substitute_in(body, {each.var: counter})),)
-        self.fetches += body
+        held, fetch = held_in_registers(load, conditions, loops, "next")
+        self.fetches += fetch
         lanes = {each.var for each in loops if each.kind == "vectorized"}
-        self.is_packed |= dtype.bits < 32 and bool(lanes & ir.free_vars_of_all(ir.operands(load)[-1:]))
-        return ir.load(held, [slot])
+        self.is_packed |= ir.dtype_of(load).bits < 32 and bool(lanes & ir.free_vars_of_all(ir.operands(load)[-1:]))
+        return held
 
     def _visit(self, stmt: ir.Stmt, conditions: tuple[ir.Expr, ...], loops: tuple[ir.For, ...]) -> ir.Stmt:
         found = (each for expr in ir.exprs_of(stmt) for each in loads_with_certainty(expr))
@@ -81,9 +66,7 @@ class _Hoisted:
         new = stmt if self._steady.isdisjoint(own) else ir.map_operands(stmt, change)
         match stmt:
             case ir.Let(name, value):
-                self._names.pop(name, None)
-                if (known := self._known(value, loops)) is not None:
-                    self._names |= {name: known} if len(list(ir.subexpressions(known))) <= _LARGEST_NAME else {}
+                self._names.bind(name, self._known(value, loops))
             case ir.If(condition, then, otherwise) if (test := self._known(condition, loops)) is not None:
                 assert isinstance(new, ir.If)
                 return replace(new, then=inside(then, test), otherwise=inside(otherwise, ir.make("not", test)))
@@ -120,11 +103,11 @@ def _explain(stmt: ir.Stmt, hoisted: _Hoisted, why: str | None, context: Context
 
 def _with_loads_ahead(loop: ir.For, steady: set[ir.Buffer], room: int, context: Context) -> ir.Body:
     steady = steady - {view.root for view in views_sized_in((loop,))}
-    own, names = ir.vars_defined(loop.body), dict[ir.Var, ir.Expr]()
+    names = Names(loop.body)
     first: list[ir.Stmt] = []
     body: list[ir.Stmt] = []
     for stmt in loop.body:
-        hoisted = _Hoisted(stmt, loop.var, steady, own, names)
+        hoisted = _Hoisted(stmt, loop.var, steady, names)
         if not hoisted.fetches:
             body.append(stmt)
         elif why := _why_not(hoisted, room, context):

@@ -133,11 +133,12 @@ class Lanes:
         return first if self.is_invariant(first := ir.substitute(expr, {self.loop.var: 0})) else simpler
 
     def common_loads(self) -> dict[Hashable, ir.Let]:
-        """By place, a Let of each element of a tensor that all lanes load, and that needs a bounds check."""
-        found = {}
+        """By place, a Let of each element of a tensor that all lanes load under a condition or a bounds check."""
+        found, values = {}, (expr for stmt in self.loop.body for expr in ir.exprs_of(stmt))
+        sure = {ir.key_of(load) for expr in values for load, is_sure in loads_with_certainty(expr) if is_sure}
         for (name, _), (buffer, indices, location) in self._sure_places(self.loop.body).items():
             if buffer.scope == "global" and self.is_invariant(load := ir.load(buffer, indices)):
-                if in_bounds(buffer, indices, self.facts):
+                if ir.key_of(load) not in sure or in_bounds(buffer, indices, self.facts):
                     found[name] = ir.Let(ir.var(f"{buffer.name}_element", buffer.dtype), load, location=location)
         return found
 

@@ -21,6 +21,7 @@ from ..analysis.masks import without_masks
 from ..build import MOST_UNROLLED_SLOTS, local, nodes_in, over_digits, repeat, store, when
 from ..context import Context
 from ..redirect import Place, redirect
+from .preloads import with_loads_first
 from .shuffles import is_fetch, lower_fetch
 from .traffic import traffic_of
 
@@ -40,10 +41,10 @@ def lower_loop(loop: ir.Parallel, serial: SerialLoops, context: Context) -> ir.B
 
     def iterations(loop: ir.Parallel) -> ir.Body:
         if layout is not None and layout.threads <= context.threads:
-            return _by_layout(loop, layout, serial, context)
+            return with_loads_first(_by_layout(loop, layout, serial, context), loop, context)
         # The only fragments here are a reducer's partial sums, of which each thread updates its own.
         own = [new for stmt in loop.body for new in lower_plain(stmt, serial, context)]
-        return _in_memory_order(replace(loop, body=tuple(own)), context)
+        return with_loads_first(_in_memory_order(replace(loop, body=tuple(own)), context), loop, context)
 
     body = iterations(loop)
     if context.options.allows("skip_masks") and (found := without_masks(loop, context.known)):

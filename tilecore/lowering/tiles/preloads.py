@@ -1,0 +1,211 @@
+"""Issues a parallel loop's conditional loads before its iterations. Under branches, each would wait for the last.
+
+    for i, j in slots:                                  for i: scale_held[i] = scale[row + i]
+        if row + i < end:                               for i, j: out_held[i, j] = out[row + i if ... else -1, j]
+            out[row + i, j] += acc[i, j] * scale[row + i]
+                                                        for i, j in slots:
+                                                            if row + i < end:
+                                                                out[row + i, j] = out_held[i, j] + ...
+
+A bounds check is such a condition too. Row -1 is outside the tensor, so the check then does the mask's work as well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ... import ir
+from ...ir.effects import may_order_memory, roots_changed
+from ...layout.shared import flatten
+from ..analysis.boxes import split
+from ..build import in_bounds, local, rewrite_knowing, when
+from ..context import Context
+
+_BESIDE_PRODUCTS, _ELSEWHERE = 64, 16  # the registers of a thread that one loop's loads may take
+_LARGEST_NAME = 200  # nodes; writing out a chain of names that each use the last twice doubles it at every step
+
+
+def held_in_registers(
+    load: ir.Expr, conditions: Sequence[ir.Expr], loops: Sequence[ir.For], suffix: str, lets: Sequence[ir.Let] = ()
+) -> tuple[ir.Expr, ir.Body]:
+    """The element of a new array that stands for `load` within the `loops`, and the loops that fill the array."""
+    used = ir.free_vars_of_all((load, *conditions, *(each.value for each in lets)))
+    loops = [each for each in loops if each.var in used]
+    shape = [int(ir.value_of(each.extent)) for each in loops]
+    slot = ir.as_expr(flatten([each.var for each in loops], shape))
+    held = local(f"{ir.buffer_of(load).name}_{suffix}", ir.dtype_of(load), math.prod(shape))
+    body = when(conditions, [*lets, ir.Store(held, (slot,), load)])
+    for each in reversed(loops):
+        counter = ir.var(ir.name_of(each.var))
+        body = (replace(each, var=counter, body=ir.substitute_in(body, {each.var: counter})),)
+    return ir.load(held, [slot]), body
+
+
+class Names:
+    """The Lets of a body whose values can be worked out before the body runs."""
+
+    def __init__(self, body: ir.Body) -> None:
+        self.own, self._values = ir.vars_defined(body), dict[ir.Var, ir.Expr]()
+
+    def written_out(self, expr: ir.Expr, loops: Sequence[ir.For]) -> ir.Expr | None:
+        """The expression with no variable of the body's but the counters of `loops`, or None."""
+        is_known = ir.free_vars(expr) & self.own <= {*self._values, *(each.var for each in loops)}
+        return ir.substitute(expr, self._values) if is_known else None
+
+    def bind(self, name: ir.Var, value: ir.Expr | None) -> None:
+        self._values.pop(name, None)
+        if value is not None and len(list(ir.subexpressions(value))) <= _LARGEST_NAME:
+            self._values[name] = value
+
+
+def _fetched(load: ir.Expr, conditions: list[ir.Expr], loops: Sequence[ir.For]) -> tuple[ir.Expr, ir.Body]:
+    """`held_in_registers`, with the conditions in the row's index if they are the same for all of a vector."""
+    (first, *others), lanes = ir.operands(load), {each.var for each in loops if each.kind == "vectorized"}
+    is_whole = lanes.isdisjoint(ir.free_vars_of_all(conditions))
+    if not (conditions and others and is_whole and (dtype := ir.dtype_of(first)) in ("int32", "int64")):
+        return held_in_registers(load, conditions, loops, "held")
+    row = ir.Let(ir.var("row", dtype), ir.make("select", ir.all_of(conditions), first, ir.const(-1, dtype)))
+    return held_in_registers(ir.load(ir.buffer_of(load), [row.var, *others]), (), loops, "held", [row])
+
+
+@dataclass(frozen=True)
+class _Around:
+    """What lies between the nest's start and a load. A condition is None if the nest has to compute it."""
+
+    loops: tuple[ir.For, ...] = ()
+    conditions: tuple[ir.Expr | None, ...] = ()
+    is_in_branch: bool = False
+
+
+class _Preloader:
+    """One nest of unrolled loops, reading registers wherever it had a load that gains from going first."""
+
+    def __init__(self, nest: ir.For, source: ir.Parallel, facts: ir.Facts, context: Context) -> None:
+        self._facts, self._context, self._names = facts, context, Names((nest,))
+        self._written = ir.roots_written([nest]) | {each.buffer.root for each in ir.find([nest], ir.Declare)}
+        self._serial = {each.var for each in ir.find(source.body, ir.For)}  # the program's own loops
+        self._stored: set[ir.Buffer] = set()  # so far in the text
+        self._held: dict[Hashable, ir.Expr] = {}
+        self.fetches: list[ir.Stmt] = []
+        self.nest = self._visit(nest, _Around())
+
+    @cached_property
+    def has_products(self) -> bool:
+        return ir.contains(self._context.source.body, ir.Gemm)
+
+    @cached_property
+    def _changed(self) -> set[ir.Buffer]:
+        return roots_changed(self._context.source.body)
+
+    @property
+    def arrays(self) -> list[ir.Buffer]:
+        return [ir.buffer_of(each) for each in self._held.values()]
+
+    def _known(self, expr: ir.Expr, around: _Around) -> ir.Expr | None:
+        is_steady = all(ir.buffer_of(each).root not in self._written for each in ir.loads_in(expr))
+        return self._names.written_out(expr, around.loops) if is_steady else None
+
+    def _under(self, condition: ir.Expr, around: _Around, holds: bool = True) -> _Around:
+        parts = split(condition, "and") if holds else [ir.make("not", condition)]
+        return replace(around, conditions=(*around.conditions, *(self._known(each, around) for each in parts)))
+
+    def _is_harmless(self, expr: ir.Expr) -> bool:
+        """Whether it may be evaluated where the program does not: it reads no tile, and no tensor that changes."""
+        roots = {ir.buffer_of(each).root for each in ir.loads_in(expr)}.difference(self.arrays)
+        return all(self._context.can_align(root) and root not in self._changed for root in roots)
+
+    def _gains(self, load: ir.Expr, around: _Around) -> bool:
+        tensor, indices, used = ir.buffer_of(load), ir.operands(load), ir.free_vars(load)
+        is_guarded = bool(around.conditions or in_bounds(tensor, indices, self._facts))
+        is_repeated = any(each.var not in used for each in around.loops)
+        if tensor.root in self._written:  # only another iteration's stores are passed, and those are independent
+            is_first = tensor.root not in self._stored and self._serial.isdisjoint(each.var for each in around.loops)
+            return is_first and is_guarded and not is_repeated and self.has_products
+        # A kernel with no product has enough warps to hide a load that each iteration makes for itself.
+        return is_guarded if is_repeated else around.is_in_branch and self.has_products
+
+    def _conditions_of(self, load: ir.Expr, around: _Around) -> list[ir.Expr] | None:
+        """The conditions that the load keeps: those that vary only as it does. None if it needs the others too."""
+        unused = {each.var for each in around.loops} - ir.free_vars(load)
+        kept = [each for each in around.conditions if each is not None and unused.isdisjoint(ir.free_vars(each))]
+        if len(kept) < len(around.conditions):
+            if not self._is_harmless(load):
+                return None
+            kept = [*filter(self._is_harmless, kept)]
+        if not self._is_harmless(load):
+            return kept
+        with self._facts.assuming(ir.all_of(in_bounds(ir.buffer_of(load), ir.operands(load), self._facts))):
+            return [each for each in kept if not self._facts.proves(each)]
+
+    def _preloaded(self, given: ir.Expr, around: _Around) -> ir.Expr:
+        tensor, indices = ir.buffer_of(given), [self._known(each, around) for each in ir.operands(given)]
+        if tensor.scope != "global" or not indices or any(each is None for each in indices):
+            return given
+        if not tensor.dynamic_sizes.isdisjoint(self._names.own) or tensor.root in self._context.raw_addresses:
+            return given
+        load = ir.load(tensor, indices)
+        if not self._gains(load, around) or (conditions := self._conditions_of(load, around)) is None:
+            return given
+        if (key := tuple(map(ir.key_of, (load, *conditions)))) not in self._held:
+            self._held[key], fetch = _fetched(load, conditions, around.loops)
+            self.fetches += fetch
+        return self._held[key]
+
+    def _expr(self, expr: ir.Expr, around: _Around) -> ir.Expr:
+        op, children = ir.op_of(expr), list(ir.operands(expr))
+        for at, child in enumerate(children):
+            is_arm = at > 0 and op in ("select", "and", "or")
+            inner = self._under(children[0], around, at == 1 and op != "or") if is_arm else around
+            children[at] = self._expr(child, inner) if ir.loads_in(child) else child
+        expr = ir.with_operands(expr, children)
+        return self._preloaded(expr, around) if op == "load" else expr
+
+    def _body(self, body: ir.Body, around: _Around) -> Iterator[ir.Stmt]:
+        return (self._visit(each, around) for each in body)
+
+    def _visit(self, stmt: ir.Stmt, around: _Around) -> ir.Stmt:
+        if isinstance(stmt, ir.Let | ir.Store | ir.Atomic | ir.If):
+            stmt = ir.map_operands(stmt, lambda expr: self._expr(expr, around))
+        if isinstance(stmt, ir.If):
+            inside = replace(around, is_in_branch=True)
+            then = tuple(self._body(stmt.then, self._under(stmt.condition, inside)))
+            return replace(
+                stmt, then=then, otherwise=tuple(self._body(stmt.otherwise, self._under(stmt.condition, inside, False)))
+            )
+        if _is_unrolled(stmt):
+            assert isinstance(stmt, ir.For)
+            with self._facts.counting(stmt.var, stmt.extent):
+                return replace(stmt, body=tuple(self._body(stmt.body, replace(around, loops=(*around.loops, stmt)))))
+        if isinstance(stmt, ir.Let):
+            self._names.bind(stmt.var, self._known(stmt.value, around))
+        self._stored |= ir.roots_written([stmt])
+        return stmt
+
+
+def _is_unrolled(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.kind in ("unroll", "vectorized") and (ir.value_of(stmt.extent) or 0) > 0
+
+
+def with_loads_first(body: ir.Body, source: ir.Parallel, context: Context) -> ir.Body:
+    """`body` is one thread's iterations of `source`. Loads go before the outermost loop for which registers suffice."""
+    if context.lanes == 1 or all(each.scope != "global" for each in ir.roots_read(source.body)):
+        return body
+    if any(isinstance(each, ir.Call | ir.Jump) or may_order_memory(each) for each in ir.walk(source.body)):
+        return body
+    facts = context.known
+
+    def change(nest: ir.Stmt) -> ir.Body | None:
+        if not (isinstance(nest, ir.For) and nest.kind == "unroll" and _is_unrolled(nest)):
+            return None
+        found = _Preloader(nest, source, facts, context)
+        bits = sum(each.size * max(each.dtype.bits, 16) for each in found.arrays)
+        if bits > 32 * (_BESIDE_PRODUCTS if found.has_products else _ELSEWHERE):
+            return None
+        if not bits or not context.options.allows("loads_first") or context.falls_back("loads_in_place"):
+            return (nest,)
+        return *map(ir.Declare, found.arrays), *found.fetches, found.nest
+
+    return rewrite_knowing(body, facts, change)
