@@ -257,3 +257,18 @@ def test_only_the_last_chunk_of_a_ragged_tile_is_guarded():
     tilecore.compile(double, target="sm_90")(x, out)
     assert_exact(out, 2 * x)
     assert "if (chunk < 7 || " in source_of(double)
+
+
+def test_a_named_index_costs_a_long_loop_no_barrier():
+    @T.prim_func
+    def count(out: T.Tensor((300, 1024), "int32")):
+        with T.Kernel(1, threads=512):
+            for step in T.serial(300):
+                for j in T.Parallel(1024):
+                    column = 1023 - j
+                    out[step, column] = step
+
+    out = poisoned((300, 1024), "int32", "cpu")
+    tilecore.compile(count, target="sm_90")(out)
+    assert_exact(out, torch.arange(300)[:, None].expand(300, 1024))
+    assert "__syncthreads" not in source_of(count)

@@ -344,3 +344,37 @@ def test_a_loop_of_two_products_that_starts_by_looking_up_its_tile(build, device
     build(kernel)(guarded(x, device), guarded(PICKS, device), out)
     x = x.double()
     assert_exact(out, ((x[0] @ x[PICKS[0]].mT + PICKS[0, :, None, None]) @ x[:4]).sum(0))
+
+
+@pytest.mark.parametrize("by_thread", [False, True])
+def test_a_tile_that_is_read_by_elements_runs_ahead_if_all_threads_agree_on_it(build, device, by_thread):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(
+        x: T.Tensor((n, 64), "float16"),
+        v: T.Tensor((n, 64), "int8"),
+        gate: T.Tensor(n, "float32"),
+        live: T.int32,
+        out: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            xs, vs = (T.alloc_shared((32, 64), "float16") for _ in range(2))
+            acc, shift = T.alloc_fragment((64, 64), "float32"), T.get_thread_binding() if by_thread else 0
+            T.clear(acc)
+            for step in T.Pipelined(T.ceildiv(n, 32), num_stages=3):
+                T.copy(x[step * 32, 0], xs)
+                for i, j in T.Parallel(32, 64):
+                    row = step * 32 + i
+                    if row < live:
+                        vs[i, j] = v[row + T.min(shift, live - 141), j] * gate[row]
+                    else:
+                        vs[i, j] = 1
+                T.gemm(xs, vs, acc, transpose_A=True)
+            T.copy(acc, out)
+
+    x, v, gate = whole((150, 64), "float16"), whole((150, 64), "int8", seed=1), whole((150,), "float32", seed=2)
+    out, built = poisoned((64, 64), "float32", device), build(kernel)
+    built(*(guarded(each, device) for each in (x, v, gate)), 141, out)
+    assert_exact(out, x.double().T @ torch.where(torch.arange(150)[:, None] < 141, v * gate[:, None], 1).double())
+    assert ("v_tile" in built.explain()) == ("cp.async" in built.target.features and not by_thread)

@@ -273,3 +273,19 @@ def test_a_fragment_is_loaded_by_rows_and_stored_by_columns(build, device, dtype
     assert_exact(out, (x - x.amax(0)).T)
     widths = re.findall(r"(?:x is read|out is written) (\d+) bytes", kernel.explain())
     assert rows != 64 or all(int(width) >= 4 for width in widths)
+
+
+@pytest.mark.parametrize("count", [256, 250])
+def test_pairs_on_a_last_axis_are_moved_several_at_a_time(build, device, count):
+    Pairs = T.Tensor((ROWS, count, 2), "float16")
+
+    @T.prim_func
+    def turn(x: Pairs, out: Pairs):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(ROWS, 256):
+                out[i, j, 0], out[i, j, 1] = -x[i, j, 1], x[i, j, 0]
+
+    x, out, kernel = whole((ROWS, count, 2), "float16"), poisoned((ROWS, count, 2), "float16", device), build(turn)
+    kernel(guarded(x, device), out)
+    assert_exact(out, torch.stack([-x[..., 1], x[..., 0]], dim=-1))
+    assert all(int(width) >= 8 for width in re.findall(r"is (?:read|written) (\d+) bytes", kernel.explain()))

@@ -24,6 +24,7 @@ from .forms import (
     name_lookups,
     recover_grid,
     split_result_loops,
+    stage_element_loads,
 )
 from .ordering.barrier_ids import allocate_barrier_ids
 from .ordering.barriers import place_barriers
@@ -117,6 +118,7 @@ PASSES: dict[str, Pass] = {
     "schedule_program": _schedules("program"),
     "split_result_loops": split_result_loops,
     "merge_tuples": merge_tuples,
+    "stage_element_loads": stage_element_loads,
     "check_budgets": check_budgets,
     "name_loaded_operands": name_loaded_operands,
     "assign_fragments": assign_fragments,

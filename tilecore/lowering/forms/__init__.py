@@ -6,12 +6,14 @@
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
 | copy_loops, pages, pieces | a loop that only copies | a copy |
+| element_loads | a loop that computes on a tensor's tile | a copy, and a loop on that |
 | tuples | `x[j, 0]` and `x[j, 1]` | `x[2 * j]` and `x[2 * j + 1]` |
 | stages | a main loop with one stage or none | a loop of two to four stages |
 | results | a loop that finishes a result and stores it | a loop on fragments, and a copy |
 """
 
 from .copy_loops import find_copy_loops
+from .element_loads import stage_element_loads
 from .exits import exits_to_branches
 from .grids import recover_grid
 from .lookups import inline_lookups, name_lookups
@@ -28,4 +30,5 @@ __all__ = [
     "name_lookups",
     "recover_grid",
     "split_result_loops",
+    "stage_element_loads",
 ]
