@@ -102,3 +102,20 @@ def test_only_the_rows_under_the_mask_are_written(build, device, epilogue):
     if kernel.target.warp_size > 1:
         lowered = str(kernel.get_ir("lower_tile_operations"))
         assert "extra_held" in lowered and ("out_held" in lowered) == (epilogue is updated)
+
+
+def test_a_mask_keeps_its_own_second_part_within_a_tile(build, device):
+    @T.prim_func
+    def kernel(flags: T.Tensor(40, "int32"), scale: T.Tensor(40, "float32"), out: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            held, acc = T.alloc_shared(40, "int32"), T.alloc_fragment((64, 32), "float32")
+            T.copy(flags, held)
+            T.fill(acc, 2)
+            for i, j in T.Parallel(64, 32):
+                if i < 40 and held[i] > 0:
+                    acc[i, j] *= scale[i]
+            T.copy(acc, out)
+
+    flags, scale, out = whole((40,), "int32"), whole((40,), "float32", seed=1), poisoned((64, 32), "float32", device)
+    build(kernel)(guarded(flags, device), guarded(scale, device), out)
+    assert_exact(out, 2 * torch.cat([torch.where(flags > 0, scale, 1), torch.ones(24)])[:, None].expand(64, 32))

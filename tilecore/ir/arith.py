@@ -261,7 +261,10 @@ class Facts:
                 return math.gcd(math.prod(map(twos, children)), 1024)
             return min(map(twos, children)) if op in ("add", "sub") else 1
 
-        found = self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
+        try:
+            found = self._analyzer.modular_set(expr if is_index_arithmetic(expr) else hidden(expr))
+        except _REFUSALS:
+            return 1
         return math.gcd(found.coeff, found.base)  # its value is `coeff * k + base` for some integer k
 
     def is_multiple(self, expr: Expr | int, factor: int) -> bool:

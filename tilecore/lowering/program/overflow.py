@@ -3,8 +3,8 @@
 Arithmetic stays as written where range analysis proves that it fits, or where a check of each call's sizes and scalars
 can ensure that. The rest is done in the unsigned type, which wraps and which later passes do not analyse.
 
-The analysis learns nothing from a select, or from a branch in a parallel loop. So later passes may drop such a mask, or
-evaluate what it guards ahead of it.
+The analysis learns nothing from a select, a branch in a parallel loop, or a T.assume in one. So later passes may drop
+such a mask, or evaluate what it guards ahead of it.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class _Wrapper:
         # By variable, or by the `ir.key_of` a sum or product that a T.assume bounds.
         self._ranges = ChainMap[Any, Range]({kernel.thread_var: Range(0, kernel.threads - 1)})
         self._has_assumed_sums = False
-        self._masks = set(ir.find(ir.find(kernel.body, ir.Parallel), ir.If))
+        self._masks = set(ir.walk(ir.find(ir.find(kernel.body, ir.Parallel), ir.If)))  # with all that they guard
         for number, argument in enumerate(self._arguments):
             whole = Range.of_type(ir.dtype_of(argument))
             whole = whole.within(0, _MOST_ELEMENTS) if argument in self._sizes else whole
@@ -282,7 +282,8 @@ class _Wrapper:
                 self._ranges[stmt.var] = value.range
             return replace(stmt, value=value.expr)
         if isinstance(stmt, ir.Assume):  # T.assume speaks of exact values, so it is not wrapped
-            self._learn(stmt.condition, True, is_assumed=True)
+            if stmt not in self._masks:
+                self._learn(stmt.condition, True, is_assumed=True)
             return stmt
         if isinstance(stmt, ir.Store | ir.Atomic):
             stored = None if stmt.value is None else self._value(stmt.value, is_analysed=False).expr

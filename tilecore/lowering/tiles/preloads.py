@@ -89,6 +89,7 @@ class _Preloader:
         self._serial = {each.var for each in ir.find(source.body, ir.For)}  # the program's own loops
         self._stored: set[ir.Buffer] = set()  # so far in the text
         self._held: dict[Hashable, ir.Expr] = {}
+        self._filled: set[ir.Buffer] = set()  # the arrays that are written under no condition
         self.fetches: list[ir.Stmt] = []
         self.nest = self._visit(nest, _Around())
 
@@ -114,7 +115,9 @@ class _Preloader:
 
     def _is_harmless(self, expr: ir.Expr) -> bool:
         """Whether it may be evaluated where the program does not: it reads no tile, and no tensor that changes."""
-        roots = {ir.buffer_of(each).root for each in ir.loads_in(expr)}.difference(self.arrays)
+        if any(ir.op_of(each) == "call" and ir.function_of(each) in ir.CHECKS for each in ir.subexpressions(expr)):
+            return False
+        roots = {ir.buffer_of(each).root for each in ir.loads_in(expr)} - self._filled
         return all(self._context.can_align(root) and root not in self._changed for root in roots)
 
     def _gains(self, load: ir.Expr, around: _Around) -> bool:
@@ -135,7 +138,7 @@ class _Preloader:
             if not self._is_harmless(load):
                 return None
             kept = [*filter(self._is_harmless, kept)]
-        if not self._is_harmless(load):
+        if not all(map(self._is_harmless, (load, *kept))):
             return kept
         with self._facts.assuming(ir.all_of(in_bounds(ir.buffer_of(load), ir.operands(load), self._facts))):
             return [each for each in kept if not self._facts.proves(each)]
@@ -152,6 +155,7 @@ class _Preloader:
         if (key := tuple(map(ir.key_of, (load, *conditions)))) not in self._held:
             self._held[key], fetch = _fetched(load, conditions, around.loops)
             self.fetches += fetch
+            self._filled |= set() if ir.contains(fetch, ir.If) else ir.roots_written(fetch)
         return self._held[key]
 
     def _expr(self, expr: ir.Expr, around: _Around) -> ir.Expr:
