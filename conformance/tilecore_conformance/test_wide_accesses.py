@@ -289,3 +289,34 @@ def test_pairs_on_a_last_axis_are_moved_several_at_a_time(build, device, count):
     kernel(guarded(x, device), out)
     assert_exact(out, torch.stack([-x[..., 1], x[..., 0]], dim=-1))
     assert all(int(width) >= 8 for width in re.findall(r"is (?:read|written) (\d+) bytes", kernel.explain()))
+
+
+@pytest.mark.parametrize(("share", "length"), [(2, 256), (4, 128), (2, 251)])
+def test_neighbours_that_share_a_packed_element_load_it_in_a_vector(build, device, share, length):
+    @T.prim_func
+    def spread(x: T.Tensor(length, "int16"), out: T.Tensor(512, "int16")):
+        with T.Kernel(1, threads=64):
+            for j in T.Parallel(512):
+                out[j] = x[j // share] + T.cast(j % share, "int16")
+
+    x, out, kernel = whole((length,), "int16", bound=99), poisoned(512, "int16", device), build(spread)
+    kernel(guarded(x, device), out)
+    j = torch.arange(512)
+    assert_exact(out, torch.cat([x, torch.zeros(5)])[j // share] + j % share)
+    assert "x is read 2 bytes" not in kernel.explain()
+
+
+@pytest.mark.parametrize("shift", [0, 8])
+def test_a_shared_tile_under_a_select_is_read_in_vectors_only_within_it(build, device, shift):
+    @T.prim_func
+    def lower(x: T.Tensor((64, 64), "float16"), out: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            T.copy(x, tile)
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = tile[63 - i, j + shift] if j + shift <= i else 1
+
+    x, out, kernel = whole((64, 64), "float16"), poisoned((64, 64), "float16", device), build(lower)
+    kernel(guarded(x, device), out)
+    assert_exact(out, torch.where(torch.ones(64, 64).tril(-shift) > 0, x.flip(0).roll(-shift, 1), 1))
+    assert shift or "conflict" not in kernel.explain()

@@ -227,7 +227,7 @@ class _Wrapper:
             return self._settled(tree).expr
         if not tree.parts:
             return ir.make("min", tree.expr, most)
-        is_run = ir.op_of(tree.expr) in ("add", "sub") and ir.is_index_arithmetic(tree.expr)
+        is_run = ir.op_of(tree.expr) in ("add", "sub") and ir.is_index_arithmetic(index)
         if not ((extent or is_run) and self._can_widen(tree)):
             return ir.make("min", _wrapped(tree).expr, most) if extent else _wrapped(tree).expr
         if dtype != _INT32:

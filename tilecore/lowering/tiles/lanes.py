@@ -78,6 +78,10 @@ class Segment:
     buffer: ir.Buffer
     starts: tuple[ir.Expr, ...]
     step: int
+    share: int = 1  # the lanes that read one element, as two do of packed `x[j // 2]`
+
+    def size(self, lanes: int) -> int:
+        return lanes * self.step // self.share
 
     def moves(self, mode: ir.Mode, values: ir.Buffer, width: int, location: Location | None) -> ir.Body:
         """Moves `width` elements at a time between the segment and `values`. The mode says: load, store or add."""
@@ -146,12 +150,25 @@ class Lanes:
         return buffer.root not in self._declared and self._defined.isdisjoint(buffer.dynamic_sizes)
 
     def _movable_loads(self, expr: ir.Expr) -> Iterator[ir.Expr]:
-        """The loads safe to hoist: those always evaluated, and speculative ones from a tensor that is never written."""
-        for load, is_sure in loads_with_certainty(expr):
-            root = ir.buffer_of(load).root
-            is_harmless = self.context.can_align(root) and root not in self.ever_written
-            if is_sure or (is_harmless and not any(map(ir.loads_in, ir.operands(load)))):
-                yield load
+        """The loads safe to hoist: those always evaluated, and harmless ones."""
+        return (load for load, is_sure in loads_with_certainty(expr) if is_sure or self._is_harmless(load))
+
+    def _is_harmless(self, load: ir.Expr) -> bool:
+        """Whether it reads a tensor that is never written, or within a shared tile that barriers guard as a whole."""
+        buffer, indices, kernel = ir.buffer_of(load), ir.operands(load), self.context.source
+        if any(map(ir.loads_in, indices)):
+            return False
+        if buffer.scope != "shared":
+            return self.context.can_align(buffer) and buffer.root not in self.ever_written
+        is_by_hand = kernel.barriers or self.context.queues_by_hand or not self.context.options.automatic_barriers
+        if (
+            is_by_hand
+            or kernel.cluster != (1, 1, 1)
+            or buffer.root in self._written
+            or ir.contains(kernel.body, ir.Role)
+        ):
+            return False
+        return not in_bounds(buffer, indices, self.facts)
 
     def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:
         """By how much the last index grows from lane to lane. 0 if that is not a known constant."""
@@ -172,12 +189,16 @@ class Lanes:
             if buffer.scope != "local" and (step := self.step_of(indices)) in _STEPS:
                 if (phase := ir.value_of(self.facts.simplify(starts[-1] % step))) is not None:
                     return Segment(buffer, (*starts[:-1], self.facts.simplify(starts[-1] - phase)), step), phase
+            is_input = buffer.scope == "global" and buffer.root not in self._written
+            for share in (n for n in _STEPS if is_input and self.count % (2 * n) == 0):
+                if self.facts.proves(ir.make("eq", indices[-1] - starts[-1] - self.loop.var // share, 0)):
+                    return Segment(buffer, tuple(starts), 1, share), 0
         return _NOT_NEIGHBOURS if self.loop.var in ir.free_vars_of_all(indices) else ""
 
     def _width(self, segment: Segment) -> int:
         """How many of the segment's elements one move can carry."""
         buffer = segment.buffer
-        widths = vector_widths(self.count * segment.step, self.context.target.vector_bytes * 8 // buffer.dtype.bits)
+        widths = vector_widths(segment.size(self.count), self.context.target.vector_bytes * 8 // buffer.dtype.bits)
         if buffer.scope == "local":
             return widths[0]
         is_aligned = partial(aligned_run, buffer, segment.starts, facts=self.facts, context=self.context)
@@ -194,7 +215,7 @@ class Lanes:
             return False
         if access.buffer.strides is not None and not all(map(ir.same, access.indices[:-1], segment.starts)):
             return False  # its rows may overlap
-        sizes = [1] * (len(segment.starts) - 1) + [self.count * segment.step]
+        sizes = [1] * (len(segment.starts) - 1) + [segment.size(self.count)]
         for index, start, size in zip(access.indices, segment.starts, sizes, strict=True):
             if self.is_invariant(ir.substitute(index, {self.loop.var: 0})):
                 gap = self.facts.simplify(ir.cast(index, "int64") - ir.cast(start, "int64"))
@@ -280,8 +301,9 @@ class Lanes:
             dtype = dtypes.pop() if len(dtypes) == 1 and len(phases) == segment.step else buffer.dtype
             if (buffer.scope == "local" and dtype == buffer.dtype) or (width := self._width(segment)) == 1:
                 continue
-            values = local(f"{buffer.name}_lanes", dtype, self.count * segment.step)
-            held |= {name: (values, [self.loop.var * segment.step + phase]) for name, phase in phases.items()}
+            values = local(f"{buffer.name}_lanes", dtype, segment.size(self.count))
+            first = self.loop.var * segment.step // segment.share
+            held |= {name: (values, [first + phase]) for name, phase in phases.items()}
             before.append(ir.Declare(values))
             if any(each.reads for each in own):
                 before += segment.moves("r", values, width, location)

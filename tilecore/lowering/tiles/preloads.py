@@ -13,7 +13,7 @@ A bounds check is such a condition too. Row -1 is outside the tensor, so the che
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -61,10 +61,10 @@ class Names:
             self._values[name] = value
 
 
-def _fetched(load: ir.Expr, conditions: list[ir.Expr], loops: Sequence[ir.For]) -> tuple[ir.Expr, ir.Body]:
+def _fetched(load: ir.Expr, conditions: list[ir.Expr], around: _Around) -> tuple[ir.Expr, ir.Body]:
     """`held_in_registers`, with the conditions in the row's index if they are the same for all of a vector."""
-    (first, *others), lanes = ir.operands(load), {each.var for each in loops if each.kind == "vectorized"}
-    is_whole = lanes.isdisjoint(ir.free_vars_of_all(conditions))
+    (first, *others), loops = ir.operands(load), around.loops
+    is_whole = around.lanes.isdisjoint(ir.free_vars_of_all(conditions))
     if not (conditions and others and is_whole and (dtype := ir.dtype_of(first)) in ("int32", "int64")):
         return held_in_registers(load, conditions, loops, "held")
     row = ir.Let(ir.var("row", dtype), ir.make("select", ir.all_of(conditions), first, ir.const(-1, dtype)))
@@ -73,11 +73,14 @@ def _fetched(load: ir.Expr, conditions: list[ir.Expr], loops: Sequence[ir.For]) 
 
 @dataclass(frozen=True)
 class _Around:
-    """What lies between the nest's start and a load. A condition is None if the nest has to compute it."""
+    """What lies between the nest's start and a load. A condition is None if the load cannot take it along."""
 
     loops: tuple[ir.For, ...] = ()
     conditions: tuple[ir.Expr | None, ...] = ()
-    is_in_branch: bool = False
+
+    @property
+    def lanes(self) -> set[ir.Var]:
+        return {each.var for each in self.loops if each.kind == "vectorized"}
 
 
 class _Preloader:
@@ -109,9 +112,12 @@ class _Preloader:
         is_steady = all(ir.buffer_of(each).root not in self._written for each in ir.loads_in(expr))
         return self._names.written_out(expr, around.loops) if is_steady else None
 
-    def _under(self, condition: ir.Expr, around: _Around, holds: bool = True) -> _Around:
+    def _under(self, condition: ir.Expr, around: _Around, holds: bool, lanes: Set[ir.Var] = frozenset()) -> _Around:
+        """A part of the condition that differs among `lanes` is left out, so that the load stays a vector."""
         parts = split(condition, "and") if holds else [ir.make("not", condition)]
-        return replace(around, conditions=(*around.conditions, *(self._known(each, around) for each in parts)))
+        known = (self._known(each, around) for each in parts)
+        kept = (None if each is None or lanes & ir.free_vars(each) else each for each in known)
+        return replace(around, conditions=(*around.conditions, *kept))
 
     def _is_harmless(self, expr: ir.Expr) -> bool:
         """Whether it may be evaluated where the program does not: it reads no tile, and no tensor that changes."""
@@ -128,7 +134,7 @@ class _Preloader:
             is_first = tensor.root not in self._stored and self._serial.isdisjoint(each.var for each in around.loops)
             return is_first and is_guarded and not is_repeated and self.has_products
         # A kernel with no product has enough warps to hide a load that each iteration makes for itself.
-        return is_guarded if is_repeated else around.is_in_branch and self.has_products
+        return is_guarded if is_repeated else bool(around.conditions) and self.has_products
 
     def _conditions_of(self, load: ir.Expr, around: _Around) -> list[ir.Expr] | None:
         """The conditions that the load keeps: those that vary only as it does. None if it needs the others too."""
@@ -153,7 +159,7 @@ class _Preloader:
         if not self._gains(load, around) or (conditions := self._conditions_of(load, around)) is None:
             return given
         if (key := tuple(map(ir.key_of, (load, *conditions)))) not in self._held:
-            self._held[key], fetch = _fetched(load, conditions, around.loops)
+            self._held[key], fetch = _fetched(load, conditions, around)
             self.fetches += fetch
             self._filled |= set() if ir.contains(fetch, ir.If) else ir.roots_written(fetch)
         return self._held[key]
@@ -162,27 +168,24 @@ class _Preloader:
         op, children = ir.op_of(expr), list(ir.operands(expr))
         for at, child in enumerate(children):
             is_arm = at > 0 and op in ("select", "and", "or")
-            inner = self._under(children[0], around, at == 1 and op != "or") if is_arm else around
+            inner = self._under(children[0], around, at == 1 and op != "or", around.lanes) if is_arm else around
             children[at] = self._expr(child, inner) if ir.loads_in(child) else child
         expr = ir.with_operands(expr, children)
         return self._preloaded(expr, around) if op == "load" else expr
 
-    def _body(self, body: ir.Body, around: _Around) -> Iterator[ir.Stmt]:
-        return (self._visit(each, around) for each in body)
+    def _body(self, body: ir.Body, around: _Around) -> ir.Body:
+        return tuple(self._visit(each, around) for each in body)
 
     def _visit(self, stmt: ir.Stmt, around: _Around) -> ir.Stmt:
         if isinstance(stmt, ir.Let | ir.Store | ir.Atomic | ir.If):
             stmt = ir.map_operands(stmt, lambda expr: self._expr(expr, around))
         if isinstance(stmt, ir.If):
-            inside = replace(around, is_in_branch=True)
-            then = tuple(self._body(stmt.then, self._under(stmt.condition, inside)))
-            return replace(
-                stmt, then=then, otherwise=tuple(self._body(stmt.otherwise, self._under(stmt.condition, inside, False)))
-            )
+            then, otherwise = (self._under(stmt.condition, around, holds) for holds in (True, False))
+            return replace(stmt, then=self._body(stmt.then, then), otherwise=self._body(stmt.otherwise, otherwise))
         if _is_unrolled(stmt):
             assert isinstance(stmt, ir.For)
             with self._facts.counting(stmt.var, stmt.extent):
-                return replace(stmt, body=tuple(self._body(stmt.body, replace(around, loops=(*around.loops, stmt)))))
+                return replace(stmt, body=self._body(stmt.body, replace(around, loops=(*around.loops, stmt))))
         if isinstance(stmt, ir.Let):
             self._names.bind(stmt.var, self._known(stmt.value, around))
         self._stored |= ir.roots_written([stmt])
