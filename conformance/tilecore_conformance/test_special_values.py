@@ -9,7 +9,7 @@ import torch
 
 import tilecore.language as T
 
-from .harness import assert_exact, guarded, poisoned
+from .harness import assert_close, assert_exact, guarded, poisoned
 
 TINY = 2.0**-126  # the least normal float32
 SIZES = [0.0, 1e-40, 1.5 * TINY, 1e-20, 0.5, 1.0, 2.0, 2.5, 3.0, 95.0, 130.0, 1e20, 3e38, math.inf]
@@ -150,3 +150,25 @@ def test_subnormals_in_float64_and_in_atomic_sums(build, device, target, options
     build(kernel, pass_configs=options)(x, sums, wide)
     assert_exact(sums, [2.0**-139, 0 if target.backend == "cuda" else 2.0**-140])
     assert_exact(wide, [2.0**-1049])
+
+
+@pytest.mark.parametrize("as_branch", [False, True])
+def test_a_masked_exponential_that_overflows_leaves_no_trace(build, device, as_branch):
+    @T.prim_func
+    def decay(gate: T.Tensor(32, "float32"), out: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            gates, found = T.alloc_shared(32, "float32"), T.alloc_fragment((32, 32), "float32")
+            T.copy(gate, gates)
+            for i, j in T.Parallel(32, 32):
+                if not as_branch:
+                    found[i, j] = T.exp2(gates[i] - gates[j]) if j <= i else 0
+                elif j <= i:
+                    found[i, j] = T.exp2(gates[i] - gates[j])
+                else:
+                    found[i, j] = 0
+            T.copy(found, out)
+
+    gate, out, kernel = -40 * torch.arange(32.0), poisoned((32, 32), "float32", device), build(decay)
+    kernel(guarded(gate, device), out)
+    assert_close(out, torch.exp2(gate[:, None] - gate).tril(), rtol=1e-6, atol=1e-37)
+    assert kernel.target.warp_size == 1 or "unmasked" in kernel.get_kernel_source()

@@ -72,6 +72,7 @@ class _Wrapper:
         # By variable, or by the `ir.key_of` a sum or product that a T.assume bounds.
         self._ranges = ChainMap[Any, Range]({kernel.thread_var: Range(0, kernel.threads - 1)})
         self._has_assumed_sums = False
+        self._positions = {each for loop in ir.find(kernel.body, ir.Parallel) for each in loop.vars}
         self._masks = set(ir.walk(ir.find(ir.find(kernel.body, ir.Parallel), ir.If)))  # with all that they guard
         for number, argument in enumerate(self._arguments):
             whole = Range.of_type(ir.dtype_of(argument))
@@ -227,7 +228,8 @@ class _Wrapper:
             return self._settled(tree).expr
         if not tree.parts:
             return ir.make("min", tree.expr, most)
-        is_run = ir.op_of(tree.expr) in ("add", "sub") and ir.is_index_arithmetic(index)
+        is_plain = ir.is_index_arithmetic(index if ir.free_vars(index) & self._positions else tree.expr)
+        is_run = ir.op_of(tree.expr) in ("add", "sub") and is_plain
         if not ((extent or is_run) and self._can_widen(tree)):
             return ir.make("min", _wrapped(tree).expr, most) if extent else _wrapped(tree).expr
         if dtype != _INT32:

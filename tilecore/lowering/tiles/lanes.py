@@ -12,6 +12,7 @@ from ...errors import Location
 from ...ir.expr import loads_with_certainty
 from ...layout.choose import vector_widths
 from ...layout.shared import CHUNK_BYTES, flatten
+from ..analysis.masks import may_read_unmasked
 from ..build import in_bounds, local, nodes_in, ref, repeat
 from ..context import Context
 from ..redirect import Place, key_of_place, redirect
@@ -154,21 +155,11 @@ class Lanes:
         return (load for load, is_sure in loads_with_certainty(expr) if is_sure or self._is_harmless(load))
 
     def _is_harmless(self, load: ir.Expr) -> bool:
-        """Whether it reads a tensor that is never written, or within a shared tile that barriers guard as a whole."""
-        buffer, indices, kernel = ir.buffer_of(load), ir.operands(load), self.context.source
-        if any(map(ir.loads_in, indices)):
-            return False
-        if buffer.scope != "shared":
-            return self.context.can_align(buffer) and buffer.root not in self.ever_written
-        is_by_hand = kernel.barriers or self.context.queues_by_hand or not self.context.options.automatic_barriers
-        if (
-            is_by_hand
-            or kernel.cluster != (1, 1, 1)
-            or buffer.root in self._written
-            or ir.contains(kernel.body, ir.Role)
-        ):
-            return False
-        return not in_bounds(buffer, indices, self.facts)
+        """Whether it reads a tensor that is never written, or a shared tile that the loop does not write."""
+        if (root := ir.buffer_of(load).root).scope == "shared":
+            return root not in self._written and may_read_unmasked(load, self.facts, self.context)
+        is_steady = self.context.can_align(root) and root not in self.ever_written
+        return is_steady and not any(map(ir.loads_in, ir.operands(load)))
 
     def step_of(self, indices: tuple[ir.Expr, ...] | None) -> int:
         """By how much the last index grows from lane to lane. 0 if that is not a known constant."""

@@ -77,6 +77,7 @@ class _Around:
 
     loops: tuple[ir.For, ...] = ()
     conditions: tuple[ir.Expr | None, ...] = ()
+    is_in_branch: bool = False
 
     @property
     def lanes(self) -> set[ir.Var]:
@@ -130,11 +131,17 @@ class _Preloader:
         tensor, indices, used = ir.buffer_of(load), ir.operands(load), ir.free_vars(load)
         is_guarded = bool(around.conditions or in_bounds(tensor, indices, self._facts))
         is_repeated = any(each.var not in used for each in around.loops)
+        moved = (ir.substitute(indices[-1], {lane: lane + 1}) - indices[-1] for lane in around.lanes)
+        if (step := max((ir.value_of(self._facts.simplify(each)) or 0 for each in moved), default=0)) > 1:
+            return False  # it may share a vector with its neighbours, as `x[2 * j]` does with `x[2 * j + 1]`
         if tensor.root in self._written:  # only another iteration's stores are passed, and those are independent
             is_first = tensor.root not in self._stored and self._serial.isdisjoint(each.var for each in around.loops)
             return is_first and is_guarded and not is_repeated and self.has_products
         # A kernel with no product has enough warps to hide a load that each iteration makes for itself.
-        return is_guarded if is_repeated else bool(around.conditions) and self.has_products
+        if not is_repeated and not self.has_products:
+            return False
+        # The vectoriser takes a vector out of a select by itself.
+        return is_guarded if is_repeated else around.is_in_branch or bool(around.conditions and not step)
 
     def _conditions_of(self, load: ir.Expr, around: _Around) -> list[ir.Expr] | None:
         """The conditions that the load keeps: those that vary only as it does. None if it needs the others too."""
@@ -180,7 +187,8 @@ class _Preloader:
         if isinstance(stmt, ir.Let | ir.Store | ir.Atomic | ir.If):
             stmt = ir.map_operands(stmt, lambda expr: self._expr(expr, around))
         if isinstance(stmt, ir.If):
-            then, otherwise = (self._under(stmt.condition, around, holds) for holds in (True, False))
+            inside = replace(around, is_in_branch=True)
+            then, otherwise = (self._under(stmt.condition, inside, holds) for holds in (True, False))
             return replace(stmt, then=self._body(stmt.then, then), otherwise=self._body(stmt.otherwise, otherwise))
         if _is_unrolled(stmt):
             assert isinstance(stmt, ir.For)
