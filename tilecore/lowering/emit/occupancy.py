@@ -23,14 +23,25 @@ _LEAST_REGISTERS = 64  # a thread's; a lower limit is likely to spill
 _LARGE_SLOTS = 16  # elements of one fragment that a thread holds
 
 
+def _with_a_further_cta(kernel: ir.Kernel, context: Context) -> int | None:
+    """The CTAs that a fallback asks to fit an SM. Not where a schedule counts on the registers, or on being alone."""
+    producer = context.plan.producer if context.plan else None
+    if context.budgets or (producer and producer.resources.producer_registers) or kernel.zeroed:
+        return None
+    if context.source.min_blocks or kernel.min_blocks > 1 or not ir.contains(kernel.body, ir.Barrier):
+        return None
+    total = ctas_for_an_sm(context.source, context)
+    for ctas, name in (3, "third_cta"), (2, "second_cta"):
+        saves_a_wave = total is None or -(-total // ctas) < -(-total // (ctas - 1))
+        if context.target.sm_threads and saves_a_wave and context.falls_back(name):
+            return ctas
+    return None
+
+
 def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     target = context.target
-    if not kernel.min_blocks and target.sm_threads and ir.contains(kernel.body, ir.Barrier):
-        total = ctas_for_an_sm(kernel, context)
-        for ctas, name in (3, "third_cta"), (2, "second_cta"):
-            saves_a_wave = total is None or -(-total // ctas) < -(-total // (ctas - 1))
-            if saves_a_wave and context.falls_back(name):
-                return replace(kernel, min_blocks=ctas)
+    if ctas := _with_a_further_cta(kernel, context):
+        return replace(kernel, min_blocks=ctas)
     # Without a register limit, a kernel with products may take so many that a second block no longer fits the SM.
     if kernel.min_blocks or not target.sm_threads or ir.contains(context.source.body, ir.Gemm):
         return kernel

@@ -37,6 +37,8 @@ def speculate_exponentials(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         def visit(expr: ir.Expr) -> ir.Expr:
             if ir.op_of(expr) == "select":
                 condition, *arms = ir.operands(expr)
+                if any(ir.dtype_of(each).is_float for each in ir.subexpressions(condition)):
+                    return expr  # a test of the data may fail in whole warps, which the branch then spares
                 return ir.make("select", condition, *(named(arm) if may_run(arm) else arm for arm in arms))
             is_sure = ir.op_of(expr) not in ("and", "or", "load")
             return ir.with_operands(expr, [visit(each) for each in ir.operands(expr)]) if is_sure else expr
