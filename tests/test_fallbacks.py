@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import tilecore
 import tilecore.language as T
@@ -17,7 +18,7 @@ from tilecore_conformance.kernels import attention, check_attention, matmul, wei
 from tilecore_cuda_common.backend import CudaModule
 
 SIZES = 1, 256, 64, False
-OF_OTHER_KERNELS = "fragments_in_place", "tiles_in_shared", "second_wave", "second_cta", "third_cta"
+OF_OTHER_KERNELS = "fragments_in_place", "loads_in_place", "tiles_in_shared", "second_wave", "second_cta", "third_cta"
 
 
 def compiled(monkeypatch, reports, *disabled, rows=64, keys=96):
@@ -83,6 +84,24 @@ def test_a_tile_that_spills_goes_back_to_shared_memory(monkeypatch):
     monkeypatch.setattr(CudaModule, "shortfalls", lambda module: [Shortfall(400 * (not module._outline.fallbacks[0]))])
     text = tilecore.compile(squares, target="sm_80").explain()
     assert "no shared tile is kept in registers" in text and "tile tile is kept" not in text
+
+
+def test_loads_that_spill_stay_under_their_mask(monkeypatch):
+    @T.prim_func
+    def scaled(scale: T.Tensor(64, "float32"), rows: T.int32, out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            held = T.alloc_fragment((64, 64), "float32")
+            for i, j in T.Parallel(64, 64):
+                held[i, j] = scale[i] * j if i < rows else 0
+            T.copy(held, out)
+
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    assert "scale_held" in tilecore.compile(scaled, target="sm_80").get_kernel_source()
+    monkeypatch.setattr(CudaModule, "shortfalls", lambda module: [Shortfall(40 * (not module._outline.fallbacks[0]))])
+    kernel, scale = tilecore.compile(scaled, target="sm_80"), whole((64,), "float32")
+    kernel(scale, 50, out := poisoned((64, 64), "float32", "cpu"))
+    assert_exact(out, (scale * (torch.arange(64) < 50))[:, None] * torch.arange(64))
+    assert "scale_held" not in kernel.get_kernel_source()
 
 
 def row_sums(blocks):
