@@ -152,23 +152,32 @@ def test_subnormals_in_float64_and_in_atomic_sums(build, device, target, options
     assert_exact(wide, [2.0**-1049])
 
 
-@pytest.mark.parametrize("as_branch", [False, True])
-def test_a_masked_exponential_that_overflows_leaves_no_trace(build, device, as_branch):
+def test_a_masked_exponential_that_overflows_leaves_no_trace(build, device):
     @T.prim_func
     def decay(gate: T.Tensor(32, "float32"), out: T.Tensor((32, 32), "float32")):
         with T.Kernel(1, threads=64):
             gates, found = T.alloc_shared(32, "float32"), T.alloc_fragment((32, 32), "float32")
             T.copy(gate, gates)
             for i, j in T.Parallel(32, 32):
-                if not as_branch:
-                    found[i, j] = T.exp2(gates[i] - gates[j]) if j <= i else 0
-                elif j <= i:
-                    found[i, j] = T.exp2(gates[i] - gates[j])
-                else:
-                    found[i, j] = 0
+                found[i, j] = T.exp2(gates[i] - gates[j]) if j <= i else 0
             T.copy(found, out)
 
     gate, out, kernel = -40 * torch.arange(32.0), poisoned((32, 32), "float32", device), build(decay)
     kernel(guarded(gate, device), out)
     assert_close(out, torch.exp2(gate[:, None] - gate).tril(), rtol=1e-6, atol=1e-37)
     assert kernel.target.warp_size == 1 or "unmasked" in kernel.get_kernel_source()
+
+
+def test_a_mask_may_keep_a_loop_from_reading_what_it_writes(build, device):
+    @T.prim_func
+    def fold(x: T.Tensor(128, "float32"), out: T.Tensor(192, "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared(192, "float32")
+            T.copy(x, tile[64:192])
+            for i in T.Parallel(128):
+                tile[i] = T.exp2(tile[191 - i]) if i < 64 else 0
+            T.copy(tile, out)
+
+    x, out = torch.arange(128.0) % 9, poisoned(192, "float32", device)
+    build(fold)(guarded(x, device), out)
+    assert_close(out, torch.cat([x[64:].flip(0).exp2(), torch.zeros(64), x[64:]]), rtol=1e-6, atol=0)

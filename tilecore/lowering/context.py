@@ -64,6 +64,7 @@ class Context:
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     movable: set[ir.Buffer] = field(default_factory=set)  # shared tiles that the user did not ask for
     scratch: set[ir.Buffer] = field(default_factory=set)  # the movable tiles that `new_scratch` made
+    updated: set[ir.Buffer] = field(default_factory=set)  # the roots that some one operation both reads and writes
     plan: Plan | None = None
     workspaces: list[ir.Buffer] = field(default_factory=list)
     alignments: dict[ir.Buffer, int] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from ... import ir
 from ...ir.expr import widened
 from ..build import in_bounds
 from ..context import Context
+from .pressure import has_free_layouts
 
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _INT32 = ir.dtype("int32")
@@ -50,32 +51,17 @@ def without_masks(loop: ir.Parallel, facts: ir.Facts) -> tuple[ir.Expr, ir.Paral
     return (ir.all_of(tests), replace(loop, body=() if is_empty else body)) if tests else None
 
 
-def as_store(body: ir.Body) -> ir.Store | None:
-    """The single store that a body amounts to, with its Lets inlined and an if/else turned into a select; or None."""
-    match body:
-        case (ir.Store() as only,):
-            return only
-        case (ir.Let() as let, *rest) if len(rest) < 8:
-            return as_store(ir.substitute_in(rest, {let.var: let.value}))
-        case (ir.If() as branch,):
-            first, second = map(as_store, ir.bodies_of(branch))
-            if first and second and first.buffer is second.buffer and all(map(ir.same, first.indices, second.indices)):
-                return replace(first, value=ir.make("select", branch.condition, first.value, second.value))
-    return None
-
-
 def may_read_unmasked(load: ir.Expr, facts: ir.Facts, context: Context) -> bool:
     """Whether a load from registers or shared memory may leave its select: it is within them, and races with nothing.
 
-    Barriers are placed for all that a select's arms may read. Only a hand schedule can rest on the mask.
+    Barriers are placed for all that a select's arms may read, but only between statements that all threads run.
     """
     buffer, indices, kernel = ir.buffer_of(load), ir.operands(load), context.source
     if buffer.scope not in ("shared", "local") or any(map(ir.loads_in, indices)) or in_bounds(buffer, indices, facts):
         return False
     if buffer.scope == "local":
         return True
-    is_by_hand = kernel.barriers or context.queues_by_hand or not context.options.automatic_barriers
-    return not (is_by_hand or kernel.cluster != (1, 1, 1) or ir.contains(kernel.body, ir.Role))
+    return buffer.root not in context.updated and kernel.cluster == (1, 1, 1) and has_free_layouts(kernel, context)
 
 
 def holds_throughout(condition: ir.Expr, loop: ir.Parallel, facts: ir.Facts) -> ir.Expr | None:

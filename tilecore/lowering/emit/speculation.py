@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.masks import as_store, may_read_unmasked
+from ..analysis.masks import may_read_unmasked
 from ..build import rewrite_knowing
 from ..context import Context
 
@@ -25,13 +25,13 @@ def speculate_exponentials(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return False
         return all(may_read_unmasked(load, facts, context) for load in ir.loads_in(arm))
 
-    def change(given: ir.Stmt) -> ir.Body | None:
-        if (stmt := as_store((given,))) is None:
+    def change(stmt: ir.Stmt) -> ir.Body | None:
+        if not isinstance(stmt, ir.Store):
             return None
         lets: list[ir.Stmt] = []
 
         def named(arm: ir.Expr) -> ir.Expr:
-            lets.append(let := ir.Let(ir.var("unmasked", ir.dtype_of(arm)), arm, location=given.location))
+            lets.append(let := ir.Let(ir.var("unmasked", ir.dtype_of(arm)), arm, location=stmt.location))
             return let.var
 
         def visit(expr: ir.Expr) -> ir.Expr:

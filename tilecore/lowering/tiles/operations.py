@@ -23,6 +23,8 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     context.raw_addresses = raw_addresses_in(kernel)
     loops_around = {unit: serial_loops(holders) for unit, holders in units(kernel.body).items()}
 
+    context.updated.update(*(ir.roots_read([unit]) & ir.roots_written([unit]) for unit in loops_around))
+
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
         if stmt not in loops_around:
             return None
