@@ -18,7 +18,15 @@ from tilecore_conformance.kernels import attention, check_attention, matmul, wei
 from tilecore_cuda_common.backend import CudaModule
 
 SIZES = 1, 256, 64, False
-OF_OTHER_KERNELS = "fragments_in_place", "loads_in_place", "tiles_in_shared", "second_wave", "second_cta", "third_cta"
+OF_OTHER_KERNELS = (
+    "fragments_in_place",
+    "loads_in_place",
+    "masks_in_place",
+    "tiles_in_shared",
+    "second_wave",
+    "second_cta",
+    "third_cta",
+)
 
 
 def compiled(monkeypatch, reports, *disabled, rows=64, keys=96):
@@ -102,6 +110,22 @@ def test_loads_that_spill_stay_under_their_mask(monkeypatch):
     kernel(scale, 50, out := poisoned((64, 64), "float32", "cpu"))
     assert_exact(out, (scale * (torch.arange(64) < 50))[:, None] * torch.arange(64))
     assert "scale_held" not in kernel.get_kernel_source()
+
+
+def test_an_exponential_goes_back_under_its_mask_if_products_would_be_serial(monkeypatch):
+    @T.prim_func
+    def powers(out: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(16, 16):
+                out[i, j] = T.exp2(T.cast(j, "float32")) if j <= i else 0
+
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    assert "unmasked" in tilecore.compile(powers, target="sm_90").get_kernel_source()
+    monkeypatch.setattr(CudaModule, "shortfalls", lambda module: [Shortfall(0, not module._outline.fallbacks[0])])
+    kernel = tilecore.compile(powers, target="sm_90")
+    kernel(out := poisoned((16, 16), "float32", "cpu"))
+    assert_exact(out, torch.arange(16.0).exp2().expand(16, 16).tril())
+    assert "unmasked" not in kernel.get_kernel_source()
 
 
 def row_sums(blocks):

@@ -25,12 +25,13 @@ class Fallback:
 
 # In the order in which they are tried.
 FALLBACKS = {
+    "masks_in_place": Fallback("no exponential is computed ahead of its mask", True, True, harmless_bytes=16),
     "fewer_ctas": Fallback("an SM holds half as many CTAs", True, True),
     "one_cta": Fallback("one CTA has all the registers of an SM", True, True),
     "second_wave": Fallback("not all of the grid runs at once", True, False, harmless_bytes=16),
     "tiles_in_shared": Fallback("no shared tile is kept in registers", True, False),
     "fragments_in_place": Fallback("nothing is loaded into registers an iteration ahead", True, False),
-    "loads_in_place": Fallback("no parallel loop issues its loads first", True, False, harmless_bytes=16),
+    "loads_in_place": Fallback("no parallel loop issues its loads first", True, True, harmless_bytes=16),
     "tiles_in_order": Fallback("no tile's first product is issued during the tile before", True, True),
     "products_in_order": Fallback("no product is put off to the next iteration", True, True),
     "more_threads": Fallback("the fragments are spread over more threads", True, False),

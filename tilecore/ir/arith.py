@@ -149,10 +149,9 @@ class Facts:
             yield
 
     def _divides_by_zero(self, expr: Expr) -> bool:
-        children = operands(expr)
-        return (op_of(expr) in _DIVISIONS and self.bounds(children[1]) == (0, 0)) or any(
-            map(self._divides_by_zero, children)
-        )
+        if op_of(expr) in _DIVISIONS and self.bounds(operands(expr)[1]) == (0, 0):
+            return True
+        return any(map(self._divides_by_zero, operands(expr)))
 
     def simplify(self, expr: Expr | int) -> Expr:
         """Simplify the index arithmetic within an expression. Floats and loads stay as they are written."""

@@ -46,4 +46,5 @@ def speculate_exponentials(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         value = visit(stmt.value)
         return (ir.Block("", (*lets, replace(stmt, value=value))),) if lets else None
 
-    return replace(kernel, body=rewrite_knowing(kernel.body, facts, change)) if context.lanes > 1 else kernel
+    body = rewrite_knowing(kernel.body, facts, change) if context.lanes > 1 else kernel.body
+    return kernel if body == kernel.body or context.falls_back("masks_in_place") else replace(kernel, body=body)

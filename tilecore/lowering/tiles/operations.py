@@ -22,7 +22,6 @@ def lower_tile_operations(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     strategies = [each for each in supplied if allows(each.name) and allows("copy_strategies")]
     context.raw_addresses = raw_addresses_in(kernel)
     loops_around = {unit: serial_loops(holders) for unit, holders in units(kernel.body).items()}
-
     context.updated.update(*(ir.roots_read([unit]) & ir.roots_written([unit]) for unit in loops_around))
 
     def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:

@@ -137,9 +137,8 @@ class Vectorizer:
             return (branch if is_exact else replace(branch, otherwise=(self._scalar(loop),)),)
         # A bounds check that stood in every lane would be assembled to branches, across which no loads overlap.
         if loads := self._lanes(loop).common_loads():
-            return self.rewrite(
-                [*loads.values(), replace(loop, body=ir.map_exprs(loop.body, partial(_named_by, loads)))]
-            )
+            body = ir.map_exprs(loop.body, partial(_named_by, loads))
+            return self.rewrite([*loads.values(), replace(loop, body=body)])
         return None
 
     def _sunk(self, loop: ir.For) -> ir.Body:

@@ -140,10 +140,8 @@ def _native(library: Library, op: str, dtype: ir.DType, device: str, names: str)
         model = f"const double x = {a}, y = {b};\nreturn {_wins(op, 'x', 'y')} ? a : b;"
     elif op == "fma":  # a double may not hold the sum. The odd one of its two neighbours can be rounded again
         down, up = (f'emu::rounded("fma", "{mode}", {a}, {b}, {c})' for mode in ("rd", "ru"))
-        model = (
-            f"const double down = {down};\nconst double odd = __builtin_bit_cast(long long, down) & 1 ? down : {up};\n"
-        )
-        model += f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, odd)}};"
+        odd = f"__builtin_bit_cast(long long, down) & 1 ? down : {up}"
+        model = f"const double down = {down};\nreturn {{(unsigned short)emu::encode({emulator_type(dtype)}, {odd})}};"
     else:
         model = f"return {{(unsigned short)emu::encode({emulator_type(dtype)}, {a} {SYMBOLS[op]} {b})}};"
     called = f"operator{SYMBOLS[op]}" if op in SYMBOLS else f"{op}_{kind}"
