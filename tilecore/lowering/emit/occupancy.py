@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from ... import ir
 from ..analysis.latency import ctas_for_an_sm
+from ..analysis.polling import waits_for_other_ctas
 from ..context import Context
 
 _NEARLY_FULL = 0.8
@@ -57,5 +58,7 @@ def free_the_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not (pays and context.options.allows("spare_registers")):
         return kernel
     has_room = 0 < blocks * kernel.threads * _LEAST_REGISTERS <= target.block_registers
-    stays_one_wave = is_one_wave and blocks > 1 and has_room and not context.falls_back("second_wave")
+    stays_one_wave = is_one_wave and blocks > 1 and has_room
+    if stays_one_wave and not waits_for_other_ctas(context.source):  # such a grid would hang in two waves
+        stays_one_wave = not context.falls_back("second_wave")
     return replace(kernel, min_blocks=blocks if stays_one_wave else 1)

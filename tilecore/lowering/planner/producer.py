@@ -176,9 +176,8 @@ def plan_with_producer(
     if has_next_tile:
         channels = [_prefetching(channel, context) for channel in channels]
     if scheduler and scheduler.uneven_axis is not None:
-        scheduler = replace(
-            scheduler, workers=likely_workers(scheduler, context, 1 if resources.is_alone else max(resources.ctas, 2))
-        )
+        ctas = 1 if resources.is_alone else max(resources.ctas, 2)
+        scheduler = replace(scheduler, workers=likely_workers(scheduler, context, ctas))
     backgrounds = (stmt.offer.background for stmt in ir.walk(kernel.body) if isinstance(stmt, ir.Gemm))
     producer = Producer(engine, resources, max((each.group for each in backgrounds if each), default=0))
     plan = Plan((*channels, *others), producer, scheduler, context.options.persistent_blocks, main, Epilogue(stores))

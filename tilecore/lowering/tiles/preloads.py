@@ -137,11 +137,12 @@ class _Preloader:
         if tensor.root in self._written:  # only another iteration's stores are passed, and those are independent
             is_first = tensor.root not in self._stored and self._serial.isdisjoint(each.var for each in around.loops)
             return is_first and is_guarded and not is_repeated and self.has_products
-        # A kernel with no product has enough warps to hide a load that each iteration makes for itself.
-        if not is_repeated and not self.has_products:
+        if is_repeated:
+            return is_guarded
+        if not self.has_products:  # the kernel then has enough warps to hide a load that is each iteration's own
             return False
         # The vectoriser takes a vector out of a select by itself.
-        return is_guarded if is_repeated else around.is_in_branch or bool(around.conditions and not step)
+        return around.is_in_branch or bool(around.conditions and not step)
 
     def _conditions_of(self, load: ir.Expr, around: _Around) -> list[ir.Expr] | None:
         """The conditions that the load keeps: those that vary only as it does. None if it needs the others too."""
