@@ -95,6 +95,8 @@ def stage_element_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     around = {
         each: loop for loop in pipelined if ir.contains(loop.body, ir.Gemm) for each in _parallel_loops(loop.body)
     }
+    if not around:
+        return kernel
     facts, annotated = context.facts(kernel), {each.root for each in (*kernel.layouts, *kernel.safe_values)}
     copies: _Copies = {}
 

@@ -39,9 +39,8 @@ def merge_tuples(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         accesses = [each for each in ir.accesses(loop.body) if is_of_tuples(each.buffer)]
         for variable, extent in zip(loop.vars, loop.extents, strict=True) if accesses else ():
             facts.bind_range(variable, ir.make("max", extent, 2))
-        taken = {each.buffer for each in accesses} - {
-            each.buffer for each in accesses if not picks_a_member(each, loop)
-        }
+        taken = {each.buffer for each in accesses}
+        taken -= {each.buffer for each in accesses if not picks_a_member(each, loop)}
 
         def new_place(tensor: ir.Buffer, indices: tuple[ir.Expr, ...]) -> Place | None:
             if tensor not in taken:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -248,14 +247,6 @@ class _Wrapper:
 
     # Narrowing ranges by conditions
 
-    @contextmanager
-    def _scope(self, condition: ir.Expr | None = None, holds: bool = True) -> Iterator[None]:
-        self._ranges = self._ranges.new_child()
-        if condition is not None:
-            self._learn(condition, holds)
-        yield
-        self._ranges = self._ranges.parents
-
     def _learn(self, condition: ir.Expr, holds: bool, is_assumed: bool = False) -> None:
         op, sides = ir.op_of(condition), ir.operands(condition)
         if op in ("not", "and" if holds else "or"):
@@ -274,8 +265,12 @@ class _Wrapper:
     # Statements
 
     def body(self, body: ir.Body, condition: ir.Expr | None = None, holds: bool = True) -> ir.Body:
-        with self._scope(condition, holds):
-            return tuple(map(self._statement, body))
+        self._ranges = self._ranges.new_child()
+        if condition is not None:
+            self._learn(condition, holds)
+        result = tuple(map(self._statement, body))
+        self._ranges = self._ranges.parents
+        return result
 
     def _statement(self, stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, ir.Let):
