@@ -5,6 +5,7 @@ from .layout.choose import vector_widths
 from .layout.fragment import Digit, Layout
 from .layout.shared import SharedLayout, flatten, unflatten
 from .lowering.analysis.boxes import is_same
+from .lowering.analysis.names import with_names_written_out
 from .lowering.analysis.pressure import held_across_products
 from .lowering.analysis.streams import (
     Stream,
@@ -29,7 +30,6 @@ from .lowering.build import (
     when,
 )
 from .lowering.context import Context, MemoryPressure, Variant
-from .lowering.forms.waves import with_names_written_out
 from .lowering.planner.epilogue import OTHER_REGISTERS
 from .lowering.planner.tile_scheduler import name_coordinates, panel_coordinates
 from .lowering.tiles.lanes import aligned_run

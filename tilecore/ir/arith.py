@@ -45,7 +45,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift, "shr": operator.rshift,
     "cast": lambda value: value * 1,  # makes a bool an integer: NumPy adds bools by `or`
 }  # fmt: skip
-_DIVISIONS = ("floordiv", "floormod", "div", "mod")
+DIVISIONS = ("floordiv", "floormod", "div", "mod")
 _INDEX_TYPES = ("int32", "int64", "bool")
 # TVM's, for a constant that does not fit (`i // 2**16 // 2**20`) and for a divisor that can only be 0 (a lone block's).
 _REFUSALS = ValueError, tvm.error.InternalError
@@ -61,7 +61,7 @@ def is_index_arithmetic(expr: Expr) -> bool:
 
 def _is_index_node(node: Expr) -> bool:
     """Whether `node` is index arithmetic, given that its operands are. Only leaves and casts need a dtype check."""
-    if (op := op_of(node)) in _DIVISIONS:
+    if (op := op_of(node)) in DIVISIONS:
         # TVM rejects a division by a constant 0 even where it never runs, as in `6 // k if k else 1` with 0 for k.
         return bool(value_of(operands(node)[1]) != 0)
     if op not in ("const", "var", "cast"):
@@ -149,7 +149,7 @@ class Facts:
             yield
 
     def _divides_by_zero(self, expr: Expr) -> bool:
-        if op_of(expr) in _DIVISIONS and self.bounds(operands(expr)[1]) == (0, 0):
+        if op_of(expr) in DIVISIONS and self.bounds(operands(expr)[1]) == (0, 0):
             return True
         return any(map(self._divides_by_zero, operands(expr)))
 

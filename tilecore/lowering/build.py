@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from .. import ir
+from ..ir.arith import DIVISIONS
 from ..ir.expr import widened
 from ..layout.choose import vector_widths
 from ..layout.fragment import Digit, weighted
@@ -178,7 +179,7 @@ def nodes_in(body: ir.Body) -> list[ir.Expr]:
 
 
 def divisors_among(nodes: Iterable[ir.Expr]) -> list[ir.Expr]:
-    return [ir.operands(each)[1] for each in nodes if ir.op_of(each) in ("floordiv", "floormod", "div", "mod")]
+    return [ir.operands(each)[1] for each in nodes if ir.op_of(each) in DIVISIONS]
 
 
 def divides_by_constants(expr: ir.Expr) -> bool:

@@ -289,3 +289,8 @@ def may_have_producer(context: Context) -> bool:
 def queue_engines(context: Context) -> list[QueueEngine]:
     """The target's engines that load through a queue of asynchronous copies."""
     return [each for each in from_plugins(context, "tilecore_load_engines") if isinstance(each, QueueEngine)]
+
+
+def may_add_streams(context: Context) -> bool:
+    """Whether a load that the program did not pipeline may run ahead, which takes a queue, room and barriers."""
+    return not context.memory_pressure and context.options.automatic_barriers and bool(queue_engines(context))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ... import ir
@@ -59,3 +60,9 @@ def stores_all(loop: ir.Stmt, buffer: ir.Buffer) -> bool:
         isinstance(stmt, ir.Store) and stmt.buffer is buffer and is_own_element(buffer, stmt.indices, loop)
         for stmt in loop.body
     )
+
+
+def has_whole_sectors(box: ir.Region) -> bool:
+    """Whether each row is a multiple of 32 bytes, and the rows are a multiple of the 8 that a swizzle spans."""
+    *rows, columns = box.shape or (1,)
+    return math.prod(rows) % 8 == 0 and columns * box.buffer.dtype.bits % 256 == 0

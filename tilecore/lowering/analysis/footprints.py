@@ -13,10 +13,10 @@ from ... import ir
 from ...errors import Location
 from ...layout.fragment import element_numbers
 from ..build import divides_by_constants
+from .names import is_short
 from .polling import polls_in
 
 _MOST_CASES = 1 << 17
-_LARGEST_NAME = 100  # nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def footprints(
     for stmt in body:
         yield from (replace(each, names=names) for each in own_footprints(stmt, loops, conditions, teams))
         if isinstance(stmt, ir.Let) and ir.is_index_arithmetic(value := ir.substitute(stmt.value, names)):
-            names = {**names, stmt.var: value} if len(list(ir.subexpressions(value))) <= _LARGEST_NAME else names
+            names = {**names, stmt.var: value} if is_short(value) else names
         elif isinstance(stmt, ir.If):
             yield from footprints(stmt.then, loops, (*conditions, stmt.condition), teams, names)
             yield from footprints(stmt.otherwise, loops, (*conditions, ir.make("not", stmt.condition)), teams, names)

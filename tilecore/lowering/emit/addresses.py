@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import ir
 from ...errors import ProgramError
+from ...ir.arith import DIVISIONS
 from ...ir.expr import widened
 from ...layout.shared import flatten, unflatten
 from ..build import descend_knowing, in_bounds, local, repeat, rewrite_knowing, store, when
@@ -71,7 +72,7 @@ class _Addresser:
             with self.facts.assuming(condition):
                 chosen = self.expr(children[1])
             return ir.make("select", self.expr(condition), chosen, self.expr(children[2]))
-        if op in ("floordiv", "floormod", "div", "mod") and ir.dtype_of(expr).is_integer:
+        if op in DIVISIONS and ir.dtype_of(expr).is_integer:
             divisor = ir.value_of(children[1])
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):

@@ -12,15 +12,14 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.boxes import box_of
+from ..analysis.boxes import box_of, has_whole_sectors
 from ..analysis.latency import bytes_of, room_for_tiles
+from ..analysis.names import with_names_written_out
 from ..analysis.streams import Stream, is_unsynchronised, survey_loads
 from ..build import rewrite_knowing
-from ..context import Context, queue_engines
+from ..context import Context, may_add_streams
 from ..redirect import key_of_place, redirect
-from .waves import with_names_written_out
 
-_ROWS, _ROW_BITS = 8, 256  # a tile comes in multiples of these, as a swizzle and a sector need
 _MOST_BYTES = 32 << 10  # of one iteration's new tiles
 
 _Copies = dict[ir.Parallel, dict[Hashable, ir.Copy]]  # for each loop, by the place that it loads
@@ -37,11 +36,11 @@ def _parallel_loops(body: ir.Body) -> Iterator[ir.Parallel]:
 
 def _copy_for(load: ir.Access, loop: ir.Parallel, facts: ir.Facts, context: Context) -> ir.Copy | None:
     """The copy of the box that the load covers, if its rows are whole, aligned vectors."""
-    tensor, (rows, columns) = load.buffer, map(int, loop.extents)
-    box = box_of(tensor, load.indices or (), dict(zip(loop.vars, (rows, columns), strict=True)))
+    tensor = load.buffer
+    box = box_of(tensor, load.indices or (), dict(zip(loop.vars, map(int, loop.extents), strict=True)))
     if box is None or box.axes[-1] != len(tensor.shape) - 1 or not context.can_align(tensor) or tensor.dtype.bits < 8:
         return None
-    if rows % _ROWS or columns * tensor.dtype.bits % _ROW_BITS or ir.value_of(tensor.element_strides[-1]) != 1:
+    if not has_whole_sectors(box) or ir.value_of(tensor.element_strides[-1]) != 1:
         return None
     count, loads = context.target.vector_bytes // tensor.dtype.bytes, map(ir.loads_in, box.origin)
     if not all(facts.is_multiple(each, count) for each in (box.origin[-1], *tensor.element_strides[:-1])):
@@ -87,15 +86,13 @@ def _worth_their_room(
 
 
 def stage_element_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if context.memory_pressure or not context.options.automatic_barriers or not queue_engines(context):
-        return kernel
     if kernel.barriers or context.queues_by_hand or kernel.starts_early or ir.contains(kernel.body, ir.Role):
         return kernel  # its author has scheduled it
     pipelined = (each for each in ir.find(kernel.body, ir.For) if each.stages > 1 and is_unsynchronised(each.body))
     around = {
         each: loop for loop in pipelined if ir.contains(loop.body, ir.Gemm) for each in _parallel_loops(loop.body)
     }
-    if not around:
+    if not around or not may_add_streams(context):
         return kernel
     facts, annotated = context.facts(kernel), {each.root for each in (*kernel.layouts, *kernel.safe_values)}
     copies: _Copies = {}

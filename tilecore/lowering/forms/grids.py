@@ -13,10 +13,11 @@ from functools import partial
 from ... import ir
 from ...strategy import Decline
 from ..analysis.boxes import is_same
+from ..analysis.names import with_names_written_out
 from ..analysis.pressure import sees_its_threads
 from ..context import Context, bulk_engines
 from .numbering import MOST_TILES, Numbering
-from .waves import why_dependent, with_names_written_out
+from .waves import why_dependent
 
 _PANEL = 8  # rows of tiles; it stands in for the program's own order where the grid is not made persistent
 

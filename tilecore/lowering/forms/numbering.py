@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ... import ir
+from ...ir.arith import DIVISIONS
 
 MOST_TILES = 1 << 16
 
@@ -37,7 +38,7 @@ class Numbering:
             op, children = ir.op_of(node), ir.operands(node)
             if op in ("shl", "shr") and ir.value_of(children[1]) not in range(31):
                 return None
-            if op in ("floordiv", "floormod", "div", "mod") and not np.all(ir.evaluate(children[1], self._values)):
+            if op in DIVISIONS and not np.all(ir.evaluate(children[1], self._values)):
                 return None
             if np.max(np.abs(found := np.asarray(ir.evaluate(node, self._values), np.int64))) >= 1 << 31:
                 return None

@@ -16,11 +16,11 @@ from dataclasses import replace
 from ... import ir
 from ..analysis.boxes import box_of, is_own_element
 from ..analysis.masks import holds_throughout
+from ..analysis.names import with_names_written_out
 from ..analysis.pressure import sees_its_threads
 from ..analysis.streams import foreseeable_in
 from ..build import rewrite_knowing
 from ..context import Context, bulk_engines
-from .waves import with_names_written_out
 
 
 def _parts(body: ir.Body) -> tuple[list[ir.Stmt], list[ir.Expr], ir.Store] | None:

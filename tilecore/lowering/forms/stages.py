@@ -9,7 +9,7 @@ from dataclasses import replace
 from ... import ir
 from ..analysis.latency import MOST_GIVEN_STAGES, bytes_of, room_for_tiles, stages_against_latency
 from ..analysis.streams import Stream, survey_loads
-from ..context import Context, may_have_producer, queue_engines
+from ..context import Context, may_add_streams, may_have_producer
 
 _MOST_SHORT_TRIPS = 4  # a loop this short gains a few percent at best, and may lose more in occupancy
 _LEAST_WARPS = 4  # beside fewer, a producer warp costs more than it gains
@@ -49,7 +49,7 @@ def _stages_for_products(
 def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if kernel.barriers or context.queues_by_hand or ir.contains(kernel.body, ir.Role, ir.Barrier):
         return kernel  # its author has scheduled it
-    if context.memory_pressure or not context.options.automatic_barriers or not queue_engines(context):
+    if not may_add_streams(context):
         return kernel
     loops, has_warps = _long_loops(kernel, context), kernel.threads >= _LEAST_WARPS * context.target.warp_size
     main = [loop for loop in loops if has_warps and ir.contains(loop.body, ir.Gemm)]

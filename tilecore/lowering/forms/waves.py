@@ -7,25 +7,9 @@ from collections import defaultdict
 from ... import ir
 from ...strategy import Decline
 from ..analysis.boxes import is_own_element
+from ..analysis.names import with_names_written_out
 from ..build import counters_of
 from .pages import as_gathers
-
-
-def with_names_written_out(body: ir.Body, most_nodes: int = 200) -> ir.Body:
-    """The body with its Lets of index arithmetic inlined at any depth, but for those that would exceed `most_nodes`."""
-
-    def visit(body: ir.Body, values: dict[ir.Var, ir.Expr]) -> list[ir.Stmt]:
-        result = []
-        for stmt in body:
-            stmt = ir.map_operands(stmt, lambda expr: ir.substitute(expr, values))
-            is_index = isinstance(stmt, ir.Let) and ir.is_index_arithmetic(stmt.value)
-            if isinstance(stmt, ir.Let) and is_index and len(list(ir.subexpressions(stmt.value))) <= most_nodes:
-                values[stmt.var] = stmt.value
-            else:
-                result.append(ir.map_bodies(stmt, lambda inner: visit(inner, values)))
-        return result
-
-    return tuple(visit(body, {}))
 
 
 def _overwritten(stmt: ir.Stmt) -> ir.Buffer | None:

@@ -18,10 +18,11 @@ from dataclasses import replace
 from ... import ir
 from ...engines import QueueEngine
 from ...ir.expr import loads_with_certainty
+from ..analysis.names import Names
 from ..analysis.streams import read_only_in, views_sized_in
 from ..build import when
 from ..context import Context, queue_engines
-from ..tiles.preloads import Names, held_in_registers
+from ..tiles.preloads import held_in_registers
 from .choose import NOT_AHEAD, WAIT
 
 # The registers that each thread may give to one loop's loads. A producer warp's consumers have few to spare.

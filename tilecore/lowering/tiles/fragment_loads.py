@@ -11,10 +11,11 @@ from dataclasses import replace
 
 from ... import ir
 from ...strategy import Decline
+from ..analysis.boxes import has_whole_sectors
 from ..analysis.latency import stages_against_latency
 from ..analysis.streams import Stream, is_foreseeable_within, is_unsynchronised, survey_loads
 from ..build import rewrite_knowing
-from ..context import Context, may_have_producer, queue_engines
+from ..context import Context, may_add_streams, may_have_producer, queue_engines
 from ..redirect import swap_buffers
 
 _LEAST_RATIO = 16  # of a loop's tile to a staged load, which then hardly adds to the shared memory
@@ -36,13 +37,6 @@ def _has_a_vector_a_thread(copy: ir.Copy, context: Context) -> bool:
     return _bits(copy) >= 8 * context.target.vector_bytes * context.threads
 
 
-def _is_a_tile(copy: ir.Copy, context: Context) -> bool:
-    """Whether it has whole sectors in eight rows or more, and a vector for each thread."""
-    *rows, columns = copy.src.shape or (1,)
-    is_regular = math.prod(rows) % 8 == 0 and columns * copy.src.buffer.dtype.bits % 256 == 0
-    return is_regular and _has_a_vector_a_thread(copy, context)
-
-
 def _is_only_an_operand(copy: ir.Copy, loop: ir.For, kernel: ir.Kernel) -> bool:
     """Whether the copy's fragment has no other use than as A or B of the loop's products."""
     fragment = copy.dst.buffer
@@ -61,7 +55,7 @@ def share_loaded_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if copy.src.buffer.dtype == copy.dst.buffer.dtype and copy.dst.buffer not in kernel.layouts
         if copy.thread_map is None and _is_only_an_operand(copy, loop, kernel)
     ]
-    if not loads or context.memory_pressure or not queue_engines(context) or not context.options.automatic_barriers:
+    if not loads or not may_add_streams(context):
         return kernel
     if not all(map(context.options.allows, ("schedules", "staged_fragments"))):
         return kernel
@@ -94,7 +88,8 @@ def stage_fragment_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         name, dtype = f"{copy.dst.buffer.name}_staged", copy.src.buffer.dtype
         tile = ir.Region.whole(ir.Buffer(name, copy.src.shape, dtype, "shared", is_implicit=True))
         beside = [_bits(each.copy) for each in streams if each.loop is loads[copy]]
-        if beside and _is_a_tile(copy, context) and ir.contains(loads[copy].body, ir.Gemm):
+        is_a_tile = has_whole_sectors(copy.src) and _has_a_vector_a_thread(copy, context)
+        if beside and is_a_tile and ir.contains(loads[copy].body, ir.Gemm):
             context.shared_layouts[tile.buffer] = context.conflict_free(tile.buffer)
         elif not (loads[copy] in starved and _has_a_vector_a_thread(copy, context)):
             if has_producer or max(beside, default=0) < _LEAST_RATIO * _bits(copy):

@@ -21,11 +21,11 @@ from ... import ir
 from ...ir.effects import may_order_memory, roots_changed
 from ...layout.shared import flatten
 from ..analysis.boxes import split
+from ..analysis.names import Names
 from ..build import in_bounds, local, rewrite_knowing, when
 from ..context import Context
 
 _BESIDE_PRODUCTS, _ELSEWHERE = 64, 16  # the registers of a thread that one loop's loads may take
-_LARGEST_NAME = 200  # nodes; writing out a chain of names that each use the last twice doubles it at every step
 
 
 def held_in_registers(
@@ -42,23 +42,6 @@ def held_in_registers(
         counter = ir.var(ir.name_of(each.var))
         body = (replace(each, var=counter, body=ir.substitute_in(body, {each.var: counter})),)
     return ir.load(held, [slot]), body
-
-
-class Names:
-    """The Lets of a body whose values can be worked out before the body runs."""
-
-    def __init__(self, body: ir.Body) -> None:
-        self.own, self._values = ir.vars_defined(body), dict[ir.Var, ir.Expr]()
-
-    def written_out(self, expr: ir.Expr, loops: Sequence[ir.For]) -> ir.Expr | None:
-        """The expression with no variable of the body's but the counters of `loops`, or None."""
-        is_known = ir.free_vars(expr) & self.own <= {*self._values, *(each.var for each in loops)}
-        return ir.substitute(expr, self._values) if is_known else None
-
-    def bind(self, name: ir.Var, value: ir.Expr | None) -> None:
-        self._values.pop(name, None)
-        if value is not None and len(list(ir.subexpressions(value))) <= _LARGEST_NAME:
-            self._values[name] = value
 
 
 def _fetched(load: ir.Expr, conditions: list[ir.Expr], around: _Around) -> tuple[ir.Expr, ir.Body]:
