@@ -28,6 +28,7 @@ from .expr import (
     var,
     with_operands,
 )
+from .inequalities import Inequalities
 from .teams import Team
 
 
@@ -98,6 +99,7 @@ class Facts:
         self._analyzer = sym.Analyzer()
         self._extents: dict[Var, Expr] = {}  # the extent of each variable whose range is [0, a dynamic extent)
         self._zeros: dict[Var, int] = {}  # the counters of the enclosing loops of one trip
+        self._conditions: list[tuple[Expr, set[Var]]] = []  # those assumed, each with its variables
         self._lasting = ExitStack()
         weakref.finalize(self, self._lasting.close)  # TVM aborts if the collector ends its scopes out of order
 
@@ -123,7 +125,7 @@ class Facts:
 
     def assume(self, condition: Expr) -> None:
         """Record a condition permanently. Do not call this inside `assuming`."""
-        self._lasting.enter_context(self.assuming(condition))
+        self._enter(condition, self._lasting)
 
     def describe(self, variable: Var, value: Expr) -> Expr:
         """A condition that gives `variable` the known bounds and power-of-two alignment of `value`."""
@@ -138,15 +140,19 @@ class Facts:
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
-        if op_of(condition) == "and":
-            left, right = operands(condition)
-            with self.assuming(left), self.assuming(right):
-                yield
-        elif is_index_arithmetic(condition) and not self._divides_by_zero(condition):
-            with self._analyzer.constraint_scope(condition):
-                yield
-        else:
+        with ExitStack() as scopes:
+            self._enter(condition, scopes)
             yield
+
+    def _enter(self, condition: Expr, scopes: ExitStack) -> None:
+        """`scopes` must not come to hold `self`: the finaliser holds `_lasting`, and so would keep both for ever."""
+        if op_of(condition) == "and":
+            for part in operands(condition):
+                self._enter(part, scopes)
+        elif is_index_arithmetic(condition) and not self._divides_by_zero(condition):
+            scopes.enter_context(self._analyzer.constraint_scope(condition))
+            self._conditions.append((condition, free_vars(condition)))
+            scopes.callback(self._conditions.pop)
 
     def _divides_by_zero(self, expr: Expr) -> bool:
         if op_of(expr) in DIVISIONS and self.bounds(operands(expr)[1]) == (0, 0):
@@ -202,34 +208,34 @@ class Facts:
         except _REFUSALS:
             return False
 
-    def proves_below(self, index: Expr, limit: Expr | int) -> bool:
-        """Whether index < limit, using dynamic ranges too: with `n // 128` blocks, `block * 128 + 127` is below n."""
-        if self.proves(index < limit):
-            return True
-        greatest = index
-        for variable, extent in reversed(self._extents.items()) if is_index_arithmetic(index) else ():
-            if variable in free_vars(greatest) and variable not in free_vars(limit):
-                step = value_of(self.simplify(substitute(greatest, {variable: variable + 1}) - greatest))
-                if step is not None and step > 0:
-                    greatest = substitute(greatest, {variable: 0}) + self._at_most(extent, step) - step
-        return greatest is not index and self.proves(greatest < limit)
+    def proves_below(self, index: Expr | int, limit: Expr | int) -> bool:
+        """Whether index < limit. It is slower than `proves`, but combines conditions, and knows dynamic ranges.
 
-    def _at_most(self, extent: Expr, factor: int) -> Expr:
-        """An upper bound on extent * factor, with no division if possible: `n // 64 * 128` is at most `n * 2`."""
-        if op_of(extent) == "floordiv":
-            whole, divisor = operands(extent)[0], value_of(operands(extent)[1]) or 0
-            if divisor > 0 and factor % divisor == 0:
-                return (whole - (value_of(self.simplify(whole % divisor)) or 0)) * (factor // divisor)
-        return extent * factor
+        With `n // 128` blocks, `block * 128 + 127` is below n. Under `if j < n - 4`, so is `j + 3`.
+        """
+        if self.proves(comparison := as_expr(index < limit)):
+            return True
+        if not is_index_arithmetic(comparison):
+            return False
+        used = free_vars(comparison)
+        related = used.union(*(variables for _, variables in self._conditions if variables & used))
+        conditions = [condition for condition, variables in self._conditions if variables & related]
+        if not conditions and used.isdisjoint(self._extents):
+            return False
+        system = Inequalities(self.bounds, self._extents)
+        system.add(substitute(comparison, self._zeros), holds=False)
+        for condition in conditions:
+            system.add(substitute(condition, self._zeros))
+        return system.are_contradictory()
 
     def bounds(self, expr: Expr | int) -> tuple[int, int]:
         """Inclusive lower and upper bounds on `expr`."""
         if isinstance(value := value_of(expr), int):
             return value, value
         if not is_index_arithmetic(expr):
-            if (op := op_of(expr)) in ("min", "max") and dtype_of(expr) in ("int32", "int64"):
-                lows, highs = zip(*map(self.bounds, operands(expr)), strict=True)
-                return (min(lows), min(highs)) if op == "min" else (max(lows), max(highs))
+            if (op := op_of(expr)) in ("min", "max", "select") and dtype_of(expr) in ("int32", "int64"):
+                lows, highs = zip(*map(self.bounds, operands(expr)[-2:]), strict=True)
+                return (max if op == "max" else min)(lows), (min if op == "min" else max)(highs)
             return int(dtype_of(expr).smallest), int(dtype_of(expr).largest)
         try:
             found = self._analyzer.const_int_bound(expr)

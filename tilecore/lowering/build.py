@@ -153,7 +153,7 @@ def in_bounds(
         index = facts.simplify(index if ir.dtype_of(index) in ("int32", "int64") else ir.cast(index, "int64"))
         is_whole = axis < len(indices) - 1 or (facts.is_multiple(index, count) and facts.is_multiple(extent, count))
         last = index if is_whole else index + (count - 1)
-        conditions += [index >= 0] * (not facts.proves(index >= 0))
+        conditions += [index >= 0] * (not facts.proves_below(-1, index))
         conditions += [last < extent] * (not facts.proves_below(last, extent))
     return conditions
 
@@ -207,7 +207,8 @@ def descend_knowing(stmt: ir.Stmt, facts: ir.Facts, change: Callable[[ir.Stmt], 
     if isinstance(stmt, ir.If):
         with facts.assuming(stmt.condition):
             then = rewrite_knowing(stmt.then, facts, change)
-        otherwise = rewrite_knowing(stmt.otherwise, facts, change)
+        with facts.assuming(ir.make("not", stmt.condition)) if stmt.otherwise else nullcontext():
+            otherwise = rewrite_knowing(stmt.otherwise, facts, change)
         same = (then, otherwise) == (stmt.then, stmt.otherwise)
         return stmt if same else replace(stmt, then=then, otherwise=otherwise)
     if isinstance(stmt, ir.Role):  # rebind the thread's range: the analyzer proves less from an assumption

@@ -71,7 +71,9 @@ class _Addresser:
                 return self.expr(children[1 if known else 2])
             with self.facts.assuming(condition):
                 chosen = self.expr(children[1])
-            return ir.make("select", self.expr(condition), chosen, self.expr(children[2]))
+            with self.facts.assuming(ir.make("not", condition)):
+                otherwise = self.expr(children[2])
+            return ir.make("select", self.expr(condition), chosen, otherwise)
         if op in DIVISIONS and ir.dtype_of(expr).is_integer:
             divisor = ir.value_of(children[1])
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
