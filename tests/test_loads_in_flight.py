@@ -256,7 +256,8 @@ def test_only_the_last_chunk_of_a_ragged_tile_is_guarded():
     x, out = whole((1001,), "float32"), poisoned(1001, "float32", "cpu")
     tilecore.compile(double, target="sm_90")(x, out)
     assert_exact(out, 2 * x)
-    assert "if (chunk < 7 || " in source_of(double)
+    (line,) = (line for line in source_of(double).splitlines() if " x[" in line)
+    assert "chunk < 7 || " in line
 
 
 def test_a_named_index_costs_a_long_loop_no_barrier():
@@ -272,3 +273,26 @@ def test_a_named_index_costs_a_long_loop_no_barrier():
     tilecore.compile(count, target="sm_90")(out)
     assert_exact(out, torch.arange(300)[:, None].expand(300, 1024))
     assert "__syncthreads" not in source_of(count)
+
+
+def test_the_else_of_a_concatenation_needs_no_guard():
+    @T.prim_func
+    def join(x: T.Tensor(100, "float32"), y: T.Tensor(28, "float32"), out: T.Tensor(128, "float32")):
+        with T.Kernel(1, threads=128):
+            at = T.get_thread_binding()
+            out[at] = x[at] if at < 100 else y[at - 100]
+
+    x, out = whole((128,), "float32"), poisoned(128, "float32", "cpu")
+    tilecore.compile(join, target="sm_90")(x[:100].clone(), x[100:].clone(), out)
+    assert_exact(out, x)
+    assert source_of(join).count("?") == 1
+
+
+def test_eight_bools_are_stored_from_registers():
+    @T.prim_func
+    def compare(x: T.Tensor((2, 2048), "float16"), out: T.Tensor(2048, "bool")):
+        with T.Kernel(1, threads=256):
+            for i in T.Parallel(2048):
+                out[i] = x[0, i] > x[1, i]
+
+    assert " 0 bytes of stack" in tilecore.compile(compare, target="sm_90").explain()

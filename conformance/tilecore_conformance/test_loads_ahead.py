@@ -378,3 +378,27 @@ def test_a_tile_that_is_read_by_elements_runs_ahead_if_all_threads_agree_on_it(b
     built(*(guarded(each, device) for each in (x, v, gate)), 141, out)
     assert_exact(out, x.double().T @ torch.where(torch.arange(150)[:, None] < 141, v * gate[:, None], 1).double())
     assert ("v_tile" in built.explain()) == ("cp.async" in built.target.features and not by_thread)
+
+
+@pytest.mark.parametrize("count", [4, 16])
+def test_a_tile_of_a_few_scales_runs_ahead_with_the_others(build, device, target, count):
+    @T.prim_func
+    def kernel(x: T.Tensor((5, 64, 32), "float16"), scales: T.Tensor((5, count)), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, own = T.alloc_shared((64, 32), "float16"), T.alloc_shared(count, "float32")
+            part, acc = (T.alloc_fragment((64, 64), "float32") for _ in range(2))
+            T.clear(acc)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(x[k, :, :], tile)
+                T.copy(scales[k, :], own)
+                T.gemm(tile, tile, part, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    acc[i, j] += part[i, j] * own[j % count]
+            T.copy(acc, out)
+
+    x, scales, out = whole((5, 64, 32), "float16"), whole((5, count), "float32"), poisoned((64, 64), "float32", device)
+    built = build(kernel)
+    built(guarded(x, device), guarded(scales, device), out)
+    assert_exact(out, (x.double() @ x.double().mT * scales.repeat(1, 64 // count)[:, None]).sum(0))
+    if "cp.async" in target.features:
+        assert "does not run ahead" not in built.explain()

@@ -58,6 +58,13 @@ def test_dtypes(build, device, op, dtypes):
     check(build, device, op, (24, 72), 1, dtypes)
 
 
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("min", "int8"), ("max", "uint16"), ("sum", "int16"), ("bitand", "int8"), ("bitxor", "uint8")]
+)
+def test_narrow_integers_over_whole_warps(build, device, op, dtype):
+    check(build, device, op, (2, 1024), 1, (dtype, dtype), threads=64)
+
+
 @pytest.mark.parametrize("op", ["min", "max", "absmax"])
 @pytest.mark.parametrize("shape", [(5, 12), (5, 6, 3), (9, 14)])
 def test_the_last_row_counts_in_each_column(build, device, op, shape):

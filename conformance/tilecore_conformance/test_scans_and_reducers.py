@@ -6,7 +6,7 @@ import torch
 import tilecore.language as T
 from tilecore.errors import ProgramError
 
-from .harness import assert_exact, guarded, poisoned
+from .harness import assert_close, assert_exact, guarded, poisoned
 
 
 def integers(*shape):
@@ -20,6 +20,9 @@ def integers(*shape):
         ((5, 64), -1, 32, "fragment"),
         ((37, 40), 0, 24, "shared"),
         ((3, 10, 4), 1, 64, "fragment"),
+        ((8, 512), 1, 128, "shared"),
+        ((4100,), 0, 64, "shared"),
+        ((2, 333), 1, 32, "shared"),
     ],
 )
 def test_scans(build, device, shape, dim, threads, scope):
@@ -40,6 +43,25 @@ def test_scans(build, device, shape, dim, threads, scope):
     x, out = integers(*shape), poisoned((3, *shape), "float32", device)
     build(kernel)(guarded(x, device), out)
     assert_exact(out, torch.stack([x.flip(dim).cumsum(dim).flip(dim), x.cummax(dim).values, x.cumsum(dim)]))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_running_sum_of_positive_floats_never_falls(build, device, dtype, reverse):
+    @T.prim_func
+    def kernel(x: T.Tensor((4, 1000), dtype), out: T.Tensor((4, 1000), dtype)):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((4, 1000), dtype)
+            T.copy(x, tile)
+            T.cumsum(tile, dim=1, reverse=reverse)
+            T.copy(tile, out)
+
+    x = torch.rand(4, 1000, dtype=getattr(torch, dtype), generator=torch.Generator().manual_seed(0)) ** 40
+    out = poisoned(x.shape, dtype, device)
+    build(kernel)(guarded(x, device), out)
+    x, found = (each.cpu().flip([1] * reverse) for each in (x, out))
+    assert_close(found, x.double().cumsum(1), rtol=1e-5, atol=1e-30)
+    assert (found.diff() >= 0).all()
 
 
 @pytest.mark.parametrize("threads", [48, 128])

@@ -181,3 +181,26 @@ def test_a_mask_may_keep_a_loop_from_reading_what_it_writes(build, device):
     x, out = torch.arange(128.0) % 9, poisoned(192, "float32", device)
     build(fold)(guarded(x, device), out)
     assert_close(out, torch.cat([x[64:].flip(0).exp2(), torch.zeros(64), x[64:]]), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("spelling", ["elif", "selects"])
+def test_a_nest_of_choices(build, device, spelling, dtype):
+    @T.prim_func
+    def kernel(x: T.Tensor(256, dtype), limit: T.float32, out: T.Tensor(256, dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                value = T.float32(x[i])
+                if spelling == "selects":
+                    out[i] = 7.0 if T.isnan(value) else value - limit if value > limit else T.floor(value) / 4
+                elif T.isnan(value):
+                    out[i] = 7.0
+                elif value > limit:
+                    out[i] = value - limit
+                else:
+                    out[i] = T.floor(value) / 4
+
+    x, out = VALUES.repeat(9)[:256].to(getattr(torch, dtype)), poisoned(256, dtype, device)
+    build(kernel)(guarded(x, device), 2.0, out)
+    wide = x.float()
+    assert_exact(out, torch.where(x.isnan(), 7.0, torch.where(wide > 2, wide - 2, wide.floor() / 4)).to(x.dtype))

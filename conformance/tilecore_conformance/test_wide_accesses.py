@@ -320,3 +320,61 @@ def test_a_shared_tile_under_a_select_is_read_in_vectors_only_within_it(build, d
     kernel(guarded(x, device), out)
     assert_exact(out, torch.where(torch.ones(64, 64).tril(-shift) > 0, x.flip(0).roll(-shift, 1), 1))
     assert shift or "conflict" not in kernel.explain()
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 10, 10), (2, 4, 6, 7), (4, 3, 5, 5)])
+def test_a_broadcast_by_the_digits_of_a_flat_index(build, device, shape):
+    size, (batch, channels, height, width) = torch.Size(shape).numel(), shape
+
+    @T.prim_func
+    def main(x: T.Tensor(size, "int8"), bias: T.Tensor(channels, "int8"), out: T.Tensor(size, "int8")):
+        with T.Kernel(T.ceildiv(size, 512), threads=32) as block:
+            for i, j in T.Parallel(32, 16):
+                at = (block * 32 + i) * 16 + j
+                n, c = at // (channels * height * width) % batch, at // (height * width) % channels
+                if at < size:
+                    out[at] = x[((n * channels + c) * height + at // width % height) * width + at % width] + bias[c]
+
+    x, bias, out = whole(shape, "int8", 50), whole((channels,), "int8", 50), poisoned(size, "int8", device)
+    build(main)(guarded(x.flatten(), device), guarded(bias, device), out)
+    assert_exact(out, (x + bias[:, None, None]).flatten())
+
+
+@pytest.mark.parametrize("gap", [0, 1, 8])
+def test_a_serial_loop_along_a_swizzled_tile(build, device, gap):
+    @T.prim_func
+    def main(x: T.Tensor((32, 64), "int32"), out: T.Tensor((32, 64), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((32, 64), "int32")
+            T.copy(x, tile)
+            for i in T.Parallel(32):
+                for j in T.serial(56):
+                    tile[i, j + gap] += tile[i, j]
+            T.copy(tile, out)
+
+    x, out = whole((32, 64), "int32"), poisoned((32, 64), "int32", device)
+    build(main)(guarded(x, device), out)
+    expected = x.clone()
+    for j in range(56):
+        expected[:, j + gap] += expected[:, j].clone()
+    assert_exact(out, expected)
+
+
+@pytest.mark.parametrize("slack", [0, 1])
+def test_a_stencil_s_own_tests_stand_for_bounds_checks_only_if_they_are_tight(build, device, slack):
+    @T.prim_func
+    def main(x: T.Tensor(144, "float32"), out: T.Tensor(144, "float32")):
+        with T.Kernel(1, threads=160):
+            at, total = T.get_thread_binding(), T.alloc_var("float32", 0)
+            for tap in T.serial(9):
+                row, column = at // 12 + tap // 3 - 1, at % 12 + tap % 3 - 1
+                if 0 <= row < 12 and -slack <= column < 12 + slack:
+                    total += x[row * 12 + column]
+            out[at] = total
+
+    x, out = whole((144,), "float32"), poisoned(144, "float32", device)
+    build(main)(guarded(x, device), out)
+    padded, near = torch.nn.functional.pad(x, (1, 1)), (-1, 0, 1)
+    taps = [[(at // 12 + i, at % 12 + j) for i in near for j in near] for at in range(144)]
+    inside = [[y * 12 + z + 1 for y, z in own if 0 <= y < 12 and -slack <= z < 12 + slack] for own in taps]
+    assert_exact(out, torch.stack([padded[places].sum() for places in inside]))

@@ -100,7 +100,7 @@ class Inequalities:
 
 
 def _cost(coefficients: list[int]) -> tuple[bool, int]:
-    """Best to remove is an unknown whose coefficients on one side are all 1, which loses nothing; then, few new rows."""
+    """Best is an unknown whose coefficients on one side are all 1, which loses nothing; then one with few new rows."""
     lower, upper = [n for n in coefficients if n > 0], [-n for n in coefficients if n < 0]
     return min(max(lower, default=1), max(upper, default=1)) > 1, len(lower) * len(upper) - len(lower) - len(upper)
 

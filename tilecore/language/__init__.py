@@ -144,8 +144,6 @@ from ._operations.reducers import reducer_init as reducer_init
 from ._operations.reducers import reducer_update as reducer_update
 from ._operations.reductions import all_of as all_of
 from ._operations.reductions import any_of as any_of
-from ._operations.reductions import cummax as cummax
-from ._operations.reductions import cumsum as cumsum
 from ._operations.reductions import reduce as reduce
 from ._operations.reductions import reduce_absmax as reduce_absmax
 from ._operations.reductions import reduce_abssum as reduce_abssum
@@ -250,6 +248,8 @@ from ._operations.scalar import tanh as tanh
 from ._operations.scalar import trunc as trunc
 from ._operations.scalar import truncdiv as truncdiv
 from ._operations.scalar import truncmod as truncmod
+from ._operations.scans import cummax as cummax
+from ._operations.scans import cumsum as cumsum
 from ._operations.threads import Assert as Assert
 from ._operations.threads import access_ptr as access_ptr
 from ._operations.threads import address_of as address_of

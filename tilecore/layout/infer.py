@@ -13,7 +13,7 @@ from .. import ir
 from .choose import Usage, free_layout, spread_replicas
 from .fit import from_thread_map, pull_back, push_forward
 from .fragment import Layout
-from .problem import Problem, Site, memory_accesses
+from .problem import Problem, Site, memory_accesses, weight_of
 
 MOST_REPLICATED_ELEMENTS = 32  # a fragment that plain statements index is kept whole in each thread up to this size
 MOST_SEEDED_SLOTS = 128  # a seed may give a fragment this many slots a thread, even if an even share is less
@@ -117,8 +117,8 @@ class Proposal:
         return loop is not None or fragment is not None
 
     @staticmethod
-    def _moves(loop: Site) -> int:
-        return max((1 + (access.buffer.scope == "global") for access in memory_accesses(loop.stmt.body)), default=0)
+    def _moves(loop: Site) -> float:
+        return max((weight_of(access, loop.stmt) for access in memory_accesses(loop.stmt.body)), default=0)
 
     def _free(self, subject: Site | ir.Buffer, shape: tuple[int, ...], usage: Usage) -> Layout:
         usage = self.problem.usage_for(shape, usage)

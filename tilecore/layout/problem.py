@@ -33,11 +33,17 @@ def _step(index: ir.Expr, variable: ir.Var) -> int:
     return int(factor) * _step(moving[0], variable)
 
 
+def weight_of(access: ir.Access, loop: ir.Parallel) -> float:
+    """How much an access matters to a layout. A broadcast, as of `gate[i]` in a loop over i and j, matters least."""
+    spanning = {variable for variable, extent in zip(loop.vars, loop.extents, strict=True) if ir.value_of(extent) != 1}
+    used = ir.free_vars_of_all(access.indices or ())
+    is_broadcast = not spanning <= used and used.isdisjoint(ir.vars_defined(ir.find(loop.body, ir.Let)))
+    return (4 if access.buffer.scope == "global" else 1) / (10 if is_broadcast else 1)
+
+
 def usage_of(loop: ir.Parallel, target: Target) -> Usage:
     """Which axis of a loop runs along memory, global memory counting most, and how wide its accesses can be."""
     accesses = memory_accesses(loop.body)
-    spanning = {variable for variable, extent in zip(loop.vars, loop.extents, strict=True) if ir.value_of(extent) != 1}
-    named = ir.vars_defined(ir.find(loop.body, ir.Let))
     votes = [0.0] * len(loop.vars)
     steps: list[list[int]] = [[] for _ in loop.vars]
     stored: list[list[int]] = [[] for _ in loop.vars]
@@ -46,10 +52,7 @@ def usage_of(loop: ir.Parallel, target: Target) -> Usage:
         moving = [axis for axis, variable in enumerate(loop.vars) if variable in ir.free_vars(access.indices[-1])]
         moving = [axis for axis in moving if ir.value_of(loop.extents[axis]) != 1]
         if moving:
-            used = ir.free_vars_of_all(access.indices)
-            is_broadcast = named.isdisjoint(used) and not spanning <= used  # as `gate[i]` in a loop over i and j
-            weight = (4 if access.buffer.scope == "global" else 1) * (1.1 if access.writes else 1)
-            votes[moving[-1]] += weight / 10 if is_broadcast else weight
+            votes[moving[-1]] += weight_of(access, loop) * (1.1 if access.writes else 1)
             steps[moving[-1]].append(_step(access.indices[-1], loop.vars[moving[-1]]))
             if access.writes and access.buffer.scope == "global":
                 stored[moving[-1]].append(max(1, target.vector_bytes * 8 // access.buffer.dtype.bits))

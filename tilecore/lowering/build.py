@@ -173,6 +173,20 @@ def after_lets(lets: Sequence[ir.Stmt], stmt: ir.Stmt) -> ir.Body:
     return (replace(stmt, condition=ir.const(True, "bool"), body=(*lets, leave, *stmt.body)),)
 
 
+def as_store(body: ir.Body) -> ir.Store | None:
+    """The single store that a body amounts to, with its Lets inlined and an if/else turned into a select; or None."""
+    match body:
+        case (ir.Store() as only,):
+            return only
+        case (ir.Let() as let, *rest) if len(rest) < 8:
+            return as_store(ir.substitute_in(rest, {let.var: let.value}))
+        case (ir.If() as branch,):
+            first, second = map(as_store, ir.bodies_of(branch))
+            if first and second and first.buffer is second.buffer and all(map(ir.same, first.indices, second.indices)):
+                return replace(first, value=ir.make("select", branch.condition, first.value, second.value))
+    return None
+
+
 def nodes_in(body: ir.Body) -> list[ir.Expr]:
     """Every expression and subexpression in the body, at any depth."""
     return [node for stmt in ir.walk(body) for expr in ir.exprs_of(stmt) for node in ir.subexpressions(expr)]

@@ -14,7 +14,7 @@ from .emit.guards import guard_last_trips, hoist_guards
 from .emit.occupancy import free_the_registers
 from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
-from .emit.speculation import speculate_exponentials
+from .emit.speculation import flatten_choices, speculate_exponentials
 from .emit.unrolling import unroll_short_loops
 from .forms import (
     add_stages,
@@ -158,6 +158,7 @@ PASSES: dict[str, Pass] = {
     "lower_signals": lower_signals,
     "hoist_guards": hoist_guards,
     "vectorize": vectorize,
+    "flatten_choices": flatten_choices,
     "speculate_exponentials": speculate_exponentials,
     "unroll_short_loops": unroll_short_loops,
     "select_among_registers": select_among_registers,

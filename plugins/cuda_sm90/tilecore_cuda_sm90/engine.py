@@ -103,7 +103,7 @@ class TmaEngine(BulkEngine):
     def offer_load(self, copy: ir.Copy, parts: int, context: Context) -> BulkLoad | Decline:
         if copy.var is not None:
             return offer_pages(copy, context) if parts == 1 else Decline("gathered rows are not multicast")
-        transfer = plan_transfer(copy, context, parts)
+        transfer = plan_transfer(copy, context, parts, in_ring=True)
         if isinstance(transfer, Decline):
             return transfer
         eviction, used, span = copy.hints.get("eviction_policy"), copy.hints.get(USED_ROWS, 0), copy.src.shape[0]

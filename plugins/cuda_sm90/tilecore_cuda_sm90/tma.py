@@ -150,9 +150,12 @@ def _is_made_of_boxes(part: ir.Region, layout: SharedLayout, facts: ir.Facts) ->
 
 
 def plan_transfer(
-    copy: ir.Copy, context: Context, least_bands: int = 1, any_origin: bool = False
+    copy: ir.Copy, context: Context, least_bands: int = 1, any_origin: bool = False, in_ring: bool = False
 ) -> Transfer | Decline:
-    """Plans a TMA copy, or declines. With `any_origin`, a store may start out of bounds: the caller tests `guard`."""
+    """Plans a TMA copy, or declines. With `any_origin`, a store may start out of bounds: the caller tests `guard`.
+
+    With `in_ring`, the tile will get versions, and each is aligned however small it is.
+    """
     is_store = copy.dst.buffer.scope == "global"
     tensor, tile = (copy.dst, copy.src) if is_store else (copy.src, copy.dst)
     buffer, layout, facts = tensor.buffer, context.shared_layout(tile.buffer), context.known
@@ -168,7 +171,7 @@ def plan_transfer(
         or buffer in context.source.safe_values
     ):
         return Decline("the tensor's address, layout or value out of range is not an ordinary one")
-    if not _is_made_of_boxes(tile, layout, facts):
+    if not _is_made_of_boxes(tile, replace(layout, versions=1) if in_ring else layout, facts):
         return Decline(
             "it moves whole rows or panels of a tile, from a multiple of 128 bytes and of the swizzle's 8 rows"
         )

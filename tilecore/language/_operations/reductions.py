@@ -1,4 +1,4 @@
-"""Reductions and scans of a tile along one axis."""
+"""Reductions of a tile along one axis."""
 
 from __future__ import annotations
 
@@ -9,16 +9,14 @@ from typing import Any, cast, get_args
 from ... import ir
 from ...errors import ShapeError
 from .._values.arrays import Slice, Tile, as_slice, shape_text, unchanged
-from .._values.build import allocate, counting, each, variable, when
+from .._values.build import allocate, counting, each, variable
 from .._values.integers import static_int
 from .._values.keywords import described, formerly
-from .._values.scalars import BOOL, Value, apply, as_value, binary, condition, constant, convert
-from .._values.trace import ChoiceError, here, in_kernel, launch, mistake
+from .._values.scalars import BOOL, Value, apply, binary, condition, constant, convert
+from .._values.trace import ChoiceError, here, in_kernel, mistake
 from .copies import apart_from, copy
 
 Hints = Mapping[str, Any] | None
-
-_MOST_HELD = 33  # elements of a scan's run that a thread holds in registers
 
 
 def identity(op: str, kind: ir.DType) -> Value:
@@ -38,7 +36,7 @@ def combine(op: str, total: Value, item: Any, propagates_nan: bool = False) -> V
     return convert(binary("add" if op == "sum" else op, total, item), total.kind)
 
 
-def _axis(box: Slice, dim: Any, operation: str) -> int:
+def axis_of(box: Slice, dim: Any, operation: str) -> int:
     rank, dim = len(box.shape), static_int(dim, "dim")
     if not -rank <= dim < rank:
         raise mistake(f"{operation} is given dim={dim}, but {box} has {rank} dimension(s)", ShapeError)
@@ -49,7 +47,7 @@ def _reduce(op: ir.ReduceOp, src: Any, out: Any, dim: Any, clear: bool, propagat
     operation = f"T.reduce_{op}"
     trace = in_kernel(operation)
     source, target = as_slice(src, f"the input of {operation}"), as_slice(out, f"the output of {operation}")
-    shape, axis = source.as_region(operation).shape, _axis(source, dim, operation)
+    shape, axis = source.as_region(operation).shape, axis_of(source, dim, operation)
     removed, kept = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
     if target.as_region(operation).shape not in (removed, kept):
         wanted = f"{shape_text(removed)} or {shape_text(kept)}" if removed else shape_text(kept)
@@ -173,84 +171,6 @@ def reduce(
     if reduce_type not in get_args(ir.ReduceOp):
         raise mistake(f"reduce_type is one of {', '.join(get_args(ir.ReduceOp))}, not {reduce_type!r}", ChoiceError)
     _reduce(cast(ir.ReduceOp, reduce_type), buffer, out, dim, clear)
-
-
-def _scan(op: str, src: Any, dst: Any, dim: Any, reverse: bool) -> None:
-    """Record a scan in three steps, with each line along `dim` cut into *runs* of consecutive elements.
-
-    One thread scans each run. Then the runs' totals are scanned, and each element is combined with the earlier runs'.
-    """
-    operation = f"T.cum{op}"
-    trace, source = in_kernel(operation), as_slice(src, f"the input of {operation}")
-    target = source if dst is None else as_slice(dst, f"the output of {operation}")
-    shape, axis = source.as_region(operation).shape, _axis(source, dim, operation)
-    if target.as_region(operation).shape != shape:
-        raise mistake(f"{operation} needs sides of one shape, but is given {source} and {target}", ShapeError)
-    length, lines, kind = shape[axis], (*shape[:axis], *shape[axis + 1 :]), target.kind
-    label = f"cum{op} {source.name}"
-
-    def at(box: Slice, line: list[Value], step: Any) -> Any:
-        return box.at([*line[:axis], length - 1 - step if reverse else step, *line[axis:]])
-
-    def scan_run(start: Any, count: int, line: list[Value], read: Slice, write: Slice) -> Value:
-        total = variable("total", kind, identity(op, kind))
-        # A load is not moved before a store to the same tile, so a short run is loaded whole first.
-        held = allocate((count,), kind, "local", "run") if read.space == "shared" and count <= _MOST_HELD else None
-        if held is not None:
-            with counting(count, "step", "unroll") as step:
-                place = binary("min", start + step, length - 1) if length % count else start + step
-                held.at(step).store(at(read, line, place).load())
-        with (
-            counting(count, "step", "serial" if held is None else "unroll") as step,
-            when(as_value(length % count == 0) | (start + step < length)),
-        ):
-            term = at(read, line, start + step) if held is None else held.at(step)
-            total.store(combine(op, total.load(), term.load()))
-            at(write, line, start + step).store(total.load())
-        return total.load()
-
-    if trace.parallel is not None or "local" in (source.space, target.space):
-        read = source if source is target else apart_from(target, source)
-        with each(lines, label, per_thread=True) as line:
-            scan_run(0, length, line, read, target)
-        return
-    # An odd run length avoids shared-memory bank conflicts between the threads.
-    run = min(length, max(math.isqrt(length), -(-length * math.prod(lines) // launch().threads)) | 1)
-    runs = -(-length // run)
-    work = target if target.space == "shared" else allocate(shape, kind, "shared", f"{target.name}_scan").whole()
-    if work is not source:
-        copy(source, work)
-        if work is target:  # the user's own tile, and the user may have turned automatic barriers off
-            trace.add(ir.Barrier(for_team=True, location=here()))
-    totals = allocate((*lines, runs), kind, "shared", f"{target.name}_totals") if runs > 1 else None
-    with each((*lines, runs), label) as (*line, number):
-        last = scan_run(number * run, run, line, work, work)
-        if totals is not None:
-            totals.at(*line, number).store(last)
-    if totals is None:
-        if work is not target:
-            copy(work, target)
-        return
-    with each(lines, label) as line:
-        before = variable("before", kind, identity(op, kind))
-        with counting(runs, "run") as number:
-            own = totals.at(*line, number).load()
-            totals.at(*line, number).store(before.load())
-            before.store(combine(op, before.load(), own))
-    with each(shape, label) as position:
-        step = length - 1 - position[axis] if reverse else position[axis]
-        carried = totals.at(*position[:axis], *position[axis + 1 :], step // run).load()
-        target.at(position).store(combine(op, carried, work.at(position).load()))
-
-
-def cumsum(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
-    """The inclusive running sum along `dim`, in place unless `dst` is given."""
-    _scan("sum", src, dst, dim, reverse)
-
-
-def cummax(src: Tile, dst: Tile | None = None, dim: int = 0, reverse: bool = False, annotations: Hints = None) -> None:
-    """The inclusive running maximum along `dim`, in place unless `dst` is given. NaN is skipped."""
-    _scan("max", src, dst, dim, reverse)
 
 
 def _quantify(operation: str, x: Any, is_all: bool) -> Value:

@@ -77,6 +77,8 @@ class _Addresser:
         if op in DIVISIONS and ir.dtype_of(expr).is_integer:
             divisor = ir.value_of(children[1])
             is_shift = divisor is not None and divisor > 0 and divisor & (divisor - 1) == 0
+            if op == "floormod" and divisor and not is_shift and self._is_barely_beyond(children[0], divisor):
+                return self.expr(children[0])
             if not is_shift and all(self.facts.bounds(child)[0] >= 0 for child in children):
                 op = op.removeprefix("floor")
             dividend, by = map(self.expr, children)
@@ -84,6 +86,11 @@ class _Addresser:
         if op in ("shl", "shr") and not is_shift_count(children[1], self.facts):
             return clamped_shift(op, *map(self.expr, children))
         return ir.with_operands(expr, [self.expr(child) for child in children]) if children else expr
+
+    def _is_barely_beyond(self, index: ir.Expr, limit: int) -> bool:
+        """Whether only a tile's overhang would take it past the limit, and a mask such as `if p < n` hides that."""
+        low, high = self.facts.bounds(index)
+        return low >= 0 and limit <= high < 2 * limit and self.facts.proves_below(index, limit)
 
     def _ref(self, argument: Any) -> Any:
         if isinstance(argument, ir.Ref) and argument.buffer in self.context.addresses:

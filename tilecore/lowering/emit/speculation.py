@@ -1,18 +1,66 @@
-"""Computes the exponential in `exp(x) if mask else 0` for masked elements too.
+"""Computes both arms of a choice, where it would be assembled to a branch for each element, and no two would overlap.
 
-In the arm of a select it is assembled to a branch for each element, and no two of them overlap.
+- In `exp(x) if mask else 0`, masked elements get their exponential too.
+- In `x - t if x > t else x + t if x < -t else 0`, or the same with `elif`, all three values are computed.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ... import ir
+from ...ir.arith import DIVISIONS
+from ..analysis.boxes import uncast
 from ..analysis.masks import may_read_unmasked
-from ..build import rewrite_knowing
+from ..analysis.names import is_short
+from ..build import as_store, rewrite_knowing
 from ..context import Context
 
 _CHEAP = "exp", "exp2"  # cheaper than the branch that would skip them
+_TRIVIAL = "neg", "abs", "floor", "ceil", "isnan", "isinf"
+_MOST_NODES = 64  # of a nest of choices, all of which each element then pays for
+
+
+def _is_a_nest(expr: ir.Expr) -> bool:
+    arms = ir.operands(expr)[1:] if ir.op_of(expr) == "select" else ()
+    return any(ir.op_of(uncast(arm)) == "select" for arm in arms) and is_short(expr, _MOST_NODES)
+
+
+def flatten_choices(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    facts = context.facts(kernel)
+
+    def is_trivial(expr: ir.Expr) -> bool:
+        """Whether it is a few instructions on floats in registers. Integers might overflow outside their arm."""
+        op, children = ir.op_of(expr), ir.operands(expr)
+        if op == "load":
+            return ir.buffer_of(expr).scope == "local" and may_read_unmasked(expr, facts, context)
+        if op in DIVISIONS and math.frexp(ir.value_of(children[1]) or 0)[0] != 0.5:
+            return False
+        if (op == "call" and ir.function_of(expr) not in _TRIVIAL) or (children and ir.dtype_of(expr).is_integer):
+            return False
+        return all(map(is_trivial, children))
+
+    def change(stmt: ir.Stmt) -> ir.Body | None:
+        store = as_store((stmt,)) if isinstance(stmt, ir.If | ir.Store) else None
+        if store is None or not all(map(ir.is_index_arithmetic, store.indices)):
+            return None
+        lets: list[ir.Stmt] = []
+
+        def flat(expr: ir.Expr, is_inside: bool) -> ir.Expr:
+            if not (is_inside := is_inside or (_is_a_nest(expr) and is_trivial(expr))):
+                is_sure = ir.op_of(expr) not in ("and", "or", "load", "select")
+                return ir.with_operands(expr, [flat(each, False) for each in ir.operands(expr)]) if is_sure else expr
+            if ir.op_of(expr) != "select":
+                return ir.with_operands(expr, [flat(each, True) for each in ir.operands(expr)])
+            parts = [ir.Let(ir.var("arm", ir.dtype_of(each)), flat(each, True)) for each in ir.operands(expr)[1:]]
+            lets.extend(parts)
+            return ir.make("select", ir.operands(expr)[0], *(each.var for each in parts))
+
+        value = flat(store.value, False)
+        return (ir.Block("", (*lets, replace(store, value=value))),) if lets else None
+
+    return replace(kernel, body=rewrite_knowing(kernel.body, facts, change)) if context.lanes > 1 else kernel
 
 
 def speculate_exponentials(kernel: ir.Kernel, context: Context) -> ir.Kernel:

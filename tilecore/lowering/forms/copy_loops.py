@@ -15,25 +15,11 @@ from functools import cached_property
 from ... import ir
 from ..analysis.boxes import box_of, is_own_element, split, start_of, uncast
 from ..analysis.divergence import Divergence
-from ..build import in_bounds, rewrite_knowing
+from ..build import as_store, in_bounds, rewrite_knowing
 from ..context import Context, from_plugins
 from .lookups import has_lookup
 from .pages import as_gathers
 from .pieces import in_pieces
-
-
-def _as_store(body: ir.Body) -> ir.Store | None:
-    """The single store that a body amounts to, with its Lets inlined and an if/else turned into a select; or None."""
-    match body:
-        case (ir.Store() as only,):
-            return only
-        case (ir.Let() as let, *rest) if len(rest) < 8:
-            return _as_store(ir.substitute_in(rest, {let.var: let.value}))
-        case (ir.If() as branch,):
-            first, second = map(_as_store, ir.bodies_of(branch))
-            if first and second and first.buffer is second.buffer and all(map(ir.same, first.indices, second.indices)):
-                return replace(first, value=ir.make("select", branch.condition, first.value, second.value))
-    return None
 
 
 def _is_zero(value: ir.Expr) -> bool:
@@ -60,7 +46,7 @@ class _Finder:
         if not isinstance(stmt, ir.Parallel):
             return None
         is_free = stmt.thread_map is None and all(isinstance(extent, int) and extent > 0 for extent in stmt.extents)
-        if not is_free or (store := _as_store(stmt.body)) is None:
+        if not is_free or (store := as_store(stmt.body)) is None:
             return [stmt]
         if store.buffer.scope != "shared":
             copy = self._result(stmt, store)

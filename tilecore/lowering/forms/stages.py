@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.latency import MOST_GIVEN_STAGES, bytes_of, room_for_tiles, stages_against_latency
+from ..analysis.latency import MOST_GIVEN_STAGES, bytes_of, ctas_for_an_sm, room_for_tiles, stages_against_latency
 from ..analysis.streams import Stream, survey_loads
 from ..context import Context, may_add_streams, may_have_producer
 
 _MOST_SHORT_TRIPS = 4  # a loop this short gains a few percent at best, and may lose more in occupancy
 _LEAST_WARPS = 4  # beside fewer, a producer warp costs more than it gains
+_FEW_CTAS = 8  # unless an SM has no more than these, and so waits for each load
 _RING_BYTES = 48 << 10  # small tiles take more than two stages to hide a load's latency
 
 
@@ -52,7 +54,8 @@ def add_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not may_add_streams(context):
         return kernel
     loops, has_warps = _long_loops(kernel, context), kernel.threads >= _LEAST_WARPS * context.target.warp_size
-    main = [loop for loop in loops if has_warps and ir.contains(loop.body, ir.Gemm)]
+    is_small = (ctas_for_an_sm(kernel, context) or math.inf) <= _FEW_CTAS
+    main = [loop for loop in loops if (has_warps or is_small) and ir.contains(loop.body, ir.Gemm)]
     starved = {loop: count for loop in loops if (count := stages_against_latency(loop, kernel, context))}
     if not (main or starved) or not all(map(context.options.allows, ("schedules", "deepen"))):
         return kernel

@@ -21,11 +21,13 @@ from ... import ir
 from ...ir.effects import may_order_memory, roots_changed
 from ...layout.shared import flatten
 from ..analysis.boxes import split
+from ..analysis.latency import ctas_for_an_sm
 from ..analysis.names import Names
 from ..build import in_bounds, local, rewrite_knowing, when
 from ..context import Context
 
-_BESIDE_PRODUCTS, _ELSEWHERE = 64, 16  # the registers of a thread that one loop's loads may take
+_WITH_FEW_WARPS, _ELSEWHERE = 64, 16  # the registers of a thread that one loop's loads may take
+_FEW_THREADS = 1024  # on an SM
 
 
 def held_in_registers(
@@ -81,8 +83,10 @@ class _Preloader:
         self.nest = self._visit(nest, _Around())
 
     @cached_property
-    def has_products(self) -> bool:
-        return ir.contains(self._context.source.body, ir.Gemm)
+    def has_few_warps(self) -> bool:
+        """Whether an SM has too few to hide a load's latency: products take the registers, or the grid is small."""
+        kernel, ctas = self._context.source, ctas_for_an_sm(self._context.source, self._context)
+        return ir.contains(kernel.body, ir.Gemm) or (ctas is not None and ctas * kernel.threads <= _FEW_THREADS)
 
     @cached_property
     def _changed(self) -> set[ir.Buffer]:
@@ -119,13 +123,16 @@ class _Preloader:
             return False  # it may share a vector with its neighbours, as `x[2 * j]` does with `x[2 * j + 1]`
         if tensor.root in self._written:  # only another iteration's stores are passed, and those are independent
             is_first = tensor.root not in self._stored and self._serial.isdisjoint(each.var for each in around.loops)
-            return is_first and is_guarded and not is_repeated and self.has_products
+            return is_first and is_guarded and not is_repeated and self.has_few_warps
         if is_repeated:
             return is_guarded
-        if not self.has_products:  # the kernel then has enough warps to hide a load that is each iteration's own
+        if not (is_guarded and self.has_few_warps):
             return False
-        # The vectoriser takes a vector out of a select by itself.
-        return around.is_in_branch or bool(around.conditions and not step)
+        if around.is_in_branch or not step:
+            return True
+        # The vectoriser takes a vector out of a select by itself, but one that is not aligned stays scalar.
+        start = ir.substitute(flatten(indices, tensor.shape), dict.fromkeys(around.lanes, 0))
+        return not self._facts.is_multiple(self._facts.simplify(start), 2)
 
     def _conditions_of(self, load: ir.Expr, around: _Around) -> list[ir.Expr] | None:
         """The conditions that the load keeps: those that vary only as it does. None if it needs the others too."""
@@ -201,7 +208,7 @@ def with_loads_first(body: ir.Body, source: ir.Parallel, context: Context) -> ir
             return None
         found = _Preloader(nest, source, facts, context)
         bits = sum(each.size * max(each.dtype.bits, 16) for each in found.arrays)
-        if bits > 32 * (_BESIDE_PRODUCTS if found.has_products else _ELSEWHERE):
+        if bits > 32 * (_WITH_FEW_WARPS if found.has_few_warps else _ELSEWHERE):
             return None
         if not bits or not context.options.allows("loads_first") or context.falls_back("loads_in_place"):
             return (nest,)

@@ -138,10 +138,10 @@ class Reduction:
         return self.for_each_result(exchange) if distances else ()
 
     def _has_instruction(self) -> bool:
-        """Whether `redux` applies. It takes int32, and so also float max and min where NaNs are already dropped."""
+        """Whether `redux` applies. It takes int32, so also narrower integers, and float max and min with no NaN."""
         dtype, is_extreme = self.results.dtype, _NODES.get(self.stmt.op, self.stmt.op) in ("max", "min")
         is_ordered = dtype in ("float32", "float16", "bfloat16") and is_extreme and not self.stmt.propagates_nan
-        fits = is_ordered or dtype == "int32"
+        fits = is_ordered or dtype == "int32" or (dtype.bits < 32 and not dtype.is_float)
         return fits and "redux" in self.context.target.features and self.context.options.allows("redux")
 
     def _over_warp(self, result: Any) -> ir.Body:
@@ -150,6 +150,7 @@ class Reduction:
         if self.results.dtype.is_float:
             value = _in_order(ir.call("reinterpret", "int32", ir.cast(value, "float32")))
             total = ir.call("reinterpret", "float32", _in_order(combined))
+        value = ir.cast(value, "int32")
         return call("shuffle_reduce", value, constants=[op], result=combined), store(self.results, [result], total)
 
     def through_memory(self) -> tuple[ir.Body, ...]:

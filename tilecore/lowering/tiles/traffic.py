@@ -17,9 +17,10 @@ import numpy as np
 from ... import ir
 from ...layout.choose import Traffic, vector_widths
 from ...layout.problem import is_in_memory, memory_accesses, usage_of
+from ...layout.shared import flatten
 from ...layout.sites import loop_of, trips_of
 from ..analysis.masks import without_masks
-from ..build import repeat, rewrite_knowing
+from ..build import rewrite_knowing
 from ..context import Context, raw_addresses_in
 from ..redirect import key_of_place
 from .vectorize import Vectorizer
@@ -37,8 +38,11 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
     position = {each: ir.var(ir.name_of(each), ir.dtype_of(each)) for each in loop.vars}
     along, number = loop.vars[axis], position[loop.vars[axis]]
     for each, extent in zip(position.values(), loop.extents, strict=True):
-        facts.bind_range(each, extent // run if each is number else extent)
-    lanes = repeat("v", run, lambda v: ir.substitute_in(loop.body, position | {along: number * run + v}), "vectorized")
+        # A lone run's number would be simplified away, and with it the step to the next thread's run.
+        facts.bind_range(each, (2 if ir.value_of(extent) == run else extent // run) if each is number else extent)
+    lane = ir.var("v")
+    each_lane = ir.substitute_in(loop.body, position | {along: number * run + lane})
+    lanes = [ir.For(lane, ir.const(run), each_lane, "vectorized")]
     trial = copy.copy(context)
     trial.alignments, trial.narrow, trial.requires = {}, {}, []
     written = ir.roots_written(loop.body)
@@ -48,7 +52,9 @@ def traffic_of(loop: ir.Parallel, axis: int, run: int, facts: ir.Facts, context:
     for buffer, indices, writes, count, trips in _instructions(body):
         size, step = buffer.dtype.bits / 8, _step(buffer, indices, number)
         if buffer.scope == "shared" and buffer.root not in written and step == run:
-            joined = min(run, int(context.target.vector_bytes / size))  # the assembler joins such loads by itself
+            # The assembler joins such loads by itself, as far as they are aligned.
+            start = facts.simplify(ir.substitute(flatten(indices, buffer.shape), {lane: 0}))
+            joined = math.gcd(run, int(context.target.vector_bytes / size), facts.greatest_factor(start))
             count, trips = joined, max(count * trips // joined, 1)
         # `Usage.run` has weighed whole vectors of a row, but for their banks. Those are not worth a fragment's layout.
         is_whole = step == run and count * size >= min(run * size, context.target.vector_bytes)

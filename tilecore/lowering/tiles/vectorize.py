@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import partial
@@ -65,8 +66,7 @@ class Vectorizer:
                 self._lanes(stmt).narrowed(buffer, "the loop may hold a fence or a wait")
             return [self._scalar(stmt)]
         self.facts.bind_range(stmt.var, lanes)
-        outside = partial(self._lane_outside, lane=stmt.var, lanes=lanes)
-        loop = replace(stmt, body=ir.map_exprs(stmt.body, outside))
+        loop = replace(stmt, body=ir.map_exprs(stmt.body, partial(self._with_few_divisions, stmt.var, lanes)))
         if hoisted := self._with_invariants_outside(loop, lanes):
             return hoisted
         moved = self._lanes(loop).with_vectors()
@@ -85,7 +85,7 @@ class Vectorizer:
         return descend_knowing(stmt, self.facts, self.change)
 
     def _is_worth_vectorising(self, loop: ir.For, trips: int) -> bool:
-        """Whether a plain serial loop takes neighbouring elements of a tensor."""
+        """Whether a plain serial loop takes neighbouring elements of a tensor, or of a swizzled tile."""
         is_free = loop.kind == "serial" or (loop.kind == "unroll" and trips <= _MOST_LANES)
         if not is_free or trips <= 0 or trips % 2 or self.context.target.warp_size == 1:
             return False
@@ -97,25 +97,37 @@ class Vectorizer:
         if {each.root for each, _ in rows} & (self._ever_written - ir.roots_written(loop.body)):
             return False  # the assembler would take what the thread has just stored from its registers
         # A table that all threads read alike gains nothing, and would have to be aligned.
-        walks = (self._lanes(loop).segment_of(*row) for row in rows if self._varying & ir.free_vars_of_all(row[1]))
+        rows = [row for row in rows if self._varying & ir.free_vars_of_all(row[1])]
+        # The assembler finds the vectors of a row-major tile by itself.
+        tiles = ((a.buffer, a.indices) for a in ir.accesses(loop.body) if a.buffer.scope == "shared" and a.indices)
+        rows += [row for row in tiles if self.context.shared_layout(row[0]).panel_bytes]
+        walks = (self._lanes(loop).segment_of(*row) for row in rows)
         if all(isinstance(each, str) for each in walks) or not self.context.options.allows("serial_vectors"):
             return False
         return loop.kind == "unroll" or min(trips, _MOST_LANES) * len(nodes_in(loop.body)) <= _MOST_NODES
 
+    def _with_few_divisions(self, lane: ir.Var, lanes: int, expr: ir.Expr) -> ir.Expr:
+        """If a lane cannot leave a division, the simplifier may find that it cancels: `p // 58 * 58 + p % 58` is p."""
+        outside = self._lane_outside(expr, lane, lanes)
+        divisions = (each for each in ir.subexpressions(outside) if ir.op_of(each) in ("floordiv", "floormod"))
+        is_inside = lane in ir.free_vars_of_all(divisions)
+        return self._lane_outside(self.facts.simplify(expr), lane, lanes) if is_inside else outside
+
     def _lane_outside(self, expr: ir.Expr, lane: ir.Var, lanes: int) -> ir.Expr:
-        """Pull the lane out of divisions: with 8 lanes, (8a + lane) % 384 is 8a % 384 + lane, and // drops the lane."""
+        """Pull the lane out of divisions: with 8 lanes, (8a + lane) % 384 is 8a % 384 + lane, and // drops the lane.
+
+        With a divisor of 100, the lanes share their divisions in groups of 4.
+        """
         if lane not in ir.free_vars(expr):
             return expr
         op, children = ir.op_of(expr), [self._lane_outside(child, lane, lanes) for child in ir.operands(expr)]
-        if (
-            op in ("floordiv", "floormod")
-            and (ir.value_of(children[1]) or 1) % lanes == 0
-            and ir.is_index_arithmetic(expr)
-        ):
+        divisor = op in ("floordiv", "floormod") and ir.is_index_arithmetic(expr) and (ir.value_of(children[1]) or 0)
+        if divisor >= lanes and (group := math.gcd(divisor, lanes)) > 1:
             start = ir.substitute(children[0], {lane: 0})
             is_run = self.facts.proves(ir.make("eq", children[0] - start - lane, 0))
-            if is_run and ir.value_of(children[1]) > 0 and self.facts.is_multiple(start, lanes):
-                return start // children[1] if op == "floordiv" else start % children[1] + lane
+            if is_run and self.facts.is_multiple(start, group):
+                first, within = (start, lane) if group == lanes else (start + lane // group * group, lane % group)
+                return first // children[1] if op == "floordiv" else first % children[1] + within
         return ir.with_operands(expr, children)
 
     def _with_invariants_outside(self, loop: ir.For, lanes: int) -> ir.Body | None:

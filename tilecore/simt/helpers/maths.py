@@ -6,7 +6,7 @@ import math
 
 from ... import ir
 from ..device_function import DeviceFunction
-from .casts import FLOAT, FLUSH, cast, flushed
+from .casts import FLOAT, FLUSH, HALF, cast, flushed
 from .library import Library, Unavailable, infix, prefix
 from .types import (
     BIT_CAST,
@@ -119,10 +119,27 @@ def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple
         symbol, mask = ("^", sign) if op == "neg" else ("&", sign - 1)
         return from_bits(library, infix(to_bits(library, operands[0], dtype), symbol, hex(mask)), dtype)
     wide = tuple(cast(library, operand, dtype, FLOAT) for operand in operands)
+    if op == "div" and dtype == HALF and not library.options.fast_math and (estimate := _fast(library, op)):
+        return cast(library, library.call(_short_division(library, estimate), *wide), FLOAT, dtype)
     result = _of_floats(library, op, FLOAT, wide)
     if op == "fma":
         result = library.call(_TO_ODD, result, infix(wide[0], "*", wide[1]), wide[2])
     return result if op in _TESTS else cast(library, result, FLOAT, dtype)
+
+
+def _short_division(library: Library, estimate: DeviceFunction) -> DeviceFunction:
+    """Divides two widened float16 with no branch. They have so few bits that one correction rounds the quotient right.
+
+    The remainder is 0 if the estimate is exact, and NaN if an operand is infinite or the divisor is 0.
+    """
+    rest, better = (_of_floats(library, "fma", FLOAT, each) for each in (("-b", "q", "a"), ("rest", "inverse", "q")))
+    return _define(
+        "float divide_halves(float a, float b)",
+        f"""
+        const float inverse = {library.call(estimate, "1.0f", "b")}, q = a * inverse, rest = {rest};
+        return {_of_floats(library, "abs", FLOAT, ("rest",))} > 0 ? {better} : q;
+        """,
+    )
 
 
 def _wins(op: str, a: str, b: str) -> str:
@@ -278,13 +295,13 @@ def _of_integers(library: Library, op: str, dtype: ir.DType, operands: tuple[str
     if op in SYMBOLS:
         return infix(operands[0], SYMBOLS[op], operands[1])
     if op in ("floordiv", "floormod"):
-        # A program's own divisor may be -1, by which C++ does not divide the most negative value.
-        rest = f"if (b == -1) return {0 if op == 'floormod' else negated};\n"
-        rest += f"const {kind} r = {_of_integers(library, 'mod', dtype, ('a', 'b'))};\n"
+        # C++ does not divide the most negative value by -1. With no branch for that, `//` and `%` share one division.
+        rest = f"const {kind} by = b == -1 ? 1 : b, r = {_of_integers(library, 'mod', dtype, ('a', 'by'))};\n"
         rounds = "r != 0 && (r ^ b) < 0"
         if op == "floormod":
             return library.call(_define(f"{kind} floormod{both}", f"{rest}return {rounds} ? r + b : r;"), *operands)
-        body = f"{rest}return {_of_integers(library, 'div', dtype, ('a', 'b'))} - ({rounds});"
+        body = f"{rest}const {kind} q = {_of_integers(library, 'div', dtype, ('a', 'by'))} - ({rounds});\n"
+        body += f"return b == -1 ? {negated} : q;"
         return library.call(_define(f"{kind} floordiv{both}", body), *operands)
     if op in ("min", "max", "min_nan", "max_nan"):
         host = f"static inline {kind} {op[:3]}{both} {{ return a {'<' if op[:3] == 'min' else '>'} b ? a : b; }}"

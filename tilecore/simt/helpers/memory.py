@@ -71,11 +71,13 @@ LOAD_VECTOR = _define(
     "emu::read(words, from + offset, Bytes, Bytes);",
     [_UNIT],
 )
+# A memcpy of 8 bytes would keep the array of narrow elements that they come from on the stack.
 STORE_VECTOR = _define(
     "template <int Bytes> void store_vector(Address to, int offset, const unsigned* words)",
     """
     typename Unit<Bytes>::Type unit;
-    memcpy(&unit, words, Bytes);
+    if constexpr (Bytes == 8) unit = {words[0], words[1]};
+    else memcpy(&unit, words, Bytes);
     *(decltype(unit)*)((char*)to + offset) = unit;
     """,
     "emu::write(to + offset, words, Bytes, Bytes);",
