@@ -204,3 +204,19 @@ def test_a_nest_of_choices(build, device, spelling, dtype):
     build(kernel)(guarded(x, device), 2.0, out)
     wide = x.float()
     assert_exact(out, torch.where(x.isnan(), 7.0, torch.where(wide > 2, wide - 2, wide.floor() / 4)).to(x.dtype))
+
+
+def test_float16_quotients_are_rounded_once(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(65536, "float16"), y: T.Tensor(12, "float16"), out: T.Tensor((12, 65536), "float16")):
+        with T.Kernel(12, threads=32) as row:
+            for i in T.Parallel(65536):
+                out[row, i] = x[i] / y[row]
+
+    x = torch.arange(65536, dtype=torch.int32).to(torch.int16).view(torch.float16)
+    y = torch.tensor([0.0, -0.0, math.inf, math.nan, 6e-8, -1e-5, 0.1, 6, -10, 1999, 2046, 65504], dtype=torch.float16)
+    out = poisoned((12, 65536), "float16", device)
+    build(kernel)(guarded(x, device), guarded(y, device), out)
+    expected = (x.float() / y.float()[:, None]).half()
+    assert_exact(out, expected)
+    assert (out.cpu().signbit() == expected.signbit())[~expected.isnan()].all()

@@ -10,7 +10,17 @@ from functools import cache, cached_property
 from .. import ir
 from ..target import Target
 from .choose import Traffic, Usage, best_run
-from .sites import SerialLoops, Use, loop_of, replication_is_safe, serial_loops, tally_updates, trips_of, uses_in
+from .sites import (
+    SerialLoops,
+    Use,
+    counted_accesses,
+    loop_of,
+    replication_is_safe,
+    serial_loops,
+    tally_updates,
+    trips_of,
+    uses_in,
+)
 
 
 def memory_accesses(body: Sequence[ir.Stmt]) -> list[ir.Access]:
@@ -47,12 +57,12 @@ def usage_of(loop: ir.Parallel, target: Target) -> Usage:
     votes = [0.0] * len(loop.vars)
     steps: list[list[int]] = [[] for _ in loop.vars]
     stored: list[list[int]] = [[] for _ in loop.vars]
-    for access in accesses:
+    for access, repeats in (each for each in counted_accesses(loop.body) if is_in_memory(each[0])):
         assert access.indices is not None
         moving = [axis for axis, variable in enumerate(loop.vars) if variable in ir.free_vars(access.indices[-1])]
         moving = [axis for axis in moving if ir.value_of(loop.extents[axis]) != 1]
         if moving:
-            votes[moving[-1]] += weight_of(access, loop) * (1.1 if access.writes else 1)
+            votes[moving[-1]] += weight_of(access, loop) * repeats * (1.1 if access.writes else 1)
             steps[moving[-1]].append(_step(access.indices[-1], loop.vars[moving[-1]]))
             if access.writes and access.buffer.scope == "global":
                 stored[moving[-1]].append(max(1, target.vector_bytes * 8 // access.buffer.dtype.bits))
