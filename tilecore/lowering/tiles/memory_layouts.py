@@ -127,8 +127,8 @@ def _mapped_shape(view: ir.Buffer, mapping: ir.IndexMap, context: Context) -> tu
         raise ProgramError(f"the T.Layout of {view.name} must be integer arithmetic on its indices alone", where)
     position = [_on_every_element(part, view, mapping) for part in mapping.position]
     shape = tuple(int(part.max()) + 1 for part in position)
-    numbers = element_numbers(position, shape)
-    if numbers.min() < 0 or len(np.unique(numbers)) < view.size:
+    numbers = np.sort(element_numbers(position, shape), axis=None)  # far faster than np.unique on millions
+    if numbers[0] < 0 or np.count_nonzero(np.diff(numbers)) + 1 < view.size:
         raise ProgramError(f"the T.Layout of {view.name} gives a negative position, or one to two elements", where)
     return shape
 
