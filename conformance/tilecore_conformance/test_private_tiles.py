@@ -83,3 +83,54 @@ def test_a_tile_that_stands_for_both_rows_and_columns_stays_shared(build, device
     kernel(guarded(x, device), out)
     assert_exact(out, torch.ones(32) @ x @ x)
     assert "row is kept in registers" not in kernel.explain()
+
+
+@pytest.mark.parametrize("trips", [0, 5])
+@pytest.mark.parametrize("way", ["plain", "masked", "masked after a store", "reads a neighbour"])
+def test_a_loop_that_accumulates_into_a_shared_element(build, device, target, way, trips):
+    @T.prim_func
+    def kernel(x: T.Tensor((8, 64), "int32"), count: T.int32, out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            sums, j = T.alloc_shared((2, 64), "int32"), T.get_thread_binding()
+            T.fill(sums, 1)
+            T.sync_threads()
+            if way == "masked after a store":
+                sums[0, j] = 1
+            for i in T.serial(count):
+                if way == "plain":
+                    sums[0, j] += x[i, j]
+                elif way == "reads a neighbour":
+                    sums[0, j] += x[i, j] * sums[i % 2, j]
+                elif i <= j:
+                    sums[0, j] += x[i, j]
+            out[j] = sums[0, 63 - j]
+
+    x, out, built = whole((8, 64), "int32"), poisoned(64, "int32", device), build(kernel)
+    built(guarded(x, device), trips, out)
+    expected = torch.ones(64, dtype=torch.int32)
+    for i in range(trips):
+        factor = torch.arange(64) >= i if "masked" in way else 1 if way == "plain" or i % 2 else expected
+        expected = expected + x[i] * factor
+    assert_exact(out, expected.flip(0))
+    if target.warp_size > 1:
+        assert ("sums_element" in built.get_kernel_source()) == (way in ("plain", "masked after a store"))
+
+
+def test_a_row_s_value_that_a_serial_loop_works_out_stays_shared(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 64), "int32"), out: T.Tensor((16, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, top = T.alloc_shared((16, 64), "int32"), T.alloc_shared(16, "int32")
+            T.copy(x, tile)
+            for i in T.Parallel(16):
+                top[i] = -99
+                for j in T.serial(64):
+                    top[i] = T.max(top[i], tile[i, j])
+            for i, j in T.Parallel(16, 64):
+                tile[i, j] -= top[i]
+            T.copy(tile, out)
+
+    x, out, built = whole((16, 64), "int32", 50), poisoned((16, 64), "int32", device), build(kernel)
+    built(guarded(x, device), out)
+    assert_exact(out, x - x.amax(1, keepdim=True))
+    assert "top is kept in registers" not in built.explain()

@@ -12,6 +12,7 @@ from .emit.addresses import compute_addresses
 from .emit.findings import note_findings
 from .emit.guards import guard_last_trips, hoist_guards
 from .emit.occupancy import free_the_registers
+from .emit.promotion import promote_scalars
 from .emit.scheduled import in_forks, lower_forks, lower_signals
 from .emit.selects import select_among_registers
 from .emit.speculation import flatten_choices, speculate_exponentials
@@ -158,6 +159,7 @@ PASSES: dict[str, Pass] = {
     "lower_signals": lower_signals,
     "hoist_guards": hoist_guards,
     "vectorize": vectorize,
+    "promote_scalars": promote_scalars,
     "flatten_choices": flatten_choices,
     "speculate_exponentials": speculate_exponentials,
     "unroll_short_loops": unroll_short_loops,

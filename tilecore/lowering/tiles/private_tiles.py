@@ -90,9 +90,18 @@ def _crossed(body: ir.Body, held: set[ir.Buffer]) -> set[ir.Buffer]:
     return {node[0] for each in twice for node in tied[each] if isinstance(node, tuple)}
 
 
+def _repeated(body: ir.Body) -> set[ir.Buffer]:
+    """The tiles that serial loops work out, and larger parallel loops read. Each replica would repeat those loops."""
+    loops = [each for each in ir.find(body, ir.Parallel) if all(isinstance(n, int) for n in each.extents)]
+    costly = ir.roots_written(inner for each in loops for inner in ir.find(each.body, ir.For, ir.While))
+    read = ((root, math.prod(each.extents)) for each in loops for root in ir.roots_read(each.body) & costly)
+    return {root for root, iterations in read if root.scope == "shared" and root.size < iterations}
+
+
 def keep_tiles_in_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     buffers = ir.buffers_in(kernel.body)
     stay = {*_better_shared(kernel.body, None, context), *kernel.layouts, *(each.root for each in buffers if each.base)}
+    stay |= _repeated(kernel.body)
     tiles = [each for each in buffers if each.scope == "shared" and each.root not in stay]
     if not tiles or not has_free_layouts(kernel, context):
         return kernel
