@@ -14,6 +14,7 @@ from ..ir.expr import widened
 from ..layout.choose import vector_widths
 from ..layout.fragment import Digit, weighted
 from ..layout.sites import loop_of
+from .analysis.names import is_short
 
 LoopKind = Literal["serial", "unroll", "rolled", "vectorized"]
 
@@ -178,7 +179,7 @@ def as_store(body: ir.Body) -> ir.Store | None:
     match body:
         case (ir.Store() as only,):
             return only
-        case (ir.Let() as let, *rest) if len(rest) < 8:
+        case (ir.Let() as let, *rest) if len(rest) < 8 and is_short(let.value):
             return as_store(ir.substitute_in(rest, {let.var: let.value}))
         case (ir.If() as branch,):
             first, second = map(as_store, ir.bodies_of(branch))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 
 from ... import ir
 
@@ -10,7 +11,7 @@ _MOST_NODES = 200  # writing out a chain of names that each use the last twice d
 
 
 def is_short(value: ir.Expr, most_nodes: int = _MOST_NODES) -> bool:
-    return sum(1 for _ in ir.subexpressions(value)) <= most_nodes
+    return next(islice(ir.subexpressions(value), most_nodes, None), None) is None
 
 
 def with_names_written_out(body: ir.Body, most_nodes: int = _MOST_NODES) -> ir.Body:
