@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...ir.expr import loads_with_certainty
-from ..build import local, store, when
+from ..build import local, when
 from ..context import Context
 from ..redirect import key_of_place, redirect
 
@@ -61,7 +61,9 @@ def _promoted(loop: ir.For, stored: Set[Hashable], context: Context) -> ir.Body 
             held = local(f"{tile.name}_element", tile.dtype)
             body = redirect(loop.body, lambda *place, to={key: (held, ())}: to.get(key_of_place(*place)))
             rest = _visit((replace(loop, body=body),), context, stored)
-            around = ir.Declare(held), store(held, [], element), *rest, store(tile, indices, ir.load(held, []))
+            where = next(each.location for each in ir.find(loop.body, ir.Store) if each.buffer is tile)
+            before = ir.Store(held, (), element, location=where)
+            around = ir.Declare(held), before, *rest, ir.Store(tile, indices, ir.load(held, []), location=where)
             return (ir.Block("", when([] if is_own else [loop.extent > 0], around), location=loop.location),)
     return None
 

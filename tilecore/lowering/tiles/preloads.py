@@ -15,9 +15,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ... import ir
+from ...errors import Location
 from ...ir.effects import may_order_memory, roots_changed
 from ...layout.shared import flatten
 from ..analysis.boxes import split
@@ -56,6 +57,11 @@ def _fetched(load: ir.Expr, conditions: list[ir.Expr], around: _Around) -> tuple
     return held_in_registers(ir.load(ir.buffer_of(load), [row.var, *others]), (), loops, "held", [row])
 
 
+def _located(location: Location | None, stmt: ir.Stmt) -> ir.Body | None:
+    """Puts a fetch at the line of the load that it stands for, where `explain()` reports it."""
+    return (replace(stmt, location=location),) if isinstance(stmt, ir.Store) else None
+
+
 @dataclass(frozen=True)
 class _Around:
     """What lies between the nest's start and a load. A condition is None if the load cannot take it along."""
@@ -63,6 +69,7 @@ class _Around:
     loops: tuple[ir.For, ...] = ()
     conditions: tuple[ir.Expr | None, ...] = ()
     is_in_branch: bool = False
+    location: Location | None = None
 
     @property
     def lanes(self) -> set[ir.Var]:
@@ -158,7 +165,7 @@ class _Preloader:
             return given
         if (key := tuple(map(ir.key_of, (load, *conditions)))) not in self._held:
             self._held[key], fetch = _fetched(load, conditions, around)
-            self.fetches += fetch
+            self.fetches += ir.rewrite(fetch, partial(_located, around.location))
             self._filled |= set() if ir.contains(fetch, ir.If) else ir.roots_written(fetch)
         return self._held[key]
 
@@ -176,7 +183,7 @@ class _Preloader:
 
     def _visit(self, stmt: ir.Stmt, around: _Around) -> ir.Stmt:
         if isinstance(stmt, ir.Let | ir.Store | ir.Atomic | ir.If):
-            stmt = ir.map_operands(stmt, lambda expr: self._expr(expr, around))
+            stmt = ir.map_operands(stmt, lambda expr: self._expr(expr, replace(around, location=stmt.location)))
         if isinstance(stmt, ir.If):
             inside = replace(around, is_in_branch=True)
             then, otherwise = (self._under(stmt.condition, inside, holds) for holds in (True, False))
