@@ -376,6 +376,36 @@ def test_two_blocks_take_turns_at_one_part_of_a_tensor(build, device, how):
 
 
 @pytest.mark.needs("clusters")
+@pytest.mark.parametrize("in_rounds", [False, True])
+def test_two_blocks_take_turns_at_one_store(build, device, in_rounds):
+    pairs = 64 if device == "cuda" else 1
+
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "int32"), out: T.Tensor((pairs, 64, 64), "int32")):
+        with T.ClusterKernel(2 * pairs, cluster_dims=2) as block:
+            rank, turns = block % 2, T.alloc_cluster_barrier([256, 256] if in_rounds else [128])
+            if in_rounds:
+                for turn in range(2):
+                    if rank == turn:
+                        T.copy(a[rank, :, :], out[block // 2, :, :])
+                    for peer in range(2):
+                        T.mbarrier_arrive(turns[turn], peer)
+                    T.barrier_wait(turns[turn], 0)
+            else:
+                if rank == 1:
+                    T.barrier_wait(turns[0], 0)
+                T.copy(a[rank, :, :], out[block // 2, :, :])
+                if rank == 0:
+                    T.mbarrier_arrive(turns[0], 1)
+
+    compiled, a = build(kernel), whole((2, 64, 64), "int32", 99)
+    for _ in range(50 if device == "cuda" else 1):
+        compiled(guarded(a, device), out := poisoned((pairs, 64, 64), "int32", device))
+        assert_exact(out, a[1].expand(pairs, 64, 64))
+    assert "fence.acq_rel.cluster" in compiled.get_ptx()
+
+
+@pytest.mark.needs("clusters")
 @pytest.mark.calls("copy_cluster")
 def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
     @T.prim_func

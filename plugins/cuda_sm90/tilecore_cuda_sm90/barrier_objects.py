@@ -23,13 +23,27 @@ def _signalled_remotely(stmt: ir.Stmt) -> ir.Buffer | None:
     return stmt.barrier.buffer if isinstance(stmt, ir.Arrive) and stmt.block is not None else None
 
 
-def _stores_beside(body: ir.Body, signals: set[ir.Stmt], step: int) -> Iterator[ir.Access]:
-    """The plain stores to tensors that follow (`step` 1) or precede (-1) one of the signals, but not in other roles."""
+def _stored(body: ir.Body) -> set[ir.Buffer]:
+    return {each.buffer.root for each in ir.accesses(body) if each.buffer.scope == "global" and each.mode == "w"}
+
+
+def _stored_beside(body: ir.Body, signals: set[ir.Stmt], step: int) -> Iterator[ir.Buffer]:
+    """The tensors with a plain store that follows (`step` 1) or precedes (-1) a signal, but not in another role."""
     for at, stmt in enumerate(body[::step]):
         if not signals.isdisjoint(ir.walk([stmt])):
-            beside = () if isinstance(stmt, ir.Role) else ir.accesses(body[::step][at + 1 :])
-            yield from (each for each in beside if each.buffer.scope == "global" and each.mode == "w")
-            yield from (each for inner in ir.bodies_of(stmt) for each in _stores_beside(inner, signals, step))
+            yield from () if isinstance(stmt, ir.Role) else _stored(body[::step][at + 1 :])
+            yield from (each for inner in ir.bodies_of(stmt) for each in _stored_beside(inner, signals, step))
+
+
+def _stores_in_turns(body: ir.Body, arrivals: set[ir.Stmt], waits: set[ir.Stmt]) -> bool:
+    """Whether the innermost loop around an arrival and a wait stores too: after one trip's wait, before an arrival.
+
+    A loop further out is one over tiles, around a ring of buffers. Its stores do not count.
+    """
+    loops = (each for each in ir.find(body, ir.For, ir.While) if not ir.contains([each], ir.Role))
+    inside = {loop: set(ir.walk([loop])) for loop in loops}
+    with_both = {loop for loop, own in inside.items() if own & arrivals and own & waits}
+    return any(_stored((loop,)) for loop in with_both if inside[loop] & with_both == {loop})
 
 
 def _passes_data(kernel: ir.Kernel, arrivals: set[ir.Stmt], waits: set[ir.Stmt]) -> bool:
@@ -42,10 +56,8 @@ def _passes_data(kernel: ir.Kernel, arrivals: set[ir.Stmt], waits: set[ir.Stmt])
         return True
     tensors = {root for root in ir.roots_written(kernel.body) if root.scope == "global"}
     uses = {(a.buffer.root, a.mode, a.commutes_as) for a in ir.accesses(kernel.body) if a.buffer.root in tensors}
-    earlier, later = set(_stores_beside(kernel.body, arrivals, -1)), set(_stores_beside(kernel.body, waits, 1))
-    return len(uses) > len(tensors) or any(
-        a is not b and a.buffer.root is b.buffer.root for a in earlier for b in later
-    )
+    twice = set(_stored_beside(kernel.body, arrivals, -1)) & set(_stored_beside(kernel.body, waits, 1))
+    return len(uses) > len(tensors) or bool(twice) or _stores_in_turns(kernel.body, arrivals, waits)
 
 
 class BarrierObjects:
