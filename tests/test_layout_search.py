@@ -122,3 +122,22 @@ def test_one_instruction_reduces_a_warp(dtype, op, is_served):
 def test_a_large_reducer_indexed_by_data_is_reported():
     assert compiled(nests.histogram(8))[0] == []
     assert "counts_tally is updated by atomics in shared memory" in compiled(nests.histogram(100))[0][0]
+
+
+def test_a_repeated_outer_product_picks_the_layout_and_not_the_one_store_that_transposes_it():
+    @T.prim_func
+    def main(a: T.Tensor((32, 16)), b: T.Tensor((16, 32)), out: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((32, 16), "float32"), T.alloc_shared((16, 32), "float32")
+            acc, turned = T.alloc_fragment((32, 32), "float32"), T.alloc_shared((32, 32), "float32")
+            T.copy(a, left)
+            T.copy(b, right)
+            T.clear(acc)
+            for k in range(16):
+                for i, j in T.Parallel(32, 32):
+                    acc[i, j] += left[i, k] * right[k, j]
+            for i, j in T.Parallel(32, 32):
+                turned[j, i] = acc[i, j]
+            T.copy(turned, out)
+
+    assert set(re.findall(r"conflict in (\w+)", tilecore.compile(main, target="sm_90").explain())) <= {"turned"}

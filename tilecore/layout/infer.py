@@ -116,9 +116,9 @@ class Proposal:
             self._settle(loop, min(layouts, key=lambda layout: self._price(loop, layout)))
         return loop is not None or fragment is not None
 
-    @staticmethod
-    def _moves(loop: Site) -> float:
-        return max((weight_of(access, loop.stmt) for access in memory_accesses(loop.stmt.body)), default=0)
+    def _moves(self, loop: Site) -> float:
+        trips = self.problem.trips(loop.unit)
+        return max((weight_of(access, loop.stmt, trips) for access in memory_accesses(loop.stmt.body)), default=0)
 
     def _free(self, subject: Site | ir.Buffer, shape: tuple[int, ...], usage: Usage) -> Layout:
         usage = self.problem.usage_for(shape, usage)

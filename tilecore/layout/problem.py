@@ -43,12 +43,15 @@ def _step(index: ir.Expr, variable: ir.Var) -> int:
     return int(factor) * _step(moving[0], variable)
 
 
-def weight_of(access: ir.Access, loop: ir.Parallel) -> float:
-    """How much an access matters to a layout. A broadcast, as of `gate[i]` in a loop over i and j, matters least."""
+def weight_of(access: ir.Access, loop: ir.Parallel, trips: int = 1) -> float:
+    """How much an access matters to a layout.
+
+    A broadcast, as of `gate[i]` in a loop over i and j, matters as much as others only if the loop runs ten times.
+    """
     spanning = {variable for variable, extent in zip(loop.vars, loop.extents, strict=True) if ir.value_of(extent) != 1}
     used = ir.free_vars_of_all(access.indices or ())
     is_broadcast = not spanning <= used and used.isdisjoint(ir.vars_defined(ir.find(loop.body, ir.Let)))
-    return (4 if access.buffer.scope == "global" else 1) / (10 if is_broadcast else 1)
+    return (4 if access.buffer.scope == "global" else 1) * (min(trips / 10, 1) if is_broadcast else 1)
 
 
 def usage_of(loop: ir.Parallel, target: Target) -> Usage:
