@@ -256,7 +256,10 @@ class Function:
 
     def _statement(self, stmt: ir.Stmt) -> Iterator[Any]:
         if isinstance(stmt, ir.Let):
-            yield self._bind(stmt.var, numbers.wrapped(self._value(stmt.value), ir.dtype_of(stmt.var)))
+            # Through a cell, as in `numbers.once`. Else a chain of names that each use the last twice takes for ever.
+            cell = ir.Buffer("named", (), ir.dtype(held_as(dtype := ir.dtype_of(stmt.var))), "block")
+            yield self._store(cell, (), numbers.wrapped(self._value(stmt.value), dtype))
+            yield self._bind(stmt.var, self._load(cell, ()))
         elif isinstance(stmt, ir.Store):
             yield self._store(stmt.buffer, stmt.indices, self._value(stmt.value))
         elif isinstance(stmt, ir.Declare) and stmt.address is not None:
