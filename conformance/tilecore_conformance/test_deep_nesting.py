@@ -59,6 +59,7 @@ def test_names_that_each_use_the_last_twice_in_nested_branches(build, device, tm
         indent, names = "    " * depth, range(6 * depth, 6 * depth + 6)
         lines += [f"{indent}if n > {depth}:", *(f"{indent}    v{k + 1} = T.max(v{k}, 9 - v{k})" for k in names)]
         ends = [f"{indent}else: out[t] = {-depth}", *ends]
-    kernel, out = build(traced(tmp_path, [*lines, "    " * 6 + "out[t] = v36", *ends])), poisoned(32, "int32", device)
+    lines += ["    " * 6 + "out[t] = T.int32(v36)", *ends]
+    kernel, out = build(traced(tmp_path, lines)), poisoned(32, "int32", device)
     kernel(guarded(torch.arange(32, dtype=torch.int32), device), out)
     assert_exact(out, [-n if n < 6 else n for n in range(32)])
