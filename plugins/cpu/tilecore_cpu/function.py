@@ -256,10 +256,8 @@ class Function:
 
     def _statement(self, stmt: ir.Stmt) -> Iterator[Any]:
         if isinstance(stmt, ir.Let):
-            # Through a cell, as in `numbers.once`. Else a chain of names that each use the last twice takes for ever.
-            cell = ir.Buffer("named", (), ir.dtype(held_as(dtype := ir.dtype_of(stmt.var))), "block")
-            yield self._store(cell, (), numbers.wrapped(self._value(stmt.value), dtype))
-            yield self._bind(stmt.var, self._load(cell, ()))
+            # Without `once`, a chain of names that each use the last twice takes exponential time.
+            yield self._bind(stmt.var, numbers.once(numbers.wrapped(self._value(stmt.value), ir.dtype_of(stmt.var))))
         elif isinstance(stmt, ir.Store):
             yield self._store(stmt.buffer, stmt.indices, self._value(stmt.value))
         elif isinstance(stmt, ir.Declare) and stmt.address is not None:
