@@ -406,6 +406,37 @@ def test_two_blocks_take_turns_at_one_store(build, device, in_rounds):
 
 
 @pytest.mark.needs("clusters")
+@pytest.mark.parametrize("source", ["tensor", "tile"])
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_a_role_passes_the_turn_at_a_store_on_to_a_peer(build, device, source, rounds):
+    pairs = 64 if device == "cuda" else 1
+
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "int32"), out: T.Tensor((pairs, rounds, 64, 64), "int32")):
+        with T.ClusterKernel(2, pairs, cluster_dims=2, threads=160) as (rank, pair):
+            tile = T.alloc_shared((64, 64), "int32")
+            stored, turn = T.alloc_barrier([128] * rounds), T.alloc_cluster_barrier([32] * rounds)
+            T.copy(a[rank, :, :], tile)
+            if T.get_thread_binding() < 128:
+                for step in range(rounds) if rounds > 1 else [0]:
+                    if rank == 1:
+                        T.barrier_wait(turn[step], 0)
+                    T.copy(tile if source == "tile" else a[rank, :, :], out[pair, step, :, :])
+                    T.barrier_arrive(stored[step])
+            else:
+                for step in range(rounds):
+                    T.barrier_wait(stored[step], 0)
+                    if rank == 0:
+                        T.mbarrier_arrive(turn[step], 1)
+
+    compiled, a = build(kernel), whole((2, 64, 64), "int32", 99)
+    for _ in range(50 if device == "cuda" else 1):
+        compiled(guarded(a, device), out := poisoned((pairs, rounds, 64, 64), "int32", device))
+        assert_exact(out, a[1].expand(pairs, rounds, 64, 64))
+    assert re.search(r"fence.acq_rel.cluster|cp.async.bulk.wait_group 0", compiled.get_ptx())
+
+
+@pytest.mark.needs("clusters")
 @pytest.mark.calls("copy_cluster")
 def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
     @T.prim_func

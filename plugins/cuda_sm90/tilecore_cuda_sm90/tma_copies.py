@@ -98,6 +98,7 @@ class Started:
         copy, transfer, context, is_first = self.copy, self.transfer, self.context, self._leads(1)
         tensor, body = copy.dst.buffer.root, context.source.body
         is_alone = sum(access.buffer.root is tensor or access.releases for access in ir.accesses(body)) == 1
+        is_alone &= all(arrival.block is None for arrival in ir.find(body, ir.Arrive))
 
         def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
             return call(
@@ -108,7 +109,7 @@ class Started:
         if transfer.guard:
             stores = (ir.If(ir.all_of(transfer.guard), stores, (*self._element_by_element(), _GLOBAL_FENCE)),)
         started = when(is_first, (*stores, call("tma_store_commit")))
-        # If this is the tensor's only access, runs once and meets no release, nothing waits for its global writes.
+        # If this is the tensor's only access, runs once and meets no release or peer, nothing waits for its writes.
         repeats = any(isinstance(s, ir.For | ir.While) and tensor in ir.roots_written([s]) for s in ir.walk(body))
         lands = () if is_alone and not repeats else ir.WaitCode(when(is_first, [_wait(False)]))(0)
         return copy.token or ir.Token(

@@ -115,6 +115,7 @@ class _Placer:
         self._fenced = [each for each in self._everything if each.access in self._fences]
         self._awaitable = [each for each in self._everything if each.access in self._by_hand]
         self._has_signals = any(map(_is_a_signal, ir.walk(kernel.body)))
+        self._signals_peers = any(each.block is not None for each in ir.find(context.source.body, ir.Arrive))
         self._written = roots_changed(kernel.body)
         # Cached, since nested loops would take exponential time otherwise.
         self._loops: dict[tuple[ir.Stmt, _Open], tuple[ir.Stmt, _Open]] = {}
@@ -277,7 +278,9 @@ class _Placer:
                 (debt, replace(later, location=signal.location))
                 for later in self._everything
                 for debt in own
-                if (is_remote or later.teams[-1:] != debt.teams[-1:]) and self._payment(debt, later)
+                # Another role may pass a local signal on to a peer, whose same role then stores to the tensor.
+                if is_remote or later.teams[-1:] != debt.teams[-1:] or (debt.token and self._signals_peers)
+                if self._payment(debt, later)
                 if not (later.root is debt.root and debt.root in held)
             )
             if (paid := self._pay(due, state, out)).debts != state.debts:
