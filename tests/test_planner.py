@@ -285,7 +285,7 @@ def test_each_uneven_tile_is_dealt_once(shrinks):
     turns, (names, place) = tiles.turns(worker, workers), tiles.place(turn, worker, workers)
     for *grid, count in itertools.product((1, 2, 3, 6, 9), (1, 3, 14), (1, 2), (1, 4, 7)):
         values = dict(zip(sizes, (*grid, np.arange(count)[:, None], count, np.arange(math.prod(grid))), strict=True))
-        for name in ir.find(names, ir.Let):
+        for name in ir.find((*tiles.names, *names), ir.Let):
             values[name.var] = ir.evaluate(name.value, values)
         is_taken = values[turn] < ir.evaluate(turns, values)
         taken = zip(*(ir.evaluate(index, values)[is_taken].tolist() for index in place), strict=True)

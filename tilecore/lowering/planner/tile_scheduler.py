@@ -129,14 +129,15 @@ def _bind_unit(loop: ir.TileLoop, unit: ir.Expr, is_real: ir.Var) -> ir.Body:
 
 def _whole_tiles(loop: ir.TileLoop, worker: ir.Expr, workers: ir.Expr) -> ir.Body:
     turn, is_real = ir.var("turn"), loop.part[3] if loop.part else ir.var("is_real", "bool")
+    before: ir.Body
     if loop.scheduler.uneven_axis is None:
         turns = (count_units(loop.scheduler, loop.grid) - worker + workers - 1) // workers
-        bindings = _bind_unit(loop, turn * workers + worker, is_real)
+        before, bindings = (), _bind_unit(loop, turn * workers + worker, is_real)
     else:
         tiles = UnevenTiles(loop.scheduler, _grid_of_units(loop.scheduler, loop.grid))
         turns, (names, place) = tiles.turns(worker, workers), tiles.place(turn, worker, workers)
-        bindings = *names, *_bind_tile(loop, place, is_real)
-    return (ir.For(turn, turns, (*bindings, *_whole(loop), *loop.body), "rolled"),)
+        before, bindings = tiles.names, (*names, *_bind_tile(loop, place, is_real))
+    return *before, ir.For(turn, turns, (*bindings, *_whole(loop), *loop.body), "rolled")
 
 
 def _whole(loop: ir.TileLoop) -> ir.Body:

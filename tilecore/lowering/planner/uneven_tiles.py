@@ -44,17 +44,28 @@ class UnevenTiles:
         self._axis, self._shrinks = scheduler.uneven_axis, scheduler.starts_longest
         self._across, others = (extent for axis, extent in enumerate(grid) if axis != self._axis)
         lines, length, likely = self._across * others, grid[self._axis], max(scheduler.workers, 1)
-        self._length = _divisor(length)
         pairs = (lines * length + 1) // 2
         idle, full_waves = (0 - pairs) % likely, pairs // likely
         # Singles that replace only the last, partial wave would still end with a longest tile. So they replace two.
         paired = select(
-            idle * _MOST_IDLE <= pairs + idle, lines, ir.make("max", full_waves - 1, 0) * (2 * likely) // self._length
+            idle * _MOST_IDLE <= pairs + idle,
+            lines,
+            ir.make("max", full_waves - 1, 0) * (2 * likely) // _divisor(length),
         )
         facts = ir.Facts()
-        self._paired_lines = facts.simplify(paired - paired * length % 2)  # pairs take an even number of tiles
-        self._single_lines = facts.simplify(lines - self._paired_lines)
-        self.has_singles = facts.simplify(self._single_lines > 0)
+        paired = facts.simplify(paired - paired * length % 2)  # pairs take an even number of tiles
+        self.has_singles = facts.simplify(paired < lines)
+        self.names: ir.Body = ()  # these must precede what `turns` and `place` give
+        self._length, self._paired_lines = self._named("line_tiles", _divisor(length)), self._named("paired", paired)
+        self._single_lines = self._named("singles", facts.simplify(lines - self._paired_lines))
+
+    def _named(self, name: str, value: ir.Expr) -> ir.Expr:
+        """Written out at each of its uses, a value of a dynamic grid would take seconds to simplify."""
+        if ir.value_of(value) is not None:
+            return value
+        variable = ir.var(name, ir.dtype_of(value))
+        self.names += ir.Let(variable, value), ir.Assume(variable >= 0)
+        return variable
 
     def _paired_turns(self, worker: ir.Expr, workers: ir.Expr) -> ir.Expr:
         if ir.value_of(self._paired_lines) == 0:
@@ -66,14 +77,14 @@ class UnevenTiles:
         singles = self._single_lines * self._length
         laps = singles // workers
         last = ir.cast(_seat(laps, worker, workers) < singles % workers, "int32")
-        return self._paired_turns(worker, workers) + select(self.has_singles, laps + last, 0)
+        return self._paired_turns(worker, workers) + select(self._single_lines > 0, laps + last, 0)
 
     def place(self, turn: ir.Expr, worker: ir.Expr, workers: ir.Expr) -> tuple[ir.Body, list[ir.Expr]]:
         """The coordinates of a worker's tile in one turn, and the statements that name what they use."""
         length, count, line, rank = self._length, ir.var("count"), ir.var("line"), ir.var("rank")  # rank 0 is longest
         paired_turns, width = self._paired_turns(worker, workers), _divisor(self._single_lines)
         lap = ir.make("max", turn - paired_turns, 0)
-        is_single = select(self.has_singles, select(self._paired_lines > 0, turn >= paired_turns, True), False)
+        is_single = select(self._single_lines > 0, select(self._paired_lines > 0, turn >= paired_turns, True), False)
         number = select(is_single, lap * workers + _seat(lap, worker, workers), turn // 2 * workers + worker)
         # With an odd number of lines, the last one's tiles pair with each other.
         paired_line = ir.make("min", count // length * 2 + turn % 2, self._paired_lines - 1)
