@@ -438,6 +438,34 @@ def test_a_role_passes_the_turn_at_a_store_on_to_a_peer(build, device, source, r
 
 @pytest.mark.needs("clusters")
 @pytest.mark.calls("copy_cluster")
+@pytest.mark.parametrize("signal", ["arrival", "copy"])
+@pytest.mark.parametrize("source", ["tile", "fragment"])
+def test_a_peer_overwrites_a_product_after_a_signal(build, device, signal, source):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64, 64), "float16"), out: T.Tensor((64, 64))):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            mine, theirs = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            acc, tile = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float32")
+            turn = T.alloc_cluster_barrier(1 if signal == "copy" else 128)
+            T.copy(a[rank, :, :], mine)
+            T.gemm(mine, mine, acc, clear_accum=True)
+            if rank == 1:
+                T.barrier_wait(turn, 0)
+            if source == "tile":
+                T.copy(acc, tile)
+            T.copy(tile if source == "tile" else acc, out)
+            if rank == 0 and signal == "copy":
+                T.copy_cluster(mine, theirs, dst_block=1, remote_barrier=turn)
+            elif rank == 0:
+                T.mbarrier_arrive(turn, 1)
+
+    a = whole((2, 64, 64), "float16")
+    build(kernel)(guarded(a, device), out := poisoned((64, 64), "float32", device))
+    assert_exact(out, a[1].float() @ a[1].float())
+
+
+@pytest.mark.needs("clusters")
+@pytest.mark.calls("copy_cluster")
 def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
     @T.prim_func
     def kernel(a: T.Tensor((2, 64, 64), "float16"), out: T.Tensor((2, 64, 64))):

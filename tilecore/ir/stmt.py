@@ -135,7 +135,9 @@ class Arrive(Stmt):
     barrier: Ref
     bytes: Expr | None = None  # the phase must also wait for this many bytes (expect-tx)
     block: Expr | None = None  # for another block's barrier: that block's rank in the cluster
-    instruction: str = ""  # a plugin's arrive instruction, such as one that fires when the thread's copies land
+    # A plugin's arrive instruction, such as one that fires when the thread's copies land. Its operands are the barrier,
+    # then `block` and `bytes` if they are given.
+    instruction: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,7 +164,7 @@ class _Verifier:
             self.require(len(set(members)) == len(members), "the roles of a Fork share a thread")
         elif isinstance(stmt, Arrive | Await | Copy) and stmt.barrier:
             self.require(stmt.barrier.buffer in self.barriers, "{} is no barrier of the kernel", stmt.barrier.buffer)
-            if isinstance(stmt, Arrive):
+            if isinstance(stmt, Arrive) and not stmt.instruction:
                 self.require(stmt.block is None or stmt.bytes is None, "an arrival at another block expects bytes")
         elif isinstance(stmt, Barrier):
             self.require(stmt.threads or (stmt.waits and not stmt.ids), "a named barrier has no count of threads")

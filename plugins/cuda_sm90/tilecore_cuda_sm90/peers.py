@@ -18,10 +18,10 @@ class Peers:
 
     def place(self, kernel: ir.Kernel, context: Context) -> ir.Kernel:
         """A remote arrival overtakes earlier stores. If it may pass data, it and its wait get a fence."""
-        arrivals = set(filter(_signalled_remotely, ir.walk(kernel.body)))
+        arrivals = remote_arrivals(kernel)
         if not arrivals or not _passes_data(kernel.body):
             return kernel
-        signalled = set(map(_signalled_remotely, arrivals))
+        signalled = {each.barrier.buffer for each in arrivals}
 
         def fenced(stmt: ir.Stmt) -> ir.Body | None:
             fence = replace(_FENCE, location=stmt.location)
@@ -36,11 +36,11 @@ class Peers:
             return kernel
         body, stores = context.source.body, _remote_stores(context.source)
         tiles = ir.written_by_peers(body)
-        if not tiles and all(arrival.block is None for arrival in ir.find(body, ir.Arrive)):
+        if not tiles and not remote_arrivals(context.source):
             return kernel
         barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
         is_fenced = any(stmt.name == _FENCE.name for stmt in ir.find(kernel.body, ir.Call))
-        if not is_fenced and any(map(_signalled_remotely, ir.walk(body))):
+        if not is_fenced and remote_arrivals(context.source):
             kernel = replace(kernel, body=_with_stores_fenced(kernel.body))
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
 
@@ -60,10 +60,8 @@ class Peers:
         return replace(kernel, body=(*reserved, *[_MEET] * (not has_met), *ir.rewrite(kernel.body, change), _MEET))
 
 
-def _signalled_remotely(stmt: ir.Stmt) -> ir.Buffer | None:
-    if isinstance(stmt, ir.Call) and stmt.name == "mbarrier_expect_remote":
-        return ir.buffers_in([stmt])[0]
-    return stmt.barrier.buffer if isinstance(stmt, ir.Arrive) and stmt.block is not None else None
+def remote_arrivals(kernel: ir.Kernel) -> list[ir.Arrive]:
+    return [each for each in ir.find(kernel.body, ir.Arrive) if each.block is not None]
 
 
 def _passes_data(body: ir.Body) -> bool:
@@ -80,7 +78,6 @@ def _signals(stmt: ir.Stmt) -> bool:
     return any(
         isinstance(each, ir.Arrive)
         or (isinstance(each, ir.Barrier) and not each.for_team)
-        or _signalled_remotely(each)
         or any(access.releases for access in ir.own_accesses(each))
         for each in ir.walk([stmt])
     )

@@ -11,6 +11,7 @@ from tilecore import ir
 from tilecore.errors import ProgramError
 from tilecore.plugin import Context, CopyOffer, Decline, call, plain_copy_cycles, ref, store, unflatten, when
 
+from .peers import remote_arrivals
 from .roles import by_one_lane
 from .tma import Transfer, plan_transfer, signals_others
 from .wgmma import ASYNC_PROXY_FENCE
@@ -98,7 +99,7 @@ class Started:
         copy, transfer, context, is_first = self.copy, self.transfer, self.context, self._leads(1)
         tensor, body = copy.dst.buffer.root, context.source.body
         is_alone = sum(access.buffer.root is tensor or access.releases for access in ir.accesses(body)) == 1
-        is_alone &= all(arrival.block is None for arrival in ir.find(body, ir.Arrive))
+        is_alone &= not remote_arrivals(context.source)
 
         def issue(in_tile: list[ir.Expr], coordinates: list[ir.Expr]) -> ir.Stmt:
             return call(

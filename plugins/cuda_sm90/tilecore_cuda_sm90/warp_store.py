@@ -30,6 +30,7 @@ from tilecore.plugin import (
 )
 
 from .instructions.tma import ADDED_TYPES
+from .peers import remote_arrivals
 from .roles import by_one_lane
 from .tma import Transfer, plan_transfer, signals_others
 from .wgmma import ASYNC_PROXY_FENCE
@@ -208,7 +209,7 @@ def offer_warp_store(copy: ir.Copy, adds: bool, most_depth: int, context: Contex
         return Decline("each warp must hold whole pieces of 16 rows by 32 bytes or more, as tensor cores leave them")
     if adds and tensor.dtype not in ADDED_TYPES:
         return Decline(f"TMA does not add {tensor.dtype}")
-    if signals_others(context.source):
+    if signals_others(context.source) or remote_arrivals(context.source):
         return Decline("the kernel may signal that its stores have landed")
     piece = ir.Buffer(fragment.name, shape, tensor.dtype, "shared")
     context.shared_layouts[piece] = SharedLayout.swizzled(piece)

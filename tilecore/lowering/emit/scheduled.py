@@ -27,8 +27,10 @@ def _with_inner_forks(stmt: ir.Stmt) -> ir.Stmt:
 
 def _instruction(stmt: ir.Stmt, kernel: ir.Kernel, context: Context) -> ir.Call | None:
     match stmt:
+        case ir.Arrive(barrier) if stmt.instruction:
+            return call(stmt.instruction, barrier, *(each for each in (stmt.block, stmt.bytes) if each is not None))
         case ir.Arrive(barrier, bytes=None, block=None):
-            return call(stmt.instruction or "barrier_arrive", barrier)
+            return call("barrier_arrive", barrier)
         case ir.Arrive(barrier, block=None):
             return call("barrier_arrive_expect", barrier, stmt.bytes)
         case ir.Arrive(barrier):

@@ -153,7 +153,7 @@ def _send(copy: ir.Copy, dst_block: Any, barrier: ir.Ref | None) -> None:
     piece = call("store_remote", dst, src, rank, *counter, constants=[count * bits // 8, bool(barrier)])
     body: list[ir.Stmt] = [ir.Parallel(tuple(counters), (*shape[:-1], shape[-1] // count), (piece,), label=copy.label)]
     if barrier:  # the signal also tells the receiver that the team has finished all that it did before
-        signal = call("mbarrier_expect_remote", barrier, rank, math.prod(shape) * bits // 8)
+        signal = ir.Arrive(barrier, ir.const(math.prod(shape) * bits // 8), rank, "mbarrier_expect_remote")
         body += ir.Barrier(for_team=True), _once(signal)
     op.native(_COPY, _FEATURE, body)
 
