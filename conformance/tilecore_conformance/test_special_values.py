@@ -206,17 +206,21 @@ def test_a_nest_of_choices(build, device, spelling, dtype):
     assert_exact(out, torch.where(x.isnan(), 7.0, torch.where(wide > 2, wide - 2, wide.floor() / 4)).to(x.dtype))
 
 
-def test_float16_quotients_are_rounded_once(build, device):
+@pytest.mark.parametrize(
+    ("dtype", "divisors"),
+    [("float16", [6e-8, -1e-5, 0.1, 1999, 2046, 65504]), ("bfloat16", [1e-40, -3e-20, 0.1, 254, 1.9e19, 3.3e38])],
+)
+def test_16_bit_quotients_are_rounded_once(build, device, dtype, divisors):
     @T.prim_func
-    def kernel(x: T.Tensor(65536, "float16"), y: T.Tensor(12, "float16"), out: T.Tensor((12, 65536), "float16")):
+    def kernel(x: T.Tensor(65536, dtype), y: T.Tensor(12, dtype), out: T.Tensor((12, 65536), dtype)):
         with T.Kernel(12, threads=32) as row:
             for i in T.Parallel(65536):
                 out[row, i] = x[i] / y[row]
 
-    x = torch.arange(65536, dtype=torch.int32).to(torch.int16).view(torch.float16)
-    y = torch.tensor([0.0, -0.0, math.inf, math.nan, 6e-8, -1e-5, 0.1, 6, -10, 1999, 2046, 65504], dtype=torch.float16)
-    out = poisoned((12, 65536), "float16", device)
+    x = torch.arange(65536, dtype=torch.int32).to(torch.int16).view(getattr(torch, dtype))
+    y = torch.tensor([0.0, -0.0, math.inf, math.nan, 6, -10, *divisors], dtype=x.dtype)
+    out = poisoned((12, 65536), dtype, device)
     build(kernel)(guarded(x, device), guarded(y, device), out)
-    expected = (x.float() / y.float()[:, None]).half()
+    expected = (x.float() / y.float()[:, None]).to(x.dtype)
     assert_exact(out, expected)
     assert (out.cpu().signbit() == expected.signbit())[~expected.isnan()].all()

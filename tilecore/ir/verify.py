@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InternalError, Location, located
 from .buffers import Buffer, Ref, Region
-from .expr import Expr, Var, buffer_of, dtype_of, is_expr, loads_in, name_of, op_of, operands
+from .expr import Expr, Var, buffer_of, dtype_of, is_expr, loads_in, op_of, operands
 from .printer import format_expr
 from .stmt import (
     PENDING,
@@ -82,25 +82,25 @@ class _Verifier:
             self.require(fits and min(counts) > 0, "{} is no array of barriers for the counts {}", buffer, counts)
         self.body(kernel.body, None)
 
-    def expr(self, expr: Expr, wanted: str | None = None) -> None:
+    def expr(self, expr: Expr, wanted: str | None = None) -> str:
+        """Returns its dtype."""
         self.require(is_expr(expr), "{!r} is no expression", expr)
-        op, children = op_of(expr), operands(expr)
-        self.require(wanted in (None, dtype_of(expr)), "{} is {}, not {}", expr, dtype_of(expr), wanted)
+        op, dtype = op_of(expr), dtype_of(expr)
+        if wanted:
+            self.require(wanted == dtype, "{} is {}, not {}", expr, dtype, wanted)
         if op == "var":
-            self.require(expr in self.variables, "the variable {} is not in scope", name_of(expr))
+            self.require(expr in self.variables, "the variable {} is not in scope", expr)
         elif op == "load":
-            self.access(buffer_of(expr), children)
-        else:
-            for child in children:
-                self.expr(child)
-            if op not in ("call", "cast") and len(children) > 1:
-                self.require(
-                    dtype_of(children[-1]) == dtype_of(children[-2]), "the operands of {} differ in dtype", expr
-                )
+            self.access(buffer_of(expr), operands(expr))
+        elif op != "const":
+            dtypes = [self.expr(child) for child in operands(expr)]
+            if op != "call" and len(dtypes) > 1:
+                self.require(dtypes[-1] == dtypes[-2], "the operands of {} differ in dtype", expr)
+        return dtype
 
     def index(self, expr: Expr) -> None:
-        self.expr(expr)
-        self.require(dtype_of(expr) in _INDEX_TYPES, "the index {} is {}", expr, dtype_of(expr))
+        dtype = self.expr(expr)
+        self.require(dtype in _INDEX_TYPES, "the index {} is {}", expr, dtype)
 
     def access(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
         is_logical, is_flat = len(indices) == len(buffer.shape), len(indices) in (min(len(buffer.shape), 1), 1)

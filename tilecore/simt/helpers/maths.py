@@ -119,26 +119,28 @@ def _of_small_floats(library: Library, op: str, dtype: ir.DType, operands: tuple
         symbol, mask = ("^", sign) if op == "neg" else ("&", sign - 1)
         return from_bits(library, infix(to_bits(library, operands[0], dtype), symbol, hex(mask)), dtype)
     wide = tuple(cast(library, operand, dtype, FLOAT) for operand in operands)
-    if op == "div" and dtype == HALF and not library.options.fast_math and (estimate := _fast(library, op)):
-        return cast(library, library.call(_short_division(library, estimate), *wide), FLOAT, dtype)
+    if op == "div" and dtype.bits == 16 and not library.options.fast_math and (estimate := _fast(library, op)):
+        return cast(library, library.call(_short_division(library, dtype, estimate), *wide), FLOAT, dtype)
     result = _of_floats(library, op, FLOAT, wide)
     if op == "fma":
         result = library.call(_TO_ODD, result, infix(wide[0], "*", wide[1]), wide[2])
     return result if op in _TESTS else cast(library, result, FLOAT, dtype)
 
 
-def _short_division(library: Library, estimate: DeviceFunction) -> DeviceFunction:
-    """Divides two widened float16 with no branch. They have so few bits that one correction rounds the quotient right.
+def _short_division(library: Library, dtype: ir.DType, estimate: DeviceFunction) -> DeviceFunction:
+    """Divides two widened 16-bit floats with no branch. They have so few bits that one correction rounds right.
 
-    The remainder is 0 if the estimate is exact, and NaN if an operand is infinite or the divisor is 0.
+    A bfloat16 divisor is first scaled so that it and its inverse are normal. That loses the dividend only if the
+    quotient is 0 or infinite anyway. Such a quotient needs no correction, which would make it NaN or lose its sign.
     """
     rest, better = (_of_floats(library, "fma", FLOAT, each) for each in (("-b", "q", "a"), ("rest", "inverse", "q")))
+    size, gain = (_of_floats(library, "abs", FLOAT, (each,)) for each in ("b", "better"))
+    scale = f"{size} > 0x1p64f ? 0x1p-32f : {size} < 0x1p-64f ? 0x1p32f : 1"
+    scaling = f"const float scale = {scale};\na *= scale, b *= scale;\n" * (dtype != HALF)
     return _define(
-        "float divide_halves(float a, float b)",
-        f"""
-        const float inverse = {library.call(estimate, "1.0f", "b")}, q = a * inverse, rest = {rest};
-        return {_of_floats(library, "abs", FLOAT, ("rest",))} > 0 ? {better} : q;
-        """,
+        f"float divide_{dtype}(float a, float b)",
+        f"{scaling}const float inverse = {library.call(estimate, '1.0f', 'b')}, q = a * inverse;\n"
+        f"const float rest = {rest}, better = {better};\nreturn {gain} > 0 ? better : q;",
     )
 
 
