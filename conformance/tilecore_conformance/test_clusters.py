@@ -465,6 +465,30 @@ def test_a_peer_overwrites_a_product_after_a_signal(build, device, signal, sourc
 
 
 @pytest.mark.needs("clusters")
+@pytest.mark.parametrize("are_apart", [False, True])
+def test_stores_between_signals_are_fenced_unless_the_ranks_store_apart(build, device, are_apart):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 8, 64), "int32"), order: T.Tensor(3, "int32"), out: T.Tensor((48, 64), "int32")):
+        with T.ClusterKernel(2, cluster_dims=2):
+            rank, turns = T.block_rank_in_cluster(), T.alloc_cluster_barrier([256] * 3)
+            for turn in range(3):
+                row = order[turn] * 2 + rank if are_apart else order[turn] + rank
+                T.copy(a[rank, :, :], out[row * 8 : row * 8 + 8, :])
+                for peer in range(2):
+                    T.mbarrier_arrive(turns[turn], peer)
+                T.barrier_wait(turns[turn], 0)
+
+    a, order, out = (
+        whole((2, 8, 64), "int32", 99),
+        [2, 0, 1] if are_apart else [4, 0, 2],
+        poisoned((48, 64), "int32", device),
+    )
+    (compiled := build(kernel))(guarded(a, device), guarded(torch.tensor(order, dtype=torch.int32), device), out)
+    assert_exact(out, a.repeat(3, 1, 1).view(48, 64))
+    assert ("fence.acq_rel.cluster" in compiled.get_ptx()) == ("take turns at out" in compiled.explain()) != are_apart
+
+
+@pytest.mark.needs("clusters")
 @pytest.mark.calls("copy_cluster")
 def test_a_remote_arrival_hands_a_tile_to_the_tensor_cores(build, device):
     @T.prim_func

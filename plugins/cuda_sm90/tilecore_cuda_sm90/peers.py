@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from tilecore import ir
 from tilecore.plugin import Context, call, ref
-from tilecore_cuda_common.tensor_map import TensorMap
 
+from .store_order import FENCE, order_stores
 from .wgmma import ASYNC_PROXY_FENCE
 
-_MEET, _FENCE = call("cluster_sync"), call("fence_cluster")
+_MEET = call("cluster_sync")
 
 
 class Peers:
@@ -24,7 +24,7 @@ class Peers:
         signalled = {each.barrier.buffer for each in arrivals}
 
         def fenced(stmt: ir.Stmt) -> ir.Body | None:
-            fence = replace(_FENCE, location=stmt.location)
+            fence = replace(FENCE, location=stmt.location)
             if isinstance(stmt, ir.Await) and stmt.barrier.buffer in signalled:
                 return stmt, fence
             return (fence, stmt) if stmt in arrivals else None
@@ -39,9 +39,9 @@ class Peers:
         if not tiles and not remote_arrivals(context.source):
             return kernel
         barriers = {signal.buffer for store in stores for signal in _refs(store)[2:]}
-        is_fenced = any(stmt.name == _FENCE.name for stmt in ir.find(kernel.body, ir.Call))
+        is_fenced = any(stmt.name == FENCE.name for stmt in ir.find(kernel.body, ir.Call))
         if not is_fenced and remote_arrivals(context.source):
-            kernel = replace(kernel, body=_with_stores_fenced(kernel.body))
+            kernel = order_stores(kernel, context)
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
 
         def change(stmt: ir.Stmt) -> ir.Body | None:
@@ -71,55 +71,6 @@ def _passes_data(body: ir.Body) -> bool:
     tensors = {root for root in ir.roots_written(body) if root.scope == "global"}
     uses = {(a.buffer.root, a.mode, a.commutes_as) for a in ir.accesses(body) if a.buffer.root in tensors}
     return len(uses) > len(tensors)
-
-
-def _signals(stmt: ir.Stmt) -> bool:
-    """Whether it may signal a peer, or another role, which may pass the signal on."""
-    return any(
-        isinstance(each, ir.Arrive)
-        or (isinstance(each, ir.Barrier) and not each.for_team)
-        or any(access.releases for access in ir.own_accesses(each))
-        for each in ir.walk([stmt])
-    )
-
-
-def _stores(stmt: ir.Stmt) -> bool:
-    """Whether it writes a tensor in a way whose order matters."""
-    return any(each.buffer.scope == "global" and each.writes and not each.commutes_as for each in ir.accesses([stmt]))
-
-
-def _with_stores_fenced(body: ir.Body, is_followed: bool = False) -> ir.Body:
-    """Puts a fence after stores that a signal may follow, since a peer may then store to the same place.
-
-    A fence takes a trip to L2, so it goes with the stores and not with the signals. A persistent product then pays
-    once for each tile:
-
-        for tile:
-            for k: wait; multiply; arrive at the peers
-            store; fence
-
-    The peer needs none, since its stores cannot start before its wait has returned. Nor do TMA's stores, which are
-    waited for.
-    """
-    last_signal = max((at for at, stmt in enumerate(body) if _signals(stmt)), default=-1)
-    out: list[ir.Stmt] = []
-    owed: ir.Body = ()
-    for at, stmt in enumerate(body):
-        follows, signals = is_followed or at < last_signal, _signals(stmt)
-        if signals or ir.find_operands([stmt], TensorMap) or ir.contains([stmt], ir.Jump):
-            again = signals and isinstance(stmt, ir.For | ir.While)
-            out += *owed, _fenced_inside(stmt, follows or again)
-            owed = ()
-        else:
-            out.append(stmt)
-            owed = (replace(_FENCE, location=stmt.location),) if follows and _stores(stmt) else owed
-    return (*out, *owed)
-
-
-def _fenced_inside(stmt: ir.Stmt, is_followed: bool) -> ir.Stmt:
-    if isinstance(stmt, ir.Fork):  # its roles do not follow one another
-        return replace(stmt, body=tuple(_fenced_inside(role, is_followed) for role in stmt.body))
-    return ir.map_bodies(stmt, lambda inner: _with_stores_fenced(inner, is_followed))
 
 
 def _acquires(stmt: ir.Stmt) -> bool:
