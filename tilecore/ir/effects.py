@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from .buffers import Buffer, HiddenParameter, Mode, Ref, Region
 from .expr import Expr, buffer_of, loads_in, operands, value_of
-from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, Gemm, Reduce, Stmt, Store, Wait, While
+from .stmt import Arrive, Atomic, Await, Barrier, Body, Call, Copy, Declare, For, Gemm, Reduce, Stmt, Store, Wait, While
 from .walk import exprs_of, find, find_operands, operands_of, walk
 
 
@@ -140,7 +140,7 @@ def is_signalled_from_outside(body: Body) -> bool:
     if any(flag.scope == "global" for stmt in find(body, Call) for flag in flags_given(stmt)):
         return True
     found = [each for each in accesses(body) if each.buffer.scope == "global" and each.atomic]
-    polled = {each for each in accesses(find(body, While)) if not each.writes}  # a fence may follow a relaxed load
+    polled = {each for each in accesses(find(body, For, While)) if not each.writes}  # a fence may follow a relaxed load
     waits = [each for each in found if each.acquires or each in polled]
 
     def is_answered(wait: Access) -> bool:

@@ -110,6 +110,7 @@ class BarrierIds:
 
     name: str
     count: int = 1
+    by_hand: bool = False  # they stand for barriers that the program calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +127,11 @@ class Barrier(Stmt):
     ids: BarrierIds | None = None
     waits: bool = True  # if false, the threads arrive and go on, as with `bar.arrive`
     for_team: bool = False  # added by the compiler: it covers the team even with automatic barriers turned off
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether the program may rely on it to hand its work over. A schedule's barriers only pace the roles."""
+        return self.ids is None or self.ids.by_hand
 
 
 @dataclass(frozen=True, eq=False)

@@ -178,8 +178,8 @@ def replication_is_safe(loop: ir.Parallel) -> bool:
     """Whether several threads can run one iteration, if only the first of them writes to memory."""
     if ir.vars_defined(ir.find(loop.body, ir.Call, ir.Atomic)) or ir.roots_written(ir.find(loop.body, ir.Call)):
         return False
-    if any(map(may_order_memory, ir.find(loop.body, ir.Call, ir.Await))):
-        return False  # only the first replica would wait
+    if any(map(may_order_memory, ir.find(loop.body, ir.Call, ir.Await, ir.Atomic))):
+        return False  # only the first replica would wait or signal
     if carries_locals(loop):
         return False  # each replica would go on from a value of its own
     stores = [stmt for stmt in ir.walk(loop.body) if not isinstance(stmt, ir.Atomic)]

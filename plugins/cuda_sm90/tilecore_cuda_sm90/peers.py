@@ -43,9 +43,10 @@ class Peers:
         if not is_fenced and remote_arrivals(context.source):
             kernel = order_stores(kernel, context)
         has_unsignalled = any(len(_refs(store)) == 2 for store in stores)
+        free_to_leave = _returns_that_leave_threads(kernel)
 
         def change(stmt: ir.Stmt) -> ir.Body | None:
-            if isinstance(stmt, ir.Jump) and stmt.kind == "return":
+            if isinstance(stmt, ir.Jump) and stmt.kind == "return" and stmt not in free_to_leave:
                 return _MEET, stmt
             # A peer's stores use the generic proxy. Barrier placement cannot see them in this block's code, so fence
             # here.
@@ -71,6 +72,13 @@ def _passes_data(body: ir.Body) -> bool:
     tensors = {root for root in ir.roots_written(body) if root.scope == "global"}
     uses = {(a.buffer.root, a.mode, a.commutes_as) for a in ir.accesses(body) if a.buffer.root in tensors}
     return len(uses) > len(tensors)
+
+
+def _returns_that_leave_threads(kernel: ir.Kernel) -> set[ir.Jump]:
+    """The returns in roles, if some threads have none. Those keep the block running, and may need the barrier first."""
+    teams = {jump: role.team for role in ir.find(kernel.body, ir.Role) for jump in ir.find(role.body, ir.Jump)}
+    returns = {jump: team.members for jump, team in teams.items() if jump.kind == "return"}  # of the innermost role
+    return set(returns) if len(set().union(*returns.values())) < kernel.threads else set()
 
 
 def _acquires(stmt: ir.Stmt) -> bool:

@@ -44,15 +44,22 @@ class Footprint:
                 return False
         return ours.writes or theirs.writes
 
-    def is_fenced_from(self, later: Footprint) -> bool:
+    def is_fenced_from(self, later: Footprint, tiles: Set[ir.Buffer] = frozenset()) -> bool:
         """Whether `later` is a release, or this access an acquire, that orders the two whatever their addresses.
 
-        One thread's release or acquire counts for its whole team.
+        One thread's release or acquire counts for its whole team. A flag in a tensor covers no tiles but `tiles`.
         """
-        if self.access is later.access or (self.polls and later.access.atomic and self.root is later.root):
+        if self.access is later.access or self.may_wait_for(later):
             return False
         pairs = (later, self, later.access.releases), (self, later, self.access.acquires)
-        return any(orders and data.root.scope in ("global", flag.root.scope) for flag, data, orders in pairs)
+        return any(
+            orders and (data.root.scope in ("global", flag.root.scope) or data.root in tiles)
+            for flag, data, orders in pairs
+        )
+
+    def may_wait_for(self, later: Footprint) -> bool:
+        """Whether this spins on a flag that a thread which has left the loop goes on to set, or to spin on in turn."""
+        return self.polls and self.root is later.root and later.access.atomic and (later.access.writes or later.polls)
 
 
 def own_footprints(

@@ -53,9 +53,13 @@ def polls_in(body: ir.Body) -> list[ir.Atomic]:
     return [each for loop in ir.find(body, ir.While) for each in ir.find(loop.body, ir.Atomic) if _is_poll(each, loop)]
 
 
+def _adds_zero(atomic: ir.Atomic) -> bool:
+    return atomic.op == "add" and atomic.result is not None and ir.value_of(atomic.value) == 0
+
+
 def waits_for_other_ctas(kernel: ir.Kernel) -> bool:
     """Whether it has a grid barrier, or watches a word in global memory, itself or in its own CUDA."""
-    loads = (each for each in ir.find(kernel.body, ir.Atomic) if each.op == "load")
+    loads = (each for each in ir.find(kernel.body, ir.Atomic) if each.op == "load" or _adds_zero(each))
     flags = [each.buffer for each in (*loads, *polls_in(kernel.body))]
     flags += [flag for each in ir.find(kernel.body, ir.Call) for flag in flags_given(each)]
     return kernel.cooperative or any(flag.scope == "global" for flag in flags)

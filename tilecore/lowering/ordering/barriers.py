@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from ... import ir
@@ -136,6 +137,15 @@ class _Placer:
     def _signals(self) -> Signals:
         return Signals(self._kernel)
 
+    @cached_property
+    def _passed_tiles(self) -> set[ir.Buffer]:
+        """The tiles that the program may pass to another role or block, and so by a flag in a tensor too."""
+        passed = set(ir.written_by_peers(self._context.source.body))
+        for fork in ir.find(self._kernel.body, ir.Fork):
+            used = [{tile.root for tile in ir.buffers_in([role]) if tile.scope == "shared"} for role in fork.body]
+            passed.update(*(ours & theirs for ours, theirs in combinations(used, 2)))
+        return passed - self._rings
+
     @property
     def _teams(self) -> tuple[ir.Team, ...]:
         return tuple(role.team for role in self._roles)
@@ -168,7 +178,12 @@ class _Placer:
         return in_roles and self._signals.order(earlier.access, later.access)
 
     def _is_fenced(self, earlier: Footprint, later: Footprint) -> bool:
-        return earlier.is_fenced_from(later) and self._own_flags.isdisjoint((earlier.access, later.access))
+        if earlier.may_wait_for(later):  # a lone thread's spin does not wait for a write to another element
+            is_lone = earlier.access.acquires and self._clashes.are_by_one_thread(earlier, earlier)
+            is_fenced = is_lone and self._between(earlier, later) is False
+        else:
+            is_fenced = earlier.is_fenced_from(later, self._passed_tiles)
+        return is_fenced and self._own_flags.isdisjoint((earlier.access, later.access))
 
     def _need_order(self, earlier: Footprint, later: Footprint) -> bool:
         is_implicit = later.root.is_implicit or later.root in self._context.movable
@@ -252,7 +267,7 @@ class _Placer:
         target, team = self._context.target, self._teams[-1] if self._roles else ir.Team.span(0, self._context.threads)
         if "named_barriers" not in target.features or not team.is_made_of(target.warp_size):
             return False
-        is_alike = earlier.access.buffer is later.access.buffer
+        is_alike = earlier.access.buffer is later.access.buffer and not self._is_fenced(earlier, later)
         return is_alike and self._between(earlier, later, group=target.warp_size) is False
 
     def _warp_twin(self, done: Footprint) -> Footprint:
@@ -370,7 +385,11 @@ class _Placer:
 
     def _inside(self, stmt: ir.Stmt, is_loop: bool, loops: Loops, state: _Open) -> tuple[Iterable[ir.Stmt], _Open]:
         if isinstance(stmt, ir.Barrier) and stmt.threads is None:
-            return self._meet(stmt.location), _Open(debts=state.debts)
+            # After it, any role may tell a peer of the stores that an inner role started before it.
+            inner = [d for d in state.debts if self._signals_peers and d.token and len(d.teams) > len(self._roles)]
+            waits: list[ir.Stmt] = []
+            state = self._pay(((debt, later) for later in self._everything for debt in inner), state, waits)
+            return [*waits, *self._meet(stmt.location)], _Open(debts=state.debts)
         if isinstance(stmt, ir.Call):
             state = self._after((stmt,), state)
         elif isinstance(stmt, ir.Jump):
@@ -446,7 +465,7 @@ class _Placer:
                 and (earlier.root is not later.root or earlier.conflicts_with(later))
                 and self._clashes.between(earlier, later, loop.var) is not False
                 for later in self._footprints[loop,]
-            ) or any(map(earlier.is_fenced_from, self._footprints[loop,]))
+            ) or any(self._is_fenced(earlier, later) for later in self._footprints[loop,])
         return self._carried[key]
 
 

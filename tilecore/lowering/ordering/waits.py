@@ -69,7 +69,7 @@ def _may_hand_over(stmt: ir.Stmt) -> bool:
     """
     if isinstance(stmt, ir.Block) and stmt.releases:
         return False
-    if isinstance(stmt, ir.Jump | ir.Arrive | ir.Fork) or (isinstance(stmt, ir.Barrier) and stmt.ids is None):
+    if isinstance(stmt, ir.Jump | ir.Arrive | ir.Fork) or (isinstance(stmt, ir.Barrier) and stmt.is_by_hand):
         return True
     if isinstance(stmt, ir.Call) and (stmt.name in ("sync_grid", "cluster_arrive") or flags_given(stmt)):
         return True

@@ -11,7 +11,7 @@ from ... import ir
 from ...errors import ProgramError
 from ...layout.sites import is_tile_operation
 from ..analysis.boxes import split
-from ..analysis.signals import awaited, meetings, signalled, waits_at_a_meeting
+from ..analysis.signals import awaited, have_one_in_common, meetings, signalled, waits_at_a_meeting
 from ..context import Context
 from .own_boxes import by_each_thread, is_tile_atomic, values_in
 from .variables import is_of_thread_alone
@@ -78,6 +78,12 @@ def for_team(stmt: ir.Stmt, team: ir.Team, context: Context) -> ir.Body:
     return fork_of([(part, (stmt,))], stmt)
 
 
+def _only_loops(stmt: ir.Stmt) -> ir.Body | None:
+    if isinstance(stmt, ir.For | ir.While):
+        return (stmt,)
+    return None if ir.bodies_of(stmt) else ()
+
+
 def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
     """Whether two Forks on disjoint threads must run concurrently: a loop or meeting in one waits for the next."""
     if not (isinstance(first, ir.Fork) and isinstance(second, ir.Fork)):
@@ -85,9 +91,9 @@ def _feed_each_other(first: ir.Stmt, second: ir.Stmt) -> bool:
     teams = [role.team for role in (*first.body, *second.body) if isinstance(role, ir.Role)]
     if len(frozenset().union(*(team.members for team in teams))) < sum(team.size for team in teams):
         return False
-    loops = ir.find(first.body, ir.For, ir.While)
+    loops = ir.rewrite(first.body, _only_loops)
     must_meet = waits_at_a_meeting(first.body) and bool(meetings(second.body))
-    return must_meet or not awaited(loops).isdisjoint(signalled(second.body))
+    return must_meet or have_one_in_common(awaited(loops), signalled(second.body))
 
 
 def _last_jump(arm: ir.Body) -> ir.Body:
@@ -121,7 +127,7 @@ class _Finder:
                     then, otherwise = (arm if _last_jump(arm) else arm + rest for arm in ir.bodies_of(stmt))
                     return *result, *self._statement(replace(stmt, then=then, otherwise=otherwise), team)
             for new in self._statement(stmt, team):
-                if result and _feed_each_other(result[-1], new):
+                while result and _feed_each_other(result[-1], new):
                     new = ir.Fork((*ir.bodies_of(result.pop())[0], *ir.bodies_of(new)[0]), location=new.location)
                 result.append(new)
         return tuple(result)

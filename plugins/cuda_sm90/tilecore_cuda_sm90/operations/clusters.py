@@ -18,7 +18,7 @@ from .copies import load_hints
 
 _FEATURE = "clusters"
 _COPY = "T.copy_cluster"
-_WHOLE_BLOCK = ir.BarrierIds("the cluster's barrier")
+_WHOLE_BLOCK = ir.BarrierIds("the cluster's barrier", by_hand=True)
 
 
 def _rank() -> ir.Expr:
