@@ -4,7 +4,7 @@ import pytest
 
 import tilecore.language as T
 
-from .harness import assert_exact, guarded, whole
+from .harness import assert_exact, guarded, poisoned, whole
 
 
 def expanded(steps, own_tiles):
@@ -32,3 +32,22 @@ def test_expanded_copies_and_products(build, device, stride, own_tiles):
     expected = sum(a.float().split(32, 1)[k] @ b.float().split(32)[k] for k in steps)
     assert_exact(long(guarded(a, device), guarded(b, device)), expected)
     assert long.get_ir().count("\n") == short.get_ir().count("\n")
+
+
+@pytest.mark.parametrize("keeps_sums", [False, True])
+def test_expanded_products_in_a_loop_have_an_accumulator_each(build, device, keeps_sums):
+    @T.prim_func
+    def main(a: T.Tensor((3, 16, 16, 16), "float16"), out: T.Tensor((3, 16, 16, 16))):
+        with T.Kernel(1, threads=32):
+            tile, sums = T.alloc_shared((16, 16), "float16"), [T.alloc_fragment((16, 16), "float32") for _ in [0] * 16]
+            for step in T.serial(3):
+                for head, own in enumerate(sums):
+                    T.copy(a[step, head, :, :], tile)
+                    T.gemm(tile, tile, own, clear_accum=step == 0 if keeps_sums else True)
+                    T.copy(own, out[step, head, :, :])
+
+    a, kernel = whole((3, 16, 16, 16), "float16"), build(main)
+    kernel(guarded(a, device), out := poisoned((3, 16, 16, 16), "float32", device))
+    squares = a.float() @ a.float()
+    assert_exact(out, squares.cumsum(0) if keeps_sums else squares)
+    assert ("rolled into a loop" in kernel.explain()) != keeps_sums

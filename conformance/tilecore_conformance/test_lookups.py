@@ -27,6 +27,11 @@ def search(way, tile, ends):
     if way == "select":
         for e in range(ends.shape[0]):
             expert = T.if_then_else(tile >= ends[e], e + 1, expert)
+    elif way == "expanded":
+        begun = T.alloc_var("int32")
+        for e in list(range(len(COUNTS))):
+            if begun <= tile:
+                expert, begun = e, ends[e]
     elif way == "break":
         expert = -1
         for e in T.serial(ends.shape[0]):
@@ -87,6 +92,7 @@ def grouped(way, guard, experts):
     [
         ("select", "", False),
         ("array", "", False),
+        ("expanded", "", False),
         ("halves", "", True),
         ("break", "after", True),
         ("while", "before", False),

@@ -255,7 +255,7 @@ class Facts:
             if _is_index_node(node) and all(dtype_of(child) in _INDEX_TYPES for child in children):
                 return with_operands(node, [hidden(child) for child in children])
             unknown = var("unknown", dtype_of(node))
-            return unknown * factor if (factor := twos(node)) > 1 and dtype_of(node) in _INDEX_TYPES else unknown
+            return unknown * factor if dtype_of(node) in _INDEX_TYPES and (factor := twos(node)) > 1 else unknown
 
         def twos(node: Expr) -> int:
             """A power of two that divides `node`. It still does if the arithmetic wraps around."""

@@ -5,7 +5,7 @@
 | exits | `if c: return`, `if c: continue` | `if not c:` around what follows |
 | grids, waves, numbering | a flat grid, `T.Persistent`, a loop over waves | a grid with an axis for each coordinate |
 | lookups | a variable that a search through a table sets | a name for a pure function |
-| copy_loops, pages, pieces | a loop that only copies | a copy |
+| copy_loops, pieces | a loop that only copies | a copy |
 | element_loads | a loop that computes on a tensor's tile | a copy, and a loop on that |
 | tuples | `x[j, 0]` and `x[j, 1]` | `x[2 * j]` and `x[2 * j + 1]` |
 | stages | a main loop with one stage or none | a loop of two to four stages |

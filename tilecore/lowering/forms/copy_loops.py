@@ -15,10 +15,10 @@ from functools import cached_property
 from ... import ir
 from ..analysis.boxes import box_of, is_own_element, split, start_of, uncast
 from ..analysis.divergence import Divergence
+from ..analysis.pages import as_gathers
 from ..build import as_store, in_bounds, rewrite_knowing
 from ..context import Context, from_plugins
 from .lookups import has_lookup
-from .pages import as_gathers
 from .pieces import in_pieces
 
 

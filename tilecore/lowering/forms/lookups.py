@@ -43,6 +43,16 @@ def _assign(variable: ir.Buffer, value: ir.Expr) -> ir.Store:
     return store(variable, [0] * len(variable.shape), value)
 
 
+def _as_selects(stmt: ir.Stmt, values: _Values) -> list[tuple[ir.Buffer, ir.Expr]]:
+    """The results of `if c: x = a; y = b`, or none. A search that Python expanded has one such for each entry."""
+    if not isinstance(stmt, ir.If) or stmt.otherwise:
+        return []
+    stores = [each for each in stmt.then if isinstance(each, ir.Store) and values.get(each.buffer) is not None]
+    if len({each.buffer for each in stores}) < len(stmt.then) or ir.roots_read([stmt]) & ir.roots_written([stmt]):
+        return []
+    return [(each.buffer, ir.make("select", stmt.condition, each.value, values[each.buffer])) for each in stores]
+
+
 class _Namer:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self.variables, self._changing, self._context = _variables(kernel.body), changing_buffers(kernel), context
@@ -62,6 +72,9 @@ class _Namer:
 
     def _results(self, stmt: ir.Stmt, values: _Values) -> Iterator[tuple[ir.Buffer, ir.Expr]]:
         """Each variable that outlives a lookup, with its value after it."""
+        if chosen := _as_selects(stmt, values):
+            yield from chosen
+            return
         outer = ir.roots_written([stmt]) - {each.buffer for each in ir.find([stmt], ir.Declare)}
         assigned = [each for each in ir.buffers_in([stmt]) if each in outer]
         starts = (_assign(each, value) for each in assigned if (value := values[each]) is not None)

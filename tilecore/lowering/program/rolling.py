@@ -8,9 +8,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from ... import ir
+from ..analysis.carried import carried_buffer
 from ..context import Context
 
 _LEAST_REPEATS = 16
@@ -27,11 +29,11 @@ class _Pattern:
         self.key: list[Hashable] = []
         self.constants: list[int] = []
         self._is_private, self._constant = is_private, constant
-        self._numbers: dict[Any, int] = {}
+        self.private: dict[Any, int] = {}  # each tile or name, with its number
         self.body: ir.Body = self._visit(body)  # if `constant` is given, `constant(n)` replaces `self.constants[n]`
 
     def _name(self, thing: Any, kind: Hashable) -> None:
-        own = (self._numbers.setdefault(thing, len(self._numbers)), kind) if self._is_private(thing) else None
+        own = (self.private.setdefault(thing, len(self.private)), kind) if self._is_private(thing) else None
         self.key.append(own or (thing if isinstance(thing, ir.Buffer) else ir.key_of(thing)))
 
     def _visit(self, node: Any, is_index: bool = False) -> Any:
@@ -107,7 +109,7 @@ class _Roller:
         is_plain = all(isinstance(stmt, _PLAIN) and not getattr(stmt, "strategy", "") for stmt in inside)
         return _Pattern(part, is_private, constant) if is_plain and all(map(is_private, defined)) else None
 
-    def _loop(self, body: ir.Body, length: int) -> tuple[ir.Stmt, int] | None:
+    def _loop(self, body: ir.Body, length: int, is_looped: bool) -> tuple[ir.Stmt, int] | None:
         """A loop for the repeats of the body's first `length` statements, and how many statements it replaces."""
         patterns: list[_Pattern] = []
         for start in range(0, len(body) - length + 1, length):
@@ -117,6 +119,10 @@ class _Roller:
             patterns.append(pattern)
         if len(patterns) < _LEAST_REPEATS:
             return None
+        # Rolled, the repeats share the first one's private tiles. So none may keep a value for a loop's next trip.
+        others = frozenset(each.root for each in ir.buffers_in(body[:length]) if each not in patterns[0].private)
+        if is_looped and carried_buffer(body[:length], others):
+            return None
         counter = ir.var("repeat")
         rolled = self._pattern(body[:length], lambda n: _sequence([each.constants[n] for each in patterns], counter))
         assert rolled is not None
@@ -124,8 +130,11 @@ class _Roller:
         loop = ir.For(counter, ir.const(len(patterns)), rolled.body, "rolled", location=body[0].location)
         return loop, length * len(patterns)
 
-    def body(self, body: ir.Body) -> ir.Body:
-        body = tuple(ir.map_bodies(stmt, self.body) for stmt in body)
+    def body(self, body: ir.Body, is_looped: bool = False) -> ir.Body:
+        body = tuple(
+            ir.map_bodies(stmt, partial(self.body, is_looped=is_looped or isinstance(stmt, ir.For | ir.While)))
+            for stmt in body
+        )
         kinds = [(type(stmt), len(ir.find([stmt], ir.Gemm))) for stmt in body]
         result: list[ir.Stmt] = []
         at = 0
@@ -136,7 +145,7 @@ class _Roller:
                 for n, period in periods
                 if kinds[at : at + n * _LEAST_REPEATS] == period * _LEAST_REPEATS and any(count for _, count in period)
             )
-            stmt, taken = next(filter(None, (self._loop(body[at:], n) for n in lengths)), (body[at], 1))
+            stmt, taken = next(filter(None, (self._loop(body[at:], n, is_looped) for n in lengths)), (body[at], 1))
             result.append(stmt)
             at += taken
         return tuple(result)

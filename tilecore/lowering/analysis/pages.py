@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.boxes import is_same
+from .boxes import is_same
 
 _MOST_NAMES = 8
 
