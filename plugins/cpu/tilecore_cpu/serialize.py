@@ -48,7 +48,9 @@ class _Serializer:
     def _each(self, mask: Sequence[ir.Expr], body: Iterable[ir.Stmt]) -> ir.Body:
         if not (body := tuple(body)):
             return ()
-        return (ir.For(self._thread, ir.const(self._threads), ir.substitute_in(when(mask, body), self._kept)),)
+        own = ir.vars_defined(body)  # a copy of a loop in another branch has the same variables, and may keep them
+        kept = {variable: value for variable, value in self._kept.items() if variable not in own}
+        return (ir.For(self._thread, ir.const(self._threads), ir.substitute_in(when(mask, body), kept)),)
 
     def _is(self, state: int) -> ir.Expr:
         return ir.make("eq", ir.load(self._halted, []), state)

@@ -52,6 +52,9 @@ class Divergence:
             varies |= isinstance(stmt, ir.Call | ir.Atomic | ir.Parallel)
             for variable in ir.defined_by(stmt) if varies else ():
                 self._setters[variable].add((team, True))
+            if isinstance(stmt, ir.Declare) and stmt.address is not None:  # a thread's own address, or its own shape
+                if varies or any(self.varies(size, team) for size in stmt.buffer.dynamic_sizes):
+                    self._setters[stmt.buffer].add((team, True))
             if varies or diverged or team != self._block:
                 private = ("local",) if in_parallel else ("local", "fragment")
                 for access in ir.own_accesses(stmt):

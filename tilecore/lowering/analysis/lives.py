@@ -12,6 +12,7 @@ from .signals import awaited, meetings
 
 _END = 1 << 30
 Span = tuple[int, int]
+_Keys = frozenset[Hashable]
 
 
 def _tiles(accesses: Iterable[ir.Access]) -> set[ir.Buffer]:
@@ -37,13 +38,13 @@ class Lives:
         self.of: dict[ir.Buffer, Span] = {}
         self._to_others: dict[ir.Buffer, Span] = {}  # spans widened to whole Forks, since roles are not in step
         self._teams: dict[ir.Buffer, set[ir.Team | None]] = defaultdict(set)
-        self._in_flight: list[tuple[str, frozenset[Hashable], set[ir.Buffer]]] = []  # queue, conditions and tiles
+        self._in_flight: list[tuple[str, _Keys, set[ir.Buffer]]] = []  # queue, conditions and tiles
         # Roles of different Forks may then run side by side.
         self._outlasts_forks = bool(awaited(kernel.body) or meetings(ir.find(kernel.body, ir.Role)))
 
         self._freed: dict[ir.Buffer, int] = {}
 
-        self._visit(kernel.body, None, frozenset())
+        self._visit(kernel.body, None, frozenset(), frozenset())
         for _, _, tiles in self._in_flight:
             self._extend(tiles, _END, _END)
         self._extend(self._rings & self.of.keys(), 0, 0)
@@ -66,8 +67,11 @@ class Lives:
         for tile in tiles:
             self.of[tile] = _hull((first, last), self.of.get(tile))
 
-    def _visit(self, body: ir.Body, team: ir.Team | None, around: frozenset[Hashable]) -> None:
-        """Extend the live ranges over a body. `around` has a key for each enclosing branch arm and loop."""
+    def _visit(self, body: ir.Body, team: ir.Team | None, around: _Keys, around_loop: _Keys) -> None:
+        """Extend the live ranges over a body.
+
+        `around` has a key for each enclosing branch arm and loop, and `around_loop` those outside the innermost loop.
+        """
         for stmt in body:
             first, is_unit = next(self._clock), isinstance(stmt, ir.Block | ir.Wait)
             whole = self._issues.get(stmt.token, stmt) if isinstance(stmt, ir.Wait) else stmt
@@ -81,10 +85,14 @@ class Lives:
                 self._freed |= dict.fromkeys(stmt.frees if isinstance(stmt, ir.Block) else (), first)
                 self._follow_flights(stmt, first, around | {team})
                 continue
+            if isinstance(stmt, ir.Jump) and stmt.kind != "return":  # it may skip any wait in the rest of the loop
+                outside = around_loop | {team}
+                self._in_flight = [(queue, keys & outside, tiles) for queue, keys, tiles in self._in_flight]
+            outer = around if isinstance(stmt, ir.For | ir.While) else around_loop
             for side, inner in enumerate(ir.bodies_of(stmt)):
                 # Two branches on the same immutable condition go the same way, so they get the same key.
                 key = ir.key_of(stmt.condition) if isinstance(stmt, ir.If) and _is_lasting(stmt.condition) else stmt
-                self._visit(inner, stmt.team if isinstance(stmt, ir.Role) else team, around | {(key, side)})
+                self._visit(inner, stmt.team if isinstance(stmt, ir.Role) else team, around | {(key, side)}, outer)
             if isinstance(stmt, ir.For | ir.While):  # a tile may carry values from one iteration to the next
                 self._extend(_tiles(ir.accesses([stmt])) - self._short, first, next(self._clock))
             elif isinstance(stmt, ir.Fork):
@@ -92,7 +100,7 @@ class Lives:
                 for tile in _tiles(ir.accesses([stmt])):
                     self._to_others[tile] = _hull(span, self._to_others.get(tile))
 
-    def _follow_flights(self, unit: ir.Stmt, moment: int, around: frozenset[Hashable]) -> None:
+    def _follow_flights(self, unit: ir.Stmt, moment: int, around: _Keys) -> None:
         """Keep the tiles of the program's own async operations live until a `wait(0)` that is sure to follow them."""
         for stmt in ir.walk([unit]):
             if isinstance(stmt, ir.Block) and stmt.token and stmt.token.by_hand:

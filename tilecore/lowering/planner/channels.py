@@ -11,6 +11,7 @@ from typing import TypeVar
 from ... import ir
 from ...engines import BulkEngine, QueueEngine, RegisterEngine
 from ...strategy import Decline
+from ..analysis.divergence import escapes
 from ..analysis.latency import stages_against_latency
 from ..analysis.streams import Stream
 from ..build import rewrite_knowing
@@ -149,6 +150,19 @@ def _queue_users(body: ir.Body, team: ir.Team, queue: str) -> list[ir.Team]:
     return found
 
 
+def _left_reading(tile: ir.Buffer, body: ir.Body) -> frozenset[str]:
+    """The queues in which the program's own operations may still be reading the tile after the body."""
+    queues: frozenset[str] = frozenset()
+    for at, stmt in enumerate(body):
+        if isinstance(stmt, ir.Wait) and stmt.pending == 0 and not any(map(escapes, body[:at])):
+            queues -= {stmt.token.queue}
+        elif ir.bodies_of(stmt):
+            queues = queues.union(*(_left_reading(tile, inner) for inner in ir.bodies_of(stmt)))
+        elif tile in ir.roots_read([stmt]):
+            queues |= {token.queue for token in _tokens_by_hand(stmt)}
+    return queues
+
+
 def _why_no_lookahead(
     stream: Stream, loop: ir.For, engine: QueueEngine | RegisterEngine, kernel: ir.Kernel, context: Context
 ) -> Decline | None:
@@ -171,6 +185,8 @@ def _why_no_lookahead(
         return Decline("its role is not made of whole warps")
     if not all(map(team.isdisjoint, _queue_users(kernel.body, ir.Team.span(0, kernel.threads), engine.queue))):
         return Decline(f"the program counts the groups of {engine.queue} itself in these threads")
+    if _left_reading(stream.copy.dst.buffer.root, loop.body):  # the next iteration begins by refilling that stage
+        return Decline("the program may wait for a reader of the tile only in a later iteration")
     return None
 
 

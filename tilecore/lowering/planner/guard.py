@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ... import ir
-from ..analysis.streams import foreseeable_in
+from ..analysis.streams import foreseeable_in, is_unsynchronised
 from ..context import Context
 from ..forms.lookups import has_lookup
 from .main_loop import is_product_loop
@@ -18,10 +18,7 @@ _MOST_NAMES = 12  # Lets before the branch that may be inlined into its conditio
 
 def _is_preamble(stmt: ir.Stmt) -> bool:
     """Whether a skipped tile may omit the statement: it writes no tensor, and has no call, jump or synchronisation."""
-    if isinstance(stmt, ir.Call | ir.Atomic | ir.Jump | ir.While | ir.Barrier | ir.Fork):
-        return False
-    inner = (each for body in ir.bodies_of(stmt) for each in body)
-    return all(root.scope != "global" for root in ir.roots_written([stmt])) and all(map(_is_preamble, inner))
+    return is_unsynchronised([stmt]) and all(root.scope != "global" for root in ir.roots_written([stmt]))
 
 
 def without_guard(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, ir.Expr | None]:

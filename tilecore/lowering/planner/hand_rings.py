@@ -8,6 +8,7 @@ Iteration k then uses stage k % S of the tile and of both mbarriers, and k // S 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -100,6 +101,18 @@ def _why_not(channel: _Channel, roles: list[ir.Role], loop: ir.For, kernel: ir.K
     return None
 
 
+def _passed_between(readers: list[ir.Role], loop: ir.For) -> ir.Buffer | None:
+    """A buffer that one team writes and another uses. With a single stage, the hand-overs kept them in step."""
+    parts: dict[ir.Team | None, list[ir.Stmt]] = {None: [stmt for stmt in loop.body if not isinstance(stmt, ir.Fork)]}
+    for role in readers:
+        parts.setdefault(role.team, []).append(role)
+    for ours, theirs in itertools.permutations(parts.values(), 2):
+        written = {root for root in ir.roots_written(ours) if root.scope in ("shared", "global")}
+        if passed := next((each for each in ir.buffers_in(theirs) if each.root in written), None):
+            return passed
+    return None
+
+
 def _with_stages(
     channel: _Channel, loop: ir.For, barriers: dict[ir.Buffer, tuple[int, ...]], context: Context
 ) -> ir.For:
@@ -132,10 +145,13 @@ def stage_hand_rings(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return loop
         roles = [r for fork in loop.body if isinstance(fork, ir.Fork) for r in fork.body if isinstance(r, ir.Role)]
         written, new = roots_changed(kernel.body), loop
-        for channel in (each for role in roles for each in _channels(role, written)):
+        channels = [each for role in roles for each in _channels(role, written)]
+        passed = _passed_between([role for role in roles if all(each.loader is not role for each in channels)], loop)
+        for channel in channels:
             if not (context.options.allows("hand_rings") and context.options.allows("schedules")):
                 break
-            if why := _why_not(channel, roles, loop, kernel):
+            in_step = passed and Decline(f"its barriers may also order the uses of {passed.name}")
+            if why := in_step or _why_not(channel, roles, loop, kernel):
                 context.note("schedule", f"hand_rings declined: {why.reason}", channel.free.location)
             else:
                 new = _with_stages(channel, new, barriers, context)

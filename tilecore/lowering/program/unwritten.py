@@ -8,6 +8,7 @@ from ... import ir
 from ...errors import warn
 from ...ir.expr import loads_with_certainty
 from ...layout.sites import is_plain, position_vars
+from ..analysis.signals import awaited
 from ..build import repeat, store
 
 _CLEARED = ("shared", "fragment", "local")
@@ -16,7 +17,8 @@ _CLEARED = ("shared", "fragment", "local")
 def _unwritten(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Stmt | None]:
     """Maps each tile that may be read before it is written to the reader to warn of, or to None for no warning."""
     # Roles run concurrently, so one role's write to a shared tile may precede a read that is earlier in the text.
-    roles = (s for s in ir.find(kernel.body, ir.If) if kernel.thread_var in ir.free_vars(s.condition))
+    branches = ir.find(kernel.body, ir.If)
+    roles = (s for s in branches if kernel.thread_var in ir.free_vars(s.condition) or awaited([s]))
     seen = {root for stmt in ir.walk(roles) for root in _overwritten(stmt) if root.scope == "shared"}
     # So may a peer's write, or the hardware's to a tile that is reserved for it. Clearing would race with those.
     seen.update(ir.written_by_peers(kernel.body), (a.buffer.root for a in ir.accesses(kernel.body) if not a.mode))

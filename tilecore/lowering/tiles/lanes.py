@@ -293,15 +293,19 @@ class Lanes:
             if (buffer.scope == "local" and dtype == buffer.dtype) or (width := self._width(segment)) == 1:
                 continue
             values = local(f"{buffer.name}_lanes", dtype, segment.size(self.count))
+            if buffer.scope == "global" and writes and self._reads_back(own):
+                # A store outside a tensor is dropped, and reads back as zero. One to `values` would not be.
+                is_short = self.context.has_short_offsets(buffer)
+                tests = in_bounds(buffer, segment.starts, self.facts, values.size, is_short=is_short)
+                if tests and ir.contains(self.loop.body, ir.Call):  # the test would part the threads of a shuffle
+                    self.narrowed(buffer, "it is read back, may be out of bounds, and the loop holds a call")
+                    continue
+                inside += tests
             first = self.loop.var * segment.step // segment.share
             held |= {name: (values, [first + phase]) for name, phase in phases.items()}
             before.append(ir.Declare(values))
             if any(each.reads for each in own):
                 before += segment.moves("r", values, width, location)
-            if buffer.scope == "global" and writes and self._reads_back(own):
-                # A store outside a tensor is dropped, and reads back as zero. One to `values` would not be.
-                is_short = self.context.has_short_offsets(buffer)
-                inside += in_bounds(buffer, segment.starts, self.facts, values.size, is_short=is_short)
             if writes:
                 after += segment.moves("w", values, width, location)
 
