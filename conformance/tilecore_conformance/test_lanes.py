@@ -93,3 +93,20 @@ def test_a_wrong_width_is_refused():
         def kernel(out: T.Tensor(32)):
             with T.Kernel(1, threads=32):
                 out[0] = T.shfl_down(1.0, 1, 12)
+
+
+@pytest.mark.parametrize("sums", [0, 1])
+def test_a_vectorised_loop_shuffles_in_one_arm_what_it_stored_to_fewer_rows(build, device, sums):
+    @T.prim_func
+    def kernel(x: T.Tensor((T.dynamic("rows"), 4)), out: T.Tensor((32, 4)), sums: T.int32):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            for v in T.vectorized(4):
+                if sums > 0:
+                    x[lane, v] += 1
+                    out[lane, v] = T.warp_reduce_sum(x[lane, v])
+                else:
+                    out[lane, v] = v
+
+    build(kernel)(guarded(torch.ones(20, 4), device), out := poisoned((32, 4), "float32", device), sums)
+    assert_exact(out, (torch.full((4,), 40) if sums else torch.arange(4)).expand(32, 4))

@@ -214,3 +214,18 @@ def test_a_dynamic_grid_keeps_the_guards_that_it_needs(build, device, target, gr
     assert_exact(out[:done], (x + torch.cat([x[1:], torch.zeros(1)]))[:done])
     assert_untouched(out[done:])
     assert target.backend != "cuda" or ("if (" in compiled.get_kernel_source()) == (grid != "floor")
+
+
+def test_each_thread_updates_a_tensor_of_its_own(build, device):
+    @T.prim_func
+    def kernel(addresses: T.Tensor(64, "int64"), x: T.Tensor(32)):
+        with T.Kernel(1, threads=64):
+            terms, total = T.alloc_fragment(32, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(x, terms)
+            T.reduce_sum(terms, total, dim=0)
+            own = T.make_tensor(addresses[T.get_thread_binding()], (1,), "float32")
+            own[0] += total[0]
+
+    cells = guarded(numbers(64), device)
+    build(kernel)(guarded(cells.data_ptr() + 4 * torch.arange(64), device), guarded(numbers(32), device))
+    assert_exact(cells, numbers(64) + numbers(32).sum())

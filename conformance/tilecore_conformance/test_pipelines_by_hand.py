@@ -153,3 +153,93 @@ def test_a_loop_that_tma_cannot_feed_is_pipelined_beside_one_that_it_does(build,
     assert_exact(first, weighted(x))
     assert_exact(second, weighted(y[:, 1:]))
     assert "a producer warp" in compiled.explain() and pipelines_in(compiled) == 1
+
+
+@pytest.mark.needs("tma")
+def test_a_stage_is_not_refilled_before_the_programs_wait_for_its_store(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((STEPS, 32, 32)), out: T.Tensor((STEPS, 32, 32))):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((32, 32), "float32")
+            for step in T.Pipelined(STEPS, num_stages=2):
+                T.tma_store_wait()
+                T.copy(a[step, :, :], tile)
+                T.tma_copy(tile, out[step, :, :])
+            T.tma_store_wait()
+
+    a = whole((STEPS, 32, 32), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((STEPS, 32, 32), "float32", device))
+    assert_exact(out, a)
+
+
+@pytest.mark.needs("tma")
+def test_a_tile_keeps_its_bytes_if_a_break_skips_the_wait_for_its_store(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((3, 32, 32)), out: T.Tensor((3, 32, 32)), last: T.int32):
+        with T.Kernel(1, threads=128):
+            leaving, other = (T.alloc_shared((32, 32), "float32") for _ in range(2))
+            for step in range(3):
+                T.copy(a[step, :, :], leaving)
+                T.tma_copy(leaving, out[step, :, :])
+                if step == last:
+                    break
+                T.tma_store_wait()
+            T.copy(a[2, :, :], other)
+            for i, j in T.Parallel(32, 32):
+                out[2, j, i] = other[j, i]
+            T.tma_store_wait()
+
+    a = whole((3, 32, 32), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((3, 32, 32), "float32", device), 1)
+    assert_exact(out, a)
+
+
+@pytest.mark.needs("clusters")
+def test_a_block_that_skips_its_product_still_loads_for_its_peer(build, device):
+    @T.prim_func
+    def kernel(
+        a: T.Tensor((64, 128), "float16"), w: T.Tensor((32, 64), "float16"), out: T.Tensor((64, 64)), on: T.int32
+    ):
+        with T.ClusterKernel(2, cluster_dims=2) as rank:
+            tile, weights = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            acc, landed = T.alloc_fragment((64, 64), "float32"), T.alloc_barrier(128)
+            T.tma_copy(w, weights, barrier=landed, cluster_mask=0b11)
+            T.barrier_arrive(landed)
+            T.barrier_wait(landed, 0)
+            if rank == on:
+                T.clear(acc)
+                for step in T.Pipelined(4, num_stages=2):
+                    T.copy(a[0, step * 32], tile)
+                    T.gemm(tile, weights, acc)
+                T.copy(acc, out)
+
+    a, w = whole((64, 128), "float16"), whole((32, 64), "float16", seed=1)
+    build(kernel)(guarded(a, device), guarded(w, device), out := poisoned((64, 64), "float32", device), 1)
+    assert_exact(out, a.float() @ w.float().repeat(4, 1))
+
+
+@pytest.mark.needs("mbarrier")
+def test_readers_that_rely_on_one_stage_to_keep_in_step_get_no_more(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((STEPS, 32)), out: T.Tensor((STEPS - 1, 32))):
+        with T.Kernel(1, threads=96):
+            slot, earlier = T.alloc_shared(32, "float32"), T.alloc_shared((2, 32), "float32")
+            full, empty, thread = T.alloc_barrier(32), T.alloc_barrier(64), T.get_thread_binding()
+            for step in T.Pipelined(STEPS, num_stages=3):
+                if thread < 32:
+                    T.barrier_wait(empty, (step + 1) % 2)
+                    T.copy(a[step, :], slot)
+                    T.barrier_arrive(full)
+                elif thread < 64:
+                    T.barrier_wait(full, step % 2)
+                    earlier[step % 2, thread - 32] = slot[thread - 32]
+                    T.barrier_arrive(empty)
+                else:
+                    T.barrier_wait(full, step % 2)
+                    if step > 0:
+                        out[step - 1, thread - 64] = slot[thread - 64] - earlier[1 - step % 2, thread - 64]
+                    T.barrier_arrive(empty)
+
+    a = whole((STEPS, 32), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned((STEPS - 1, 32), "float32", device))
+    assert_exact(out, a.diff(dim=0))

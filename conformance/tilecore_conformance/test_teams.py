@@ -423,3 +423,38 @@ def test_a_copy_whose_place_depends_on_the_thread_is_refused(build):
 
     with pytest.raises(ProgramError, match=r"test_teams.py:\d+: .*its place in x depends on the thread"):
         build(kernel)
+
+
+def test_a_role_that_may_not_overwrite_anothers_fragment_gets_no_copy_of_its_own(build):
+    @T.prim_func
+    def kernel(a: T.Tensor((2, 64)), out: T.Tensor((2, 2, 64))):
+        with T.Kernel(1, threads=128):
+            held = T.alloc_fragment(64, "float32")
+            for step in range(2):
+                if T.get_thread_binding() < 64:
+                    T.copy(a[0, :], held)
+                    T.copy(held, out[step, 0, :])
+                else:
+                    if step == 1:
+                        T.copy(a[1, :], held)
+                    T.copy(held, out[step, 1, :])
+
+    with pytest.raises(ProgramError, match="both write all of held"):
+        build(kernel)
+
+
+def test_a_loop_in_lockstep_ends_when_all_threads_have_left_it(build, device):
+    @T.prim_func
+    def kernel(trips: T.Tensor(32, "int32"), out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=32):
+            thread, ring = T.get_thread_binding(), T.alloc_shared(32, "int32")
+            ring[thread] = thread
+            for trip in range(2**31 - 1):
+                if trip >= trips[thread]:
+                    break
+                passed = ring[(thread + 1) % 32]
+                ring[thread] = passed
+            out[thread] = ring[thread]
+
+    build(kernel)(guarded(torch.full((32,), 3, dtype=torch.int32), device), out := poisoned(32, "int32", device))
+    assert_exact(out, torch.arange(32).roll(-3))

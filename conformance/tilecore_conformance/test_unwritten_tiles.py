@@ -113,3 +113,23 @@ def test_an_accumulator_that_two_empty_loops_would_clear(build, device):
     for trips in (0, 0), (0, 2), (1, 1):
         built(guarded(x, device), *trips, out := poisoned((64, 64), "float32", device))
         assert_exact(out, sum(trips) * x.double() @ x.double())
+
+
+@pytest.mark.needs("mbarrier")
+@pytest.mark.filterwarnings("error")
+def test_a_role_that_a_variable_picks_may_read_before_the_writer_in_the_text(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor(32), out: T.Tensor(32)):
+        with T.Kernel(1, threads=64):
+            tile, full, role = T.alloc_shared(32, "float32"), T.alloc_barrier(32), T.alloc_var("int32")
+            role = T.get_thread_binding() // 32
+            if role == 0:
+                T.barrier_wait(full, 0)
+                T.copy(tile, out)
+            else:
+                T.copy(a, tile)
+                T.barrier_arrive(full)
+
+    a = whole((32,), "float32", 99)
+    build(kernel)(guarded(a, device), out := poisoned(32, "float32", device))
+    assert_exact(out, a)
