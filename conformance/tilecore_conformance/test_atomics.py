@@ -156,3 +156,18 @@ def test_a_flag_publishes_a_value(build, device):
     out = poisoned(2, "int32", device)
     build(kernel)(guarded(torch.zeros(1, dtype=torch.int32), device), out)
     assert_exact(out, [42, 43])
+
+
+def test_a_minimum_stops_where_its_source_does(build, device):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def kernel(x: T.Tensor((size,), "int32"), least: T.Tensor(8, "int32"), sums: T.Tensor(2, "int32")):
+        with T.Kernel(1, threads=32):
+            T.atomic_min(least, x[0:size])
+            T.atomic_add(sums, int(x[0]))  # a number, and not the corner of a tile
+
+    least, sums = (guarded(torch.full((count,), 9, dtype=torch.int32), device) for count in (8, 2))
+    build(kernel)(guarded(torch.tensor([3, 4, 5], dtype=torch.int32), device), least, sums)
+    assert_exact(least, [3, 4, 5, 9, 9, 9, 9, 9])
+    assert_exact(sums, [12, 12])

@@ -162,3 +162,17 @@ def test_a_team_with_no_barrier_gives_each_members_number_to_a_maximum(build, de
 
     build(kernel)(counted(device, 64), most := guarded(torch.zeros(1, dtype=torch.int32), device))
     assert_exact(most, [48])
+
+
+@pytest.mark.parametrize("how", ["loaded", "clamped", "variable"])
+def test_each_thread_fills_the_row_that_it_looks_up(build, device, how):
+    @T.prim_func
+    def kernel(order: T.Tensor(32, "int32"), out: T.Tensor((32, 8)), rows: T.int32):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            held = T.alloc_var("int32", init=thread)
+            T.fill(out[{"loaded": order[thread], "clamped": T.min(thread, rows - 1), "variable": held}[how], :], 7)
+
+    order = guarded(torch.arange(32, dtype=torch.int32).flip(0), device)
+    build(kernel)(order, out := poisoned((32, 8), "float32", device), 32)
+    assert_exact(out, torch.full((32, 8), 7))

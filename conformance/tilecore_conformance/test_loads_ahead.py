@@ -402,3 +402,21 @@ def test_a_tile_of_a_few_scales_runs_ahead_with_the_others(build, device, target
     assert_exact(out, (x.double() @ x.double().mT * scales.repeat(1, 64 // count)[:, None]).sum(0))
     if "cp.async" in target.features:
         assert "does not run ahead" not in built.explain()
+
+
+def test_elements_that_the_loop_has_just_stored_are_not_loaded_ahead(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((128, 32), "float16"), middle: T.Tensor((128, 32)), out: T.Tensor((128, 32))):
+        with T.Kernel(1, threads=64):
+            tile, acc = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float32")
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(x[step * 32, 0], tile)
+                T.gemm(tile, tile, acc, clear_accum=True)
+                for i, j in T.Parallel(32, 32):
+                    middle[step * 32 + i, j] = acc[i, j]
+                    out[step * 32 + i, j] = middle[i + step * 32, j] + 1
+
+    x, (middle, out) = whole((128, 32), "float16"), (poisoned((128, 32), "float32", device) for _ in range(2))
+    build(kernel)(guarded(x, device), middle, out)
+    tiles = x.float().view(4, 32, 32)
+    assert_exact(out, (tiles @ tiles).view(128, 32) + 1)

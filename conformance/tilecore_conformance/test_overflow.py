@@ -298,3 +298,16 @@ def test_a_mask_within_another_is_not_judged_where_it_overflows(build, device):
     out, columns = poisoned((64, 64), "int32", device), torch.arange(64)
     build(kernel)(40, out)
     assert_exact(out, torch.stack([columns * (columns < 40), columns * 0, *[columns + 1] * 62]))
+
+
+def test_a_hash_wraps_before_its_remainder_by_a_dynamic_size(build, device):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def kernel(table: T.Tensor((size,)), out: T.Tensor(32), seed: T.int32):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                out[i] = table[(seed * 997 + i) % size]
+
+    build(kernel)(guarded(torch.arange(1000.0), device), out := poisoned(32, "float32", device), 1 << 26)
+    assert_exact(out, ((1 << 26) * 997 + torch.arange(32)).int() % 1000)

@@ -243,3 +243,22 @@ def test_readers_that_rely_on_one_stage_to_keep_in_step_get_no_more(build, devic
     a = whole((STEPS, 32), "float32", 99)
     build(kernel)(guarded(a, device), out := poisoned((STEPS - 1, 32), "float32", device))
     assert_exact(out, a.diff(dim=0))
+
+
+@pytest.mark.needs("wgmma")
+def test_an_accumulator_is_converted_only_after_the_wait_in_the_loop(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 64), "float16"), out: T.Tensor((2, 64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.wgmma_gemm(tile, tile, acc, clear_accum=True)
+            for step in range(2):
+                T.wait_wgmma(0)
+                for i, j in T.Parallel(64, 64):
+                    out[step, i, j] = acc[i, j] - acc[j, i]
+
+    a = whole((64, 64), "float16")
+    build(kernel)(guarded(a, device), out := poisoned((2, 64, 64), "float32", device))
+    square = a.float() @ a.float()
+    assert_exact(out, (square - square.T).expand(2, 64, 64))

@@ -7,7 +7,6 @@ that any of the code found so far mentions. The guard is one generated expressio
 
 from __future__ import annotations
 
-import enum
 import functools
 import inspect
 import keyword
@@ -27,6 +26,7 @@ from ..language._tracer.reach import (
     ATOMS,
     COLLECTIONS,
     compound,
+    fields,
     filled_cells,
     is_frozen_dataclass,
     is_users,
@@ -152,7 +152,7 @@ class Dependencies:
             self._ahead.append(value)
 
     def _visit(self, thing: Any) -> None:
-        if type(thing) in ATOMS or id(thing) in self._seen or isinstance(thing, enum.Enum):
+        if type(thing) in ATOMS or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
         if isinstance(thing, COLLECTIONS):
@@ -164,7 +164,7 @@ class Dependencies:
         elif isinstance(thing, torch.Tensor):
             self._tensors += [] if thing.is_inference() else [thing]
         elif isinstance(thing, torch.nn.Module) and not is_users(thing):  # a ModuleList may hold the user's own
-            self._ahead += thing.children()
+            self._ahead += [thing._modules] * bool(thing._modules)
         else:
             self._ahead += wrapped(thing)
             if isinstance(thing, FunctionType) and is_users(thing):
@@ -224,7 +224,8 @@ class Dependencies:
                 wanted |= {name for name in dir(owner) if not name.startswith("_")}
             if hasattr(owner, "__dict__"):  # `getattr(owner, name, default)` also depends on what is absent
                 self._terms[f"len({self._label(owner)}.__dict__) == {len(vars(owner))}"] = None
-        is_frozen, bases = is_frozen_dataclass(owner), [base for base in kind.__mro__[1:] if is_users(base)]
+        frozen = fields(owner) if is_frozen_dataclass(owner) else {}
+        bases = [base for base in kind.__mro__[1:] if is_users(base)]
         if isinstance(owner, FunctionType):
             wanted &= vars(owner).keys()
         elif not isinstance(owner, type):
@@ -245,7 +246,9 @@ class Dependencies:
                 continue
             if is_bound and isinstance(found, FunctionType) and is_users(found) and not isinstance(owner, type):
                 self._expect(f"{self._label(owner)}.{name}.__func__", found)  # a method can be replaced too
-            elif is_frozen or is_bound or name.startswith("__") or isinstance(found, staticmethod | classmethod):
+            elif isinstance(found, staticmethod) and not name.startswith("__"):
+                self._expect(f"{self._label(owner)}.{name}", found.__func__)
+            elif name in frozen or is_bound or name.startswith("__") or isinstance(found, classmethod):
                 self._ahead.append(found)
             else:
                 self._expect(f"{self._label(owner)}.{name}", found)

@@ -62,12 +62,16 @@ def _frozen(name: str, value: Any) -> Hashable:
     return type(value), repr(value) if isinstance(value, float) else value
 
 
+def _items_of(item: Any) -> Iterable[Any]:
+    return item.values() if type(item) is dict else item if isinstance(item, list | tuple) else [item]
+
+
 def _plain_state(owner: Any, keyed: Set[str] = frozenset()) -> Hashable:
-    """A key for the attributes beyond `keyed` that are numbers, strings or lists of those. Equality may ignore them."""
+    """A key for the attributes beyond `keyed` that are numbers, strings, or lists or dicts of those."""
     return tuple(
         (key, _frozen(key, item))
         for key, item in fields(owner).items()
-        if key not in keyed and not compound(item if isinstance(item, list | tuple) else [item])
+        if key not in keyed and not compound(_items_of(item))
         if not isinstance(getattr(type(owner), key, None), functools.cached_property)
     )
 

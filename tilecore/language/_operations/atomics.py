@@ -54,7 +54,7 @@ def _update(op: str, dst: Any, value: Any, memory_order: str | None, return_prev
     if return_prev:
         raise mistake(f"return_prev is for a single element, but {operation} is given a tile")
     if isinstance(value, NotScalar) or _is_corner(value, dst):
-        source, target = paired(value, dst, operation)
+        source, target = paired(value, dst, operation, pads=op == "add")
         if source.is_static and source.array.buffer.root is target.array.buffer.root:
             source = apart_from(target, source)
         with positions(f"atomic {op} {source.name} to {target.name}", source, target) as (position, inside):

@@ -40,8 +40,11 @@ def _box_at(corner: Element, other: Slice, operation: str) -> Slice:
     return Slice(array, tuple(origin), lengths)
 
 
-def paired(src: Any, dst: Any, operation: str) -> tuple[Slice, Slice]:
-    """The source and the destination of a copy, as two boxes whose axes correspond one to one."""
+def paired(src: Any, dst: Any, operation: str, pads: bool = True) -> tuple[Slice, Slice]:
+    """The source and the destination of a copy, as two boxes whose axes correspond one to one.
+
+    With `pads`, a source that stops at its tensor's end goes on with zeros.
+    """
     if isinstance(src, Packed) != isinstance(dst, Packed):  # in a buffer of vectors, a corner is the first lane
         src, dst = (side.element.load() if isinstance(side, Packed) and side.element else side for side in (src, dst))
     source, target = as_slice(src, f"the source of {operation}"), as_slice(dst, f"the destination of {operation}")
@@ -57,7 +60,7 @@ def paired(src: Any, dst: Any, operation: str) -> tuple[Slice, Slice]:
     for one, other in zip(source.shape, target.shape, strict=True):
         if isinstance(one, int) and isinstance(other, int) and one != other:
             raise mismatch
-    source, target = _to_the_edge(source, target), _to_the_edge(target, source)
+    source, target = _to_the_edge(source, target) if pads else source, _to_the_edge(target, source)
     return (source.squeezed(), target.squeezed()) if source.is_static and target.is_static else (source, target)
 
 

@@ -18,7 +18,7 @@ from .._values.scalars import Value, describe
 from .._values.sketch import Sketched
 from .._values.trace import active, current, is_ours, mistake
 from . import python as _python
-from .names import unwrapped
+from .names import unpacked, unwrapped
 from .parameters import FunctionTrace, Ref, Tensor, is_parameter_annotation
 from .rewrite import HELPER, LAZY_ANNOTATIONS, Outline, Source, outline, rewritten, too_deep
 
@@ -274,6 +274,8 @@ def macro(func: Any = None) -> Any:
                 arguments[name] = Variable(value.element)
             elif isinstance(value, Variable):
                 arguments[name] = value.now()
+            else:
+                arguments[name] = unpacked(value)
         trace.macro_depth += 1
         try:
             return function.run(arguments)

@@ -39,6 +39,7 @@ class Binding:
     reads: dict[int, int] = field(default_factory=dict)  # by the time of an assignment, that of its last read
     replaced_in: Frame | None = None  # a loop that reassigns the name, so its next iteration would differ
     first: Value | None = None  # in `for x in variables`, what x held to begin with
+    is_read_after: bool = False  # it has been read after its frame ended
 
 
 def _carried(name: str, frame: Frame, location: Location | None, when: str) -> ProgramError:
@@ -78,8 +79,11 @@ def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) 
             raise _carried(name, held.replaced_in, None, "in its next pass")
         assigned_at = held.restated[1] if held.restated and held.restated[0].is_open else held.made_at
         held.reads[assigned_at] = next(clock)
-        if held.first is not None and held.value.replaced_at > held.made_at:
-            return held.first
+        held.is_read_after |= held.frame is not None and not held.frame.is_open
+        if held.first is not None:
+            if held.value.replaced_at > held.made_at:
+                return held.first
+            held.value.item_use = held.made_at, next(clock)
         held, made_at = held.value, held.made_at
     if held is UNBOUND:
         raise mistake(f"`{name}` is read before it is assigned", _UnboundError)
@@ -128,13 +132,17 @@ def _christen(value: Any, name: str, depth: int = 0) -> None:
                 held.container = value
 
 
+def _belongs_to(held: Variable, owner: Any) -> bool:
+    return held.container is None or any(each is owner for each in (held.container, *held.sharers))
+
+
 def _with_own_variables(value: Any, depth: int = 0) -> Any:
     """After `old = list(v)`, a store to `v[0]` leaves `old[0]` alone, as it would if they held numbers."""
     if type(value) not in _CONTAINERS:
         return value
     own: dict[Any, Any] = {}
     for key, held in value.items() if type(value) is dict else enumerate(value):
-        if type(held) is Variable and held.container is not None and held.container is not value:
+        if type(held) is Variable and not _belongs_to(held, value):
             own[key] = Variable(variable(UNNAMED, held.kind, held))
         elif type(held) in _CONTAINERS and depth < _MOST_DEPTH:
             if (new := _with_own_variables(held, depth + 1)) is not held:
@@ -150,7 +158,18 @@ def adder(method: Any) -> Any:
     """What to call for `method`, which is named like `append`. `history.append(list(v))` makes new variables."""
     if type(method) is not BuiltinMethodType:
         return method
-    return lambda *args, **kwargs: method(*map(_with_own_variables, args), **kwargs)
+
+    def add(*args: Any, **kwargs: Any) -> Any:
+        if method.__name__ != "extend":
+            return method(*map(unpacked, args), **kwargs)
+        (items,) = args
+        items = _with_own_variables(items) if type(items) in _CONTAINERS else list(items)
+        for held in items:
+            if type(held) is Variable and held.container is not None:
+                held.sharers.append(method.__self__)
+        return method(items)
+
+    return add
 
 
 def item(value: Any) -> Any:
@@ -162,8 +181,12 @@ def item(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """Load a variable on the right of a tuple assignment before any target is stored, so that `a, b = b, a` swaps."""
-    return value.now() if type(value) is Variable and value.is_claimed else value
+    """The value as it is now: a variable is loaded, and a copy of a list gets variables of its own.
+
+    This is done to the right of a tuple assignment before any target is stored, so that `a, b = b, a` swaps. It is also
+    done to a slice, and to the arguments of a macro and of `append`.
+    """
+    return value.now() if type(value) is Variable and value.is_claimed else _with_own_variables(value)
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -190,7 +213,13 @@ def bind(value: Any, name: str, held: Any) -> Any:
             for loop in reversed(loops):
                 if any(assigned_at < loop.opened_at < read_at for assigned_at, read_at in old.reads.items()):
                     raise _carried(name, loop, None, "in its next pass")
-    if type(held) is Binding and held.frame is frame:
+        # A pass that skips the old binding's branch would read this value.
+        around = (one for one in frame.outward() if one.kind == "loop" and one.opened_at < old.made_at)
+        if old.is_read_after and not _is_same(old.value, value) and (loop_around := next(around, None)):
+            raise _carried(name, loop_around, None, "in its next pass")
+    if (
+        type(held) is Binding and held.frame is frame and frame.left_at < held.made_at
+    ):  # else a jump keeps the old value
         held = held.previous
     return Binding(value, frame, held, here())
 
@@ -272,6 +301,13 @@ class _Container:
 
     def __stored(self, old: Any, value: Any) -> bool:
         if _stores_to(old, value):
+            bound_at, read_at = old.item_use
+            for loop in trace.frame.outward() if (trace := active.get()) else ():
+                if loop.kind == "loop" and bound_at < loop.opened_at < read_at:
+                    raise mistake(
+                        f"{loop} changes an item of `{self.__state[1]}`, and also reads it through the target of an "
+                        "outer `for`, which should keep the old value; give that value a name before the loop"
+                    )
             old.place.assign(value)
             old.replaced_at = next(clock)
             return True

@@ -33,7 +33,7 @@ from .._values.scalars import (
     logical_not,
     twin_kind,
 )
-from .._values.trace import Frame, active, current, here, in_kernel, mistake
+from .._values.trace import Frame, active, clock, current, here, in_kernel, mistake
 from .names import UNBOUND, adder, assign, assign_outer, bind, bind_item, container, item, read, unpacked
 from .parameters import Guess, declare
 
@@ -199,7 +199,9 @@ def _extreme(python: Callable[..., Any], ours: Callable[[Any, Any], Any]) -> Cal
 def _conversion(python: Callable[..., Any], ours: Callable[[Value], Value]) -> Callable[..., Any]:
     def of(*arguments: Any, **keywords: Any) -> Any:
         if len(arguments) == 1 and not keywords and is_run_time(arguments[0]):
-            return ours(as_value(arguments[0]))
+            result = ours(as_value(arguments[0]))
+            result.is_kept = True
+            return result
         return python(*arguments, **keywords)
 
     return of
@@ -316,6 +318,10 @@ class _Repetition:
         if self.frame is self.trace.parallel:
             raise mistake(f"`{kind}` cannot leave an iteration of T.Parallel; put the rest of the body under an `if`")
         self.trace.add(ir.Jump(kind, location=here()))
+        for frame in self.trace.frame.outward():
+            frame.left_at = next(clock)
+            if frame is self.frame:
+                break
         return self.trace.frame is self.frame
 
 

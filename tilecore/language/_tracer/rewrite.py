@@ -238,6 +238,8 @@ class _Expressions(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
         is_item = isinstance(node.ctx, ast.Load) and isinstance(_root(node), ast.Name)
         self.generic_visit(node)
+        if is_item and isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
+            return _helper("unpacked", _helper("item", node))
         return _helper("item", node) if is_item else node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
@@ -312,6 +314,10 @@ class _Rewriter(_Expressions):
 
     def function(self, node: ast.FunctionDef) -> ast.FunctionDef:
         self.declarations = _declarations(node)
+        for call in _own_nodes(node) if "__class__" in self.code.co_freevars else ():
+            match call:  # a bare `super()` would look at the first parameter, which holds a Binding
+                case ast.Call(func=ast.Name(id="super"), args=[]):
+                    call.args = [_name("__class__"), _name(_parameters(node)[0].arg)]
         scoping = [stmt for stmt in _own_nodes(node) if isinstance(stmt, ast.Global | ast.Nonlocal)]
         self.outer = {name for stmt in scoping for name in stmt.names}
         body = self.block(node.body)
@@ -475,7 +481,12 @@ class _Rewriter(_Expressions):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         if not node.decorator_list and any(isinstance(inner, ast.Nonlocal) for inner in _own_nodes(node)):
             raise self.refuse(node, f"{node.name} assigns to the kernel's variables, so it must be a @T.macro")
-        return self.nested_scope(node)
+        if node.name in self.outer:
+            return self.nested_scope(node)
+        self.assigned.add(node.name)
+        old = self.temporary()
+        bound = _set(node.name, _helper("bind", _name(node.name), node.name, _name(old)))
+        return [_set(old, _name(node.name)), self.nested_scope(node), bound]
 
     def nested_scope(self, node: ast.AST) -> Any:
         return _Expressions(self.code, self.inner).visit(node)

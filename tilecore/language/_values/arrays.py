@@ -193,6 +193,8 @@ class Variable(Value):
         self.is_claimed = False  # has a Python name or container; until then, `x = it` binds and does not load
         self.container: Any = None  # the list, tuple or dict that it is an item of
         self.replaced_at = 0  # the tick of `clock` at the last store through that container
+        self.sharers: list[Any] = []  # the other lists that `extend` has given it to
+        self.item_use = 0, 0  # the ticks at which `for x in container` last bound x to it, and at which x was last read
         if (trace := active.get()) is not None:
             trace.unclaimed.append(self)
 

@@ -144,7 +144,9 @@ class Value(Snapshot):
         return self // other, self % other
 
     def __pos__(self) -> Value:
-        return self.now()
+        value = self.now()
+        value.is_kept = True
+        return value
 
     def __neg__(self) -> Value:
         value = self.now()
@@ -162,7 +164,7 @@ class Value(Snapshot):
         elif value.kind.is_signed or ir.dtype_of(value.use()) != value.kind:  # uint8 - uint8 may be negative
             result = apply("abs", value)
         else:
-            return value
+            return +value
         result.twin = None if value.twin is None else abs(value.twin)
         return result
 

@@ -76,6 +76,7 @@ class Frame:
     location: Location
     opened_at: int = field(default_factory=lambda: next(clock))
     is_open: bool = True
+    left_at: int = 0  # the tick of `clock` at the last `break` or `continue` that may leave it
     alternative: Frame | None = None  # of an `if` body: its `else` body
     statements: list[ir.Stmt] = field(default_factory=list)
     # The Lets to insert before each statement, by index. A value's Let is added on first use, where the value was made.

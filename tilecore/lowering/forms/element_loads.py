@@ -95,12 +95,13 @@ def stage_element_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not around or not may_add_streams(context):
         return kernel
     facts, annotated = context.facts(kernel), {each.root for each in (*kernel.layouts, *kernel.safe_values)}
+    left_alone = annotated | ir.roots_written(kernel.body)
     copies: _Copies = {}
 
     def consider(loop: ir.Stmt) -> None:
         if isinstance(loop, ir.Parallel) and loop in around:
             for load in ir.accesses(with_names_written_out(loop.body)):
-                is_plain = load.buffer.scope == "global" and load.buffer.root not in annotated and not load.atomic
+                is_plain = load.buffer.scope == "global" and load.buffer.root not in left_alone and not load.atomic
                 if is_plain and (copy := _copy_for(load, loop, facts, context)):
                     copies.setdefault(loop, {}).setdefault(key_of_place(load.buffer, load.indices or ()), copy)
 

@@ -132,7 +132,9 @@ class _Wrapper:
         if not value.parts:
             return value
         found = value.range
-        if reach and (max(-found.low, found.high) <= reach or self._limits_for(found)):
+        limits = self._limits_for(found) if reach else None
+        counts_elements = limits and all(self._arguments[number] in self._sizes for term in limits for number in term)
+        if reach and (max(-found.low, found.high) <= reach or counts_elements):
             return _Value(value.expr, found)
         if is_analysed and ir.dtype_of(value.expr) == _INT32 and self._require(found):
             return _Value(value.expr, found.within(-_MOST_REQUIRED, _MOST_REQUIRED))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from ...errors import ProgramError
 from ..build import LoopKind, counters_of
 
 
-def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var) -> tuple[np.ndarray, np.ndarray]:
-    """The members, and the value of index arithmetic in each. Any variable other than the thread counts as 1."""
+def values_in(team: ir.Team, expr: ir.Expr, thread: ir.Var, others: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The members, and the value of index arithmetic in each. Any variable but the thread has the value `others`."""
     members = np.array(sorted(team.members))
-    values = {**dict.fromkeys(ir.free_vars(expr), np.int64(1)), thread: members}
+    values = {**dict.fromkeys(ir.free_vars(expr), np.int64(others)), thread: members}
     with np.errstate(divide="ignore"):
         return members, np.broadcast_to(ir.evaluate(expr, values), members.shape)
 
@@ -24,8 +24,9 @@ def is_tile_atomic(loop: ir.Parallel) -> bool:
 
 
 def _surely_differs(index: ir.Expr, thread: ir.Var, team: ir.Team) -> bool:
-    """Whether two members give the index different values, with every other variable set to 1."""
-    return ir.is_index_arithmetic(index) and len(np.unique(values_in(team, index, thread)[1])) > 1
+    """Whether two members give the index different values, with the other variables all small or all large."""
+    tried = (values_in(team, index, thread, others)[1] for others in (1, 4096))
+    return ir.is_index_arithmetic(index) and any(len(np.unique(each)) > 1 for each in tried)
 
 
 def _places(stmt: ir.Stmt) -> Iterator[tuple[str, ir.Expr]]:
@@ -35,6 +36,21 @@ def _places(stmt: ir.Stmt) -> Iterator[tuple[str, ir.Expr]]:
     elif isinstance(stmt, ir.Parallel) and stmt.label and not stmt.label.startswith("print"):
         for access in (each for each in ir.accesses([stmt]) if each.buffer.scope != "local"):
             yield from ((access.buffer.name, ir.as_expr(each)) for each in (*(access.indices or ()), *stmt.extents))
+
+
+def is_fill_of_memory(stmt: ir.Stmt) -> bool:
+    is_fill = isinstance(stmt, ir.Parallel) and stmt.label.startswith("fill")
+    return is_fill and all(root.scope in ("global", "shared") for root in ir.roots_written([stmt]))
+
+
+def where_it_may_differ(fill: ir.Stmt, varies: Callable[[ir.Expr], bool]) -> ir.Body | None:
+    """The fill as each member does it, if its box may depend on the thread through a name or a load. Else None."""
+    outer = ir.vars_used([fill]) - ir.vars_defined([fill])
+    for name, place in _places(fill):
+        variables = (load for load in ir.loads_in(place) if ir.buffer_of(load).scope == "local")
+        if any(map(varies, (*(ir.free_vars(place) & outer), *variables))):
+            return _with_own_boxes(fill, name)
+    return None
 
 
 def _with_own_boxes(stmt: ir.Stmt, name: str) -> ir.Body:

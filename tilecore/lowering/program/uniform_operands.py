@@ -12,6 +12,7 @@ from ...layout.fit import from_thread_map
 from ...layout.sites import carries_locals
 from ..analysis.divergence import Divergence
 from ..context import Context
+from .own_boxes import is_fill_of_memory, where_it_may_differ
 from .teams import for_team, may_see_its_threads
 
 
@@ -45,15 +46,18 @@ def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Refuse a tile atomic whose operand may differ among the threads, and a needed, unusable `loop_layout`.
 
     The exception is an atomic other than `add`, such as a max or min, on a single element: each thread then does its
-    own.
+    own. So does each fill its own box, if the boxes may differ.
     """
-    if not any(map(may_see_its_threads, ir.walk(kernel.body))):
+    if not any(may_see_its_threads(stmt) or is_fill_of_memory(stmt) for stmt in ir.walk(kernel.body)):
         return kernel
     divergence = Divergence(kernel, context.facts())
 
     def change(stmt: ir.Stmt, team: ir.Team) -> ir.Body | None:
         if isinstance(stmt, ir.Role):
             return (replace(stmt, body=ir.rewrite(stmt.body, partial(change, team=stmt.team))),)
+        if is_fill_of_memory(stmt) and (own := where_it_may_differ(stmt, partial(divergence.varies, team=team))):
+            context.note("teams", "each thread does this fill for itself, since their boxes may differ", stmt.location)
+            return own
         if not (isinstance(stmt, ir.Parallel) and may_see_its_threads(stmt)):
             return (stmt,) if stmt in divergence.statements else None
         if stmt.thread_map:

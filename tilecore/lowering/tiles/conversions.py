@@ -127,6 +127,8 @@ class _Converter:
         inside = units(loop.body)
         if self._context.memory_pressure >= MemoryPressure.SHORT_LIVES or ir.contains(loop.body, ir.Role):
             return []
+        if ir.contains(loop.body, ir.Wait):  # a product that the program started may be complete only after that
+            return []
 
         def is_all_moved(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:
             conflict = self._stored.get(stmt, {}).get(fragment)
