@@ -39,7 +39,7 @@ class Binding:
     reads: dict[int, int] = field(default_factory=dict)  # by the time of an assignment, that of its last read
     replaced_in: Frame | None = None  # a loop that reassigns the name, so its next iteration would differ
     first: Value | None = None  # in `for x in variables`, what x held to begin with
-    is_read_after: bool = False  # it has been read after its frame ended
+    is_read_after: bool = False  # it has been read after the branch that assigned it
 
 
 def _carried(name: str, frame: Frame, location: Location | None, when: str) -> ProgramError:
@@ -79,7 +79,8 @@ def read(held: Any, name: str, is_outer: bool = False, only_adds: bool = False) 
             raise _carried(name, held.replaced_in, None, "in its next pass")
         assigned_at = held.restated[1] if held.restated and held.restated[0].is_open else held.made_at
         held.reads[assigned_at] = next(clock)
-        held.is_read_after |= held.frame is not None and not held.frame.is_open
+        if held.frame is not None and not held.frame.is_open:
+            held.is_read_after |= any(one.kind == "branch" and not one.is_open for one in held.frame.outward())
         if held.first is not None:
             if held.value.replaced_at > held.made_at:
                 return held.first
@@ -217,9 +218,8 @@ def bind(value: Any, name: str, held: Any) -> Any:
         around = (one for one in frame.outward() if one.kind == "loop" and one.opened_at < old.made_at)
         if old.is_read_after and not _is_same(old.value, value) and (loop_around := next(around, None)):
             raise _carried(name, loop_around, None, "in its next pass")
-    if (
-        type(held) is Binding and held.frame is frame and frame.left_at < held.made_at
-    ):  # else a jump keeps the old value
+    # After a jump in between, the frame may end with either value.
+    if type(held) is Binding and held.frame is frame and frame.left_at < held.made_at:
         held = held.previous
     return Binding(value, frame, held, here())
 
