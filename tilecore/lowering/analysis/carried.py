@@ -22,6 +22,15 @@ def _overwritten(stmt: ir.Stmt) -> set[ir.Buffer]:
     return {each.root for each in tiles if each.scope != "global"} - ir.roots_read([stmt])
 
 
+def _surely_overwritten(body: ir.Body) -> set[ir.Buffer]:
+    found: set[ir.Buffer] = set()
+    for stmt in takewhile(lambda each: not escapes(each), body):
+        found |= _overwritten(stmt)
+        if isinstance(stmt, ir.If | ir.Fork | ir.Role):
+            found |= set.intersection(*map(_surely_overwritten, ir.bodies_of(stmt)))
+    return found
+
+
 def _decided(stmt: ir.Stmt) -> ir.Body | None:
     if isinstance(stmt, ir.If) and (holds := ir.value_of(stmt.condition)) is not None:
         return ir.rewrite(stmt.then if holds else stmt.otherwise, _decided)
@@ -38,13 +47,11 @@ def carried_buffer(body: ir.Body, fresh: frozenset[ir.Buffer]) -> ir.Buffer | No
             at_start = ir.map_exprs(ir.substitute_in(stmt.body, {stmt.var: 0}), ir.Facts().simplify)
             if tile := carried_buffer(at_start := ir.rewrite(at_start, _decided), fresh):
                 return tile
-            fresh = fresh.union(*map(_overwritten, takewhile(lambda each: not escapes(each), at_start)))
+            fresh |= _surely_overwritten(at_start)
         roots = [access.buffer.root for access in ir.own_accesses(stmt)]
         found = [root for root in roots if root.scope != "global" and root not in fresh]
         inside = (carried_buffer(inner, fresh) for inner in ir.bodies_of(stmt))
         if tile := next(filter(None, (*found, *inside)), None):
             return tile
-        if isinstance(stmt, ir.If):
-            then, otherwise = (set().union(*map(_overwritten, arm)) for arm in ir.bodies_of(stmt))
-            fresh |= then & otherwise
+        fresh |= _surely_overwritten((stmt,))
     return None
