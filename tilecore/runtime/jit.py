@@ -67,7 +67,10 @@ def _items_of(item: Any) -> Iterable[Any]:
 
 
 def _plain_state(owner: Any, keyed: Set[str] = frozenset()) -> Hashable:
-    """A key for the attributes beyond `keyed` that are numbers, strings, or lists or dicts of those."""
+    """A key for the attributes beyond `keyed` that are numbers, strings, or lists or dicts of those.
+
+    Equality may ignore them.
+    """
     return tuple(
         (key, _frozen(key, item))
         for key, item in fields(owner).items()

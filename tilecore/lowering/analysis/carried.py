@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from itertools import takewhile
 
 from ... import ir
@@ -35,6 +36,12 @@ def _decided(stmt: ir.Stmt) -> ir.Body | None:
     if isinstance(stmt, ir.If) and (holds := ir.value_of(stmt.condition)) is not None:
         return ir.rewrite(stmt.then if holds else stmt.otherwise, _decided)
     return None
+
+
+def carries_any(body: ir.Body, buffers: Container[ir.Buffer]) -> bool:
+    """Whether the body may use one of these root buffers before overwriting it."""
+    others = frozenset(each.root for each in ir.buffers_in(body) if each.root not in buffers)
+    return carried_buffer(body, others) is not None
 
 
 def carried_buffer(body: ir.Body, fresh: frozenset[ir.Buffer]) -> ir.Buffer | None:

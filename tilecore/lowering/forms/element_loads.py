@@ -94,8 +94,8 @@ def stage_element_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     }
     if not around or not may_add_streams(context):
         return kernel
-    facts, annotated = context.facts(kernel), {each.root for each in (*kernel.layouts, *kernel.safe_values)}
-    left_alone = annotated | ir.roots_written(kernel.body)
+    facts = context.facts(kernel)
+    left_alone = {each.root for each in (*kernel.layouts, *kernel.safe_values)} | ir.roots_written(kernel.body)
     copies: _Copies = {}
 
     def consider(loop: ir.Stmt) -> None:

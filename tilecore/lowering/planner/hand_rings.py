@@ -101,15 +101,15 @@ def _why_not(channel: _Channel, roles: list[ir.Role], loop: ir.For, kernel: ir.K
     return None
 
 
-def _passed_between(readers: list[ir.Role], loop: ir.For) -> ir.Buffer | None:
-    """A buffer that one team writes and another uses. With a single stage, the hand-overs kept them in step."""
+def _why_kept_in_step(readers: list[ir.Role], loop: ir.For) -> Decline | None:
+    """Declines if one team writes a buffer that another uses. With a single stage, the hand-overs order the two."""
     parts: dict[ir.Team | None, list[ir.Stmt]] = {None: [stmt for stmt in loop.body if not isinstance(stmt, ir.Fork)]}
     for role in readers:
         parts.setdefault(role.team, []).append(role)
     for ours, theirs in itertools.permutations(parts.values(), 2):
         written = {root for root in ir.roots_written(ours) if root.scope in ("shared", "global")}
         if passed := next((each for each in ir.buffers_in(theirs) if each.root in written), None):
-            return passed
+            return Decline(f"its barriers may also order the uses of {passed.name}")
     return None
 
 
@@ -146,12 +146,11 @@ def stage_hand_rings(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         roles = [r for fork in loop.body if isinstance(fork, ir.Fork) for r in fork.body if isinstance(r, ir.Role)]
         written, new = roots_changed(kernel.body), loop
         channels = [each for role in roles for each in _channels(role, written)]
-        passed = _passed_between([role for role in roles if all(each.loader is not role for each in channels)], loop)
+        readers = [role for role in roles if all(each.loader is not role for each in channels)]
         for channel in channels:
             if not (context.options.allows("hand_rings") and context.options.allows("schedules")):
                 break
-            in_step = passed and Decline(f"its barriers may also order the uses of {passed.name}")
-            if why := in_step or _why_not(channel, roles, loop, kernel):
+            if why := _why_kept_in_step(readers, loop) or _why_not(channel, roles, loop, kernel):
                 context.note("schedule", f"hand_rings declined: {why.reason}", channel.free.location)
             else:
                 new = _with_stages(channel, new, barriers, context)

@@ -118,8 +118,8 @@ class Lockstep:
         entered = self._named("entered", self._live(mask), loop)
         is_alike = isinstance(loop, ir.For) and _is_harmless(loop.extent) and not self._varies(loop.extent)
         is_alike = is_alike and self._masked.isdisjoint(set().union(*map(ir.free_vars, ir.exprs_of(loop))))
-        if is_alike and any(each.kind != "continue" for each in ir.find(loop.body, ir.Jump)):
-            is_alike = ir.value_of(next(ir.exprs_of(loop))) in range(_MOST_IDLE_TRIPS + 1)
+        if isinstance(loop, ir.For) and any(each.kind != "continue" for each in ir.find(loop.body, ir.Jump)):
+            is_alike &= ir.value_of(loop.extent) in range(_MOST_IDLE_TRIPS + 1)
         self._may_halt |= not is_alike or ir.contains(loop.body, ir.Jump)
 
         def resume(kind: str) -> ir.Body:

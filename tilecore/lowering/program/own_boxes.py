@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import TypeGuard
 
 import numpy as np
 
@@ -38,9 +39,12 @@ def _places(stmt: ir.Stmt) -> Iterator[tuple[str, ir.Expr]]:
             yield from ((access.buffer.name, ir.as_expr(each)) for each in (*(access.indices or ()), *stmt.extents))
 
 
+def _is_fill(stmt: ir.Stmt) -> TypeGuard[ir.Parallel]:
+    return isinstance(stmt, ir.Parallel) and stmt.label.startswith("fill")
+
+
 def is_fill_of_memory(stmt: ir.Stmt) -> bool:
-    is_fill = isinstance(stmt, ir.Parallel) and stmt.label.startswith("fill")
-    return is_fill and all(root.scope in ("global", "shared") for root in ir.roots_written([stmt]))
+    return _is_fill(stmt) and all(root.scope in ("global", "shared") for root in ir.roots_written([stmt]))
 
 
 def where_it_may_differ(fill: ir.Stmt, varies: Callable[[ir.Expr], bool]) -> ir.Body | None:
@@ -55,7 +59,7 @@ def where_it_may_differ(fill: ir.Stmt, varies: Callable[[ir.Expr], bool]) -> ir.
 
 def _with_own_boxes(stmt: ir.Stmt, name: str) -> ir.Body:
     """An operation whose box in the buffer `name` depends on the thread. Only a fill is right if each does its own."""
-    if not (isinstance(stmt, ir.Parallel) and stmt.label.startswith("fill")):
+    if not _is_fill(stmt):
         operation = "T.copy" if isinstance(stmt, ir.Copy) else "this operation"
         raise ProgramError(
             f"{operation} is shared out among the threads, but its place in {name} depends on the thread; "

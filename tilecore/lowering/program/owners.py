@@ -10,7 +10,7 @@ from ... import ir
 from ...errors import ProgramError
 from ...layout.sites import is_tile_operation, teams_of_units
 from ..analysis.boxes import stores_all
-from ..analysis.carried import carried_buffer
+from ..analysis.carried import carries_any
 from ..build import MOST_UNROLLED_SLOTS
 from ..context import Context
 from ..redirect import swap_buffers
@@ -37,11 +37,6 @@ def _writes_all(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:
     return stores_all(stmt, fragment) or any(region.is_whole for region in regions)
 
 
-def _starts_afresh(role: ir.Stmt, fragment: ir.Buffer) -> bool:
-    others = frozenset(each.root for each in ir.buffers_in([role])) - {fragment}
-    return carried_buffer((role,), others) is None
-
-
 def _with_private_fragments(fork: ir.Fork, users: Mapping[ir.Buffer, list[ir.Stmt]]) -> ir.Fork:
     """Give each role its own copy of a fragment that only this Fork uses, if each role begins by overwriting it."""
     inside = [set(ir.walk([role])) for role in fork.body]
@@ -50,7 +45,7 @@ def _with_private_fragments(fork: ir.Fork, users: Mapping[ir.Buffer, list[ir.Stm
         by_arm = [own for arm in inside if (own := [stmt for stmt in stmts if stmt in arm])]
         if len(by_arm) < 2:
             continue
-        if sum(map(len, by_arm)) == len(stmts) and all(_starts_afresh(role, fragment) for role in fork.body):
+        if sum(map(len, by_arm)) == len(stmts) and not any(carries_any((role,), {fragment}) for role in fork.body):
             private.add(fragment)
         elif len(writers := [own for own in by_arm if any(_writes_all(stmt, fragment) for stmt in own)]) > 1:
             raise ProgramError(

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from ... import ir
-from ..analysis.carried import carried_buffer
+from ..analysis.carried import carries_any
 from ..context import Context
 
 _LEAST_REPEATS = 16
@@ -120,8 +120,7 @@ class _Roller:
         if len(patterns) < _LEAST_REPEATS:
             return None
         # Rolled, the repeats share the first one's private tiles. So none may keep a value for a loop's next trip.
-        others = frozenset(each.root for each in ir.buffers_in(body[:length]) if each not in patterns[0].private)
-        if is_looped and carried_buffer(body[:length], others):
+        if is_looped and carries_any(body[:length], patterns[0].private):
             return None
         counter = ir.var("repeat")
         rolled = self._pattern(body[:length], lambda n: _sequence([each.constants[n] for each in patterns], counter))
