@@ -29,7 +29,7 @@ def test_one_kernel_serves_every_size_and_alignment():
             assert_exact(out, x * 2)
 
 
-@pytest.mark.parametrize("way", ["tile", "elements", "stored too"])
+@pytest.mark.parametrize("way", ["tile", "elements", "with results", "stored too"])
 def test_an_output_that_is_only_added_to_starts_at_zero(way, monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda shape, **keywords: torch.full(shape, 7, **keywords))
 
@@ -42,7 +42,7 @@ def test_an_output_that_is_only_added_to_starts_at_zero(way, monkeypatch):
                 T.atomic_add(sums[0:32], held)
             else:
                 for i in T.Parallel(32):
-                    T.atomic_add(sums[i], held[i])
+                    T.atomic_add(sums[i], held[i], return_prev=way == "with results")
                     if way == "stored too" and row == 0:
                         sums[32 + i] = 1
 

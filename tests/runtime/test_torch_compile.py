@@ -392,3 +392,58 @@ def test_a_tuned_output_shape_is_known_after_one_call(monkeypatch):
 
     assert_exact(firsts(x := torch.arange(4.0)), [0, 1])
     assert_exact(compiled(lambda x: firsts(x) + 1)(x), [1, 2])
+
+
+@tilecore.jit
+def mapped(x, function):
+    x: T.Tensor(4, "float32")
+    out = T.empty(4, "float32")
+    with T.Kernel(4, threads=1) as i:
+        out[i] = function(x[i])
+    return out
+
+
+def test_functions_of_one_code_are_told_apart():
+    def times(factor):
+        return lambda value: value * factor
+
+    x, call = torch.ones(4), compiled(lambda x, function: mapped(x, function))
+    for function, expected in (T.log, 0), (T.sqrt, 1), (times(2), 2), (times(3), 3):
+        assert_exact(call(x, function), [expected] * 4)
+    assert_exact(compiled(lambda x: mapped(x, times(5)))(x), [5] * 4)
+
+
+def test_a_value_that_the_compiled_code_changes_is_not_read_stale():
+    class Layer(torch.nn.Module):
+        factor = calls = 1
+
+        @tilecore.jit
+        def kernel(self, x):
+            x: T.Tensor(4, "float32")
+            with T.Kernel(4, threads=1) as i:
+                x[i] *= self.factor
+
+        def forward(self, x, factor):
+            self.calls = 2
+            if factor:
+                self.factor = factor
+            self.kernel(x)
+            return x
+
+    assert_exact(compiled(Layer())(torch.ones(4), None), [1] * 4)  # the kernel does not read `calls`
+    layer = torch.compile(Layer(), backend="aot_eager")
+    for factor in 2, 3:
+        assert_exact(layer(torch.ones(4), factor), [factor] * 4)
+
+
+def test_a_flag_may_be_computed_from_a_symbolic_size():
+    @tilecore.jit
+    def flagged(x, flag: T.bool):
+        x: T.Tensor(T.dynamic("n"), "float32")
+        with T.Kernel(1, threads=1):
+            x[0] = T.if_then_else(flag, 1, 2)
+
+    call = compiled(lambda x: flagged(x, x.shape[0] > 3), "inductor", dynamic=True)
+    for size, expected in (3, 2), (4, 1):
+        call(x := torch.zeros(size))
+        assert_exact(x, [expected] + [0] * (size - 1))

@@ -238,6 +238,44 @@ def test_trials_never_update_a_calls_own_tensor_through_its_address():
     assert own.tolist() == [1] * 4
 
 
+@pytest.mark.parametrize("way", ["first or later", "cursor"])
+def test_trials_never_repeat_other_changes_through_an_address(way):
+    @tilecore.autotune(configs=[{"threads": 1}], warmup=1, rep=1)
+    @tilecore.jit(target="cpu")
+    def record(table, count, threads=1):
+        table: T.Tensor(1, T.ptr)
+        count: T.Tensor(1, "int32")
+        with T.Kernel(1, threads=threads):
+            log = T.make_tensor(table[0], 4, "float32")
+            if way == "cursor":
+                log[count[0] % 4] = 1
+                count[0] += 1
+            elif count[0] == 0:
+                log[0] = 1
+            else:
+                log[0] += 1
+
+    own = torch.zeros(4, device="cpu")
+    with pytest.raises(TuningError, match="log is updated through an address"):
+        record(torch.tensor([own.data_ptr()], device="cpu"), torch.ones(1, dtype=torch.int32, device="cpu"))
+    assert own.tolist() == [0] * 4
+
+
+def test_a_winner_serves_only_calls_whose_configs_list_it():
+    @tilecore.autotune(configs=lambda x: [{"tile": 8 if len(x) % 32 else 32}], warmup=1, rep=1)
+    @tilecore.jit(target="cpu")
+    def increment(x, tile=None):
+        n = T.dynamic("n")
+        x: T.Tensor(n, "float32")
+        with T.Kernel(n // tile, threads=1) as block:
+            for i in T.Parallel(tile):
+                x[block * tile + i] += 1
+
+    for n in 128, 120, 128:
+        increment(x := torch.zeros(n, device="cpu"))
+        assert_exact(x, [1] * n)
+
+
 @pytest.mark.parametrize("row", [0, 1])
 def test_two_launches_that_read_and_write_through_addresses(row):
     @tilecore.autotune(configs=[{"threads": 32}, {"threads": 64}], warmup=1, rep=1)

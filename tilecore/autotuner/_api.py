@@ -23,6 +23,7 @@ from ..language._tracer.parameters import Reading
 from ..language._values.keywords import formerly
 from ..profiler import TensorSupplyType
 from ..runtime import pickles
+from ..runtime.guards import Place
 from ..runtime.jit import JITFunction, jit
 from ..runtime.kernel import JITKernel
 from ..runtime.plugins import registry
@@ -32,6 +33,7 @@ from ._search import AutotuneResult, Config, Search, Settings
 Configs = Sequence[Config] | Callable[..., Sequence[Config]]
 
 _PASS_CONFIGS = "__pass_configs__"
+_MOST_REMEMBERED = 4096  # calls, for each winner
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("autotune_inputs", default=None)
 
 
@@ -91,6 +93,7 @@ class _Winner:
     function: Any
     keywords: dict[str, Any]
     result: AutotuneResult
+    allowed: set[Hashable] = dataclasses.field(default_factory=set)  # calls whose `configs` function lists it
 
 
 class TunedFunction(TraceableFunction):
@@ -159,9 +162,17 @@ class TunedFunction(TraceableFunction):
             ],
         )
 
-    def _winner(self, key: Hashable, named: Mapping[str, Any]) -> _Winner | None:
+    def _winner(self, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Winner | None:
+        named = dict(zip(self._positional, args, strict=False), **kwargs)
         for winner in self._winners.get(key, ()):
-            if [reading.of(named[reading.parameter]) for reading in winner.readings] == winner.sizes:
+            if [reading.of(named[reading.parameter]) for reading in winner.readings] != winner.sizes:
+                continue
+            # Calls that share a key may have other configs, such as only the tiles that divide a dynamic size.
+            if not callable(self._configs) or (call := _summary((args, kwargs))) in winner.allowed:
+                return winner
+            if winner.result.config in self._configs_for(args, kwargs, named):
+                if len(winner.allowed) < _MOST_REMEMBERED:
+                    winner.allowed.add(call)
                 return winner
         return None
 
@@ -169,12 +180,12 @@ class TunedFunction(TraceableFunction):
         """Return the jit function, its keywords, and the tuning result: None if the caller passed a tuned parameter."""
         named = dict(zip(self._positional, args, strict=False), **kwargs)
         key = self._key(args, named)
-        if (winner := self._winner(key, named)) is None:
+        if (winner := self._winner(key, args, kwargs)) is None:
             configs = self._configs_for(args, kwargs, named)
             if not named.keys().isdisjoint(frozenset().union(*configs)):
                 return self._function, kwargs, None
             with self._lock:
-                if (winner := self._winner(key, named)) is None:
+                if (winner := self._winner(key, args, kwargs)) is None:
                     winner = self._search(configs, args, kwargs, named)
                     self._winners.setdefault(key, []).append(winner)
         return winner.function, {**kwargs, **winner.keywords}, winner.result
@@ -187,12 +198,15 @@ class TunedFunction(TraceableFunction):
             return self._function._foresee(args, kwargs)
         wanted = _on_meta(self._key(args, named))
         for key in list(self._winners):
-            if _on_meta(key) == wanted and (winner := self._winner(key, named)):
+            if _on_meta(key) == wanted and (winner := self._winner(key, args, kwargs)):
                 return winner.function, winner.keywords
         if not any(map(torch.is_tensor, named.values())):
             function, keywords, _ = self._choose(args, kwargs)
             return function, {name: value for name, value in keywords.items() if name not in kwargs}
         return self._apply(self._first_that(configs, lambda config: self._build(config, args, kwargs))[0], {})
+
+    def _places(self, objects: Sequence[Any]) -> set[Place]:
+        return self._function._places(objects)
 
     def _first_that(self, configs: Sequence[Config], works: Callable[[Config], Any]) -> tuple[Config, Any]:
         """The first config for which `works` does not raise, and its result. If all raise, so does this."""

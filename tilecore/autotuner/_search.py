@@ -9,7 +9,7 @@ import os
 import platform
 import textwrap
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -195,13 +195,24 @@ class Search:
 
 
 def _updated_by_address(program: ir.Program) -> ir.Buffer | None:
-    """A tensor from `T.make_tensor` that is read and then written. Copying the arguments does not copy it."""
+    """A tensor from `T.make_tensor` that a second run may leave different. Copying the arguments does not copy it."""
     body = [stmt for kernel in program.kernels for stmt in kernel.body]
     # Each launch has its own variables, so tensors are told apart by how their addresses are written.
     addresses = {s.buffer: ir.format_expr(s.address) for s in ir.find(body, ir.Declare) if s.address is not None}
-    found = [(addresses[each.buffer.root], each) for each in ir.accesses(body) if each.buffer.root in addresses]
-    first = dict(reversed(found))
-    return next((each.buffer.root for address, each in found if each.writes and first[address].reads), None)
+
+    def read_first(stmts: Sequence[ir.Stmt], written: set[Any]) -> Iterator[Any]:
+        for stmt in stmts:
+            for each in ir.own_accesses(stmt):
+                name = addresses.get(each.buffer.root, each.buffer.root)
+                yield from [name] * (each.reads and name not in written)
+                written |= {name} if each.writes else set()
+            for inner in ir.bodies_of(stmt):
+                yield from read_first(inner, set(written) if isinstance(stmt, ir.If) else written)
+
+    inputs, outputs = set(read_first(body, set())), ir.roots_written(body)
+    # An updated argument, such as a cursor, may move the writes.
+    has_state = not inputs.isdisjoint(outputs.intersection(program.parameters))
+    return next((each for each, name in addresses.items() if each in outputs and (has_state or name in inputs)), None)
 
 
 def _reason(failure: Exception) -> str:

@@ -35,9 +35,8 @@ def _found(source: ir.SizeSource, tensor: torch.Tensor) -> int:
 
 def _is_only_added_to(tensor: ir.Buffer, program: ir.Program) -> bool:
     bodies = [stmt for kernel in program.kernels for stmt in kernel.body]
-    if not any(stmt.buffer.root is tensor for stmt in ir.find(bodies, ir.Atomic)):
-        return False
-    return all(each.commutes_as.startswith("add ") for each in ir.accesses(bodies) if each.buffer.root is tensor)
+    adds = [stmt for stmt in ir.find(bodies, ir.Atomic) if stmt.buffer.root is tensor and stmt.op == "add"]
+    return 0 < len(adds) == sum(each.writes for each in ir.accesses(bodies) if each.buffer.root is tensor)
 
 
 class Signature:

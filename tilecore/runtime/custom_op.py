@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from .arguments import Signature
 if TYPE_CHECKING:
     from .kernel import JITKernel
 
+_handles: dict[str, str] = {}  # of the kernel that each operator runs
+
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return () if results is None else tuple(results) if isinstance(results, list | tuple) else (results,)
@@ -21,6 +24,9 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def define(name: str, kernel: JITKernel, signature: Signature) -> Any:
     if name.count("::") != 1:
         raise signature.error(f'an operator\'s name has the form "library::operator", unlike {name!r}')
+    if _handles.get(name, kernel._handle) != kernel._handle:
+        warnings.warn(f"the operator {name} is redefined, for its earlier callers too", stacklevel=3)
+    _handles[name] = kernel._handle
     declarations, mutated = [], []
     for at, parameter in enumerate(signature.inputs):
         if not isinstance(parameter, ir.Buffer):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -31,16 +32,27 @@ def packed(value: Any) -> Any:
         return value.item()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", packed(type(value)), *[packed(item) for item in value]
+    if isinstance(value, torch.Size):
+        return "size", *value
     if isinstance(value, (tuple, list)):
         return "tuple" if isinstance(value, tuple) else "list", *[packed(item) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value, defaultdict):
         return "dict", *[("tuple", packed(key), packed(item)) for key, item in value.items()]
+    if isinstance(value, FunctionType) and not _is_only_code(value):
+        id(value)  # makes Dynamo guard on which function it is
     if isinstance(value, (type, enum.Enum, FunctionType, frozenset, range)):
         return "object", _number_of(value)
     if dataclasses.is_dataclass(value) and _is_only_fields(type(value)):
         fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
         return "dataclass", packed(type(value)), packed(fields)
     return "object", _number_at(id(value), type(value))
+
+
+def objects_in(value: Any) -> list[Any]:
+    """The parts of a packed value that stand for objects by their identity."""
+    if not isinstance(value, tuple):
+        return []
+    return [value] if value[0] == "object" else [each for item in value[1:] for each in objects_in(item)]
 
 
 def unpacked(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -51,6 +63,8 @@ def unpacked(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> An
     match tag:
         case "tuple":
             return tuple(items)
+        case "size":
+            return torch.Size(items)
         case "list":
             return items
         case "dict":
@@ -73,10 +87,16 @@ def _number_of(value: Any) -> int:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_only_code(function: FunctionType) -> bool:
+    """Dynamo guards on a function's code alone, which `leaky(0.1)` shares with `leaky(0.5)`, and T.exp with T.log."""
+    return not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_only_fields(kind: Any) -> bool:
     """Whether a dataclass can be rebuilt from its fields: it is compared by them, and `__post_init__` sets no other."""
     codes = (vars(base)["__post_init__"].__code__ for base in kind.__mro__ if "__post_init__" in vars(base))
-    setters = (found for found in map(mentions, codes) if "__setattr__" in found.attributes)
+    setters = (found for found in map(mentions, codes) if found.attributes & {"__setattr__", "__dict__"})
     return kind.__dataclass_params__.eq and all(each.texts <= kind.__dataclass_fields__.keys() for each in setters)
 
 

@@ -20,6 +20,8 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import NewGlobalVariable, PythonModuleVariable, TensorVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -28,7 +30,7 @@ from ..errors import ArgumentError
 from ..language._values.sketch import example_of, is_symbol, stand_ins
 from .arguments import Signature
 from .custom_op import as_tuple
-from .graph_values import packed, unpacked
+from .graph_values import objects_in, packed, unpacked
 from .kernel import JITKernel
 from .tensors import name_of
 from .traceable import Traceable, find
@@ -38,7 +40,29 @@ _library = torch.library.Library("tilecore", "FRAGMENT")  # type: ignore[no-unty
 
 def call(handle: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any] | None) -> Any:
     """`f(*args, **kwargs)` or, with `inputs`, `f.compile(*args, **kwargs)(*inputs)`."""
-    return _expand(handle, packed((args, kwargs, inputs)))
+    arguments = packed((args, kwargs, inputs))
+    if _awaits_a_change(handle, ("tuple", *objects_in(arguments))):
+        torch._dynamo.graph_break(msg="the compiled code changes a Python value that a tilecore function then reads")
+    return _expand(handle, arguments)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _awaits_a_change(handle: str, objects: Any) -> bool:
+    """Whether Dynamo has traced a change, such as `self.scale = 2`, to a value that the callee may be traced with.
+
+    Dynamo makes such changes only after the graph has run, so the callee would see the old value.
+    """
+    effects, callee = InstructionTranslator.current_tx().output.side_effects, find(handle)
+    changes: list[tuple[int | None, str | None]] = []
+    for address, variable in effects.id_to_variable.items():
+        stores = effects.store_attr_mutations.get(variable, {})
+        names = [name for name, value in stores.items() if not isinstance(value, TensorVariable)]
+        changes += [(address, name) for name in names]
+        changes += [(None, name) for name in names if isinstance(variable, NewGlobalVariable | PythonModuleVariable)]
+        changes += [(address, None)] if not stores and effects.is_modified(variable) else []
+    if not changes or isinstance(callee, JITKernel):
+        return False
+    return not callee._places(unpacked(objects)).isdisjoint(changes)
 
 
 class LateKernel:
@@ -255,8 +279,9 @@ def _expand(handle: str, arguments: Any) -> Any:
     read, written = list[Any](), list[Any]()
     for each in tensors:
         (written if id(each if each._base is None else each._base) in bases else read).append(each)
-    numbers = [each for each in leaves if is_symbol(each)]
-    holes = {id(each): _Hole(number) for number, each in enumerate([*numbers, *read, *written])}
+    numbers = [each for each in leaves if is_symbol(each) and not isinstance(each, torch.SymBool)]
+    holes: dict[int, Any] = {id(each): _Hole(number) for number, each in enumerate([*numbers, *read, *written])}
+    holes |= {id(each): guard_scalar(each) for each in leaves if isinstance(each, torch.SymBool)}  # Inductor takes none
 
     def with_holes(value: Any) -> Any:
         return tuple(map(with_holes, value)) if isinstance(value, tuple) else holes.get(id(value), value)

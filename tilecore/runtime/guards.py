@@ -34,9 +34,10 @@ from ..language._tracer.reach import (
     wrapped,
 )
 
-__all__ = ["Dependencies", "Guard"]
+__all__ = ["Dependencies", "Guard", "Place"]
 
 Guard = Callable[[], bool]
+Place = tuple[int | None, str | None]  # (an object's id, its attribute), (a container's id, None) or (None, a global)
 
 _FEW = 4  # a list or dict of up to this many items is cheaper to compare item by item
 _REFLECTIVE = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"})
@@ -77,6 +78,8 @@ class Dependencies:
 
     def __init__(self, function: Callable[..., Any], annotated: Set[str], arguments: Iterable[Any]) -> None:
         """`annotated` are the names in the annotations of the function's body, which Python does not compile."""
+        self.places: set[Place] = set()
+        self._name = function.__name__
         self._terms: dict[str, None] = {}
         self._renewals: dict[str, Callable[[], str]] = {}  # for a term that tracing broke, gives one that holds now
         self._values: dict[str, Any] = {"same": _is_same}
@@ -90,6 +93,8 @@ class Dependencies:
         self._tensors: list[torch.Tensor] = []
         self._ahead: list[Any] = [function]
         self._globals(inspect.unwrap(function).__globals__, sorted(annotated))
+        arguments = list(arguments)
+        self._first = arguments[:1]
         for argument in arguments:
             self._argument(argument)
         self._follow()
@@ -174,6 +179,7 @@ class Dependencies:
 
     def _collection(self, items: Any) -> None:
         label = self._label(items)
+        self.places.add((id(items), None))
         self._ahead += compound(items.values() if isinstance(items, dict) else items)
         if isinstance(items, tuple | frozenset):
             return
@@ -195,6 +201,7 @@ class Dependencies:
     def _globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             if name in scope:
+                self.places.add((None, name))
                 self._expect(f"{self._label(scope)}[{name!r}]", scope[name])
 
     def _function(self, function: FunctionType) -> None:
@@ -211,6 +218,7 @@ class Dependencies:
                 whole = resolve_name(name, function.__globals__.get("__package__"))
                 self._imports += [whole, whole.partition(".")[0]]  # `import a.b` binds `a`
         for cell in filled_cells(function):
+            self.places.add((id(cell), "cell_contents"))
             self._expect(f"{self._label(cell)}.cell_contents", cell.cell_contents)
         self._ahead += compound([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
 
@@ -230,6 +238,9 @@ class Dependencies:
             wanted &= vars(owner).keys()
         elif not isinstance(owner, type):
             wanted.discard("__init__")
+        if hasattr(kind, self._name) and any(owner is each for each in self._first):
+            wanted -= {"forward"} - self._names  # a method's own module calls it, and is not called by it
+        self.places |= {(id(each), name) for each in (owner, *kind.__mro__[:-1]) for name in wanted - done}
         for name in sorted(wanted - done):
             found = inspect.getattr_static(owner, name, _MISSING)
             if found is _MISSING and has_own_lookup and isinstance(owner, torch.nn.Module):

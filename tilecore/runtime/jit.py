@@ -24,7 +24,7 @@ from ..language._tracer.reach import compound, fields, is_frozen_dataclass
 from ..language._tracer.rewrite import Outline
 from ..language._values.trace import NoProgramError
 from . import pickles
-from .guards import Dependencies, Guard
+from .guards import Dependencies, Guard, Place
 from .kernel import JITKernel, compile_in_threads
 from .plugins import TargetLike, registry
 from .traceable import TraceableFunction
@@ -177,7 +177,7 @@ class JITFunction(TraceableFunction):
             _, kernel, inputs = self._first_call(key, values)
         return kernel, inputs, values
 
-    # TunedFunction has these two methods too. They return the jit function and the keywords that a call resolves to.
+    # TunedFunction has these three methods too. Two return the jit function and the keywords that a call resolves to.
 
     def _choose(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[JITFunction, dict[str, Any], None]:
         return self, kwargs, None
@@ -185,6 +185,9 @@ class JITFunction(TraceableFunction):
     def _foresee(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[JITFunction, dict[str, Any]]:
         self.is_eager(*args, **kwargs)  # detects an eager function whose T.Kernel is in a macro
         return self, {}
+
+    def _places(self, objects: Iterable[Any]) -> set[Place]:
+        return Dependencies(self.func, self._outline.outer_names, objects).places
 
     def _readings(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Reading, ...]:
         """What the kernel for these arguments takes from their tensors as compile-time values."""
