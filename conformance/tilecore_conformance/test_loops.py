@@ -302,6 +302,58 @@ def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread, c
         assert_exact(out, [5] * 64)
 
 
+@pytest.mark.parametrize("way", ["leaves a variable", "keeps an element", "replicas store", "replicas keep"])
+def test_other_ways_to_depend_on_a_loop_layout(build, way):
+    reversed_order = T.Fragment((32,), forward_thread_fn=lambda i: 31 - i)
+    twice = T.Fragment((32,), forward_thread_fn=lambda i, replica: i * 2 + replica, replicate=2)
+
+    @T.prim_func
+    def kernel(out: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=64):
+            thread, own = T.get_thread_binding(), T.alloc_local(2, "int32")
+            if way == "keeps an element":
+                own[0] = thread
+            for i in T.Parallel(32, loop_layout=twice if "replicas" in way else reversed_order):
+                own[1] = i
+                if way == "keeps an element":
+                    out[i] = own[0] + own[1]
+                if way == "replicas store":
+                    out[i * 2 + thread % 2] = own[1]
+            if way in ("leaves a variable", "replicas keep"):
+                out[thread] = own[1]
+
+    with pytest.raises(ProgramError, match="depends on which thread runs it"):
+        build(kernel)
+
+
+def test_fragments_that_move_to_shared_memory_keep_their_meaning(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor(128, "int32"), out: T.Tensor(128, "int32")):
+        with T.Kernel(1, threads=128):
+            thread, sums = T.get_thread_binding(), T.alloc_fragment(128, "int32")
+            own = x[127 - thread]
+            for i in T.Parallel(128, loop_layout=T.Fragment((128,), forward_thread_fn=lambda i: i)):
+                sums[i] = own
+            for i in T.serial(1, 128):
+                sums[i] += sums[i - 1]
+            T.copy(sums, out)
+
+    @T.prim_func
+    def in_a_role(x: T.Tensor(128, "int32"), out: T.Tensor(128, "int32")):
+        with T.Kernel(1, threads=128):
+            thread, held = T.get_thread_binding(), T.alloc_fragment(128, "int32")
+            own = x[127 - thread]
+            for i in T.Parallel(128, loop_layout=T.Fragment((128,), forward_thread_fn=lambda i: i)):
+                held[i] = own
+            if thread < 64:
+                T.copy(held, out)
+
+    x = torch.arange(128, dtype=torch.int32)
+    for program, expected in (kernel, x.flip(0).cumsum(0)), (in_a_role, x.flip(0)):
+        build(program)(guarded(x, device), out := poisoned(128, "int32", device))
+        assert_exact(out, expected)
+
+
 def test_a_loaded_extent_is_bounded_by_a_minimum(build, device):
     @T.prim_func
     def kernel(length: T.Tensor(1, "int32"), x: T.Tensor(8, "int32"), out: T.Tensor((8, 64), "int32")):

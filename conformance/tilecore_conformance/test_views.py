@@ -262,3 +262,19 @@ def test_a_tensor_must_be_aligned_for_its_wider_view(build, device, target, way)
         else:
             compiled(part, out)
             assert_exact(out, part.clone().view(torch.int32))
+
+
+def test_a_layout_on_a_view_of_wider_elements(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 16, 16)), out: T.Tensor((16, 16))):
+        with T.Kernel(1, threads=64):
+            first, second = (T.view(T.alloc_shared((16, 32), "float16"), dtype="float32") for _ in range(2))
+            T.annotate_layout({tile: T.Layout((16, 16), lambda i, j: [i, j ^ i]) for tile in (first, second)})
+            T.copy(x[0, :, :], first)
+            T.copy(x[1, :, :], second)
+            for i, j in T.Parallel(16, 16):
+                out[i, j] = first[j, i] + second[j, i]
+
+    x = torch.arange(512.0).view(2, 16, 16)
+    build(kernel)(guarded(x, device), out := poisoned((16, 16), "float32", device))
+    assert_exact(out, x.sum(0).T)

@@ -196,10 +196,10 @@ def outer_locals_written(loop: ir.Parallel) -> list[ir.Buffer]:
 
 def carries_locals(loop: ir.Parallel) -> bool:
     """Whether an iteration may read what its thread's earlier ones wrote to a variable, as in `count += 1`."""
-    return _reads_before_writing(loop.body, set(outer_locals_written(loop)))
+    return reads_before_writing(loop.body, set(outer_locals_written(loop)))
 
 
-def _reads_before_writing(body: ir.Body, unwritten: set[ir.Buffer]) -> bool:
+def reads_before_writing(body: ir.Body, unwritten: set[ir.Buffer]) -> bool:
     """Whether the body may read a buffer of `unwritten` before writing it. Removes those that it surely writes."""
     for stmt in body if unwritten else ():
         for access in ir.own_accesses(stmt):
@@ -207,7 +207,7 @@ def _reads_before_writing(body: ir.Body, unwritten: set[ir.Buffer]) -> bool:
                 return True
             unwritten.discard(access.buffer.root)
         left = [set(unwritten) for _ in ir.bodies_of(stmt)]
-        if any(map(_reads_before_writing, ir.bodies_of(stmt), left)):
+        if any(map(reads_before_writing, ir.bodies_of(stmt), left)):
             return True
         if isinstance(stmt, ir.If) or (isinstance(stmt, ir.For) and ir.value_of(stmt.extent)):
             unwritten &= set().union(*left)

@@ -248,9 +248,10 @@ def Parallel(
 ) -> Loop:
     """`for i, j in T.Parallel(M, N)`: independent iterations, which the compiler divides among the block's threads.
 
-    `loop_layout`, a `T.Fragment`, fixes which thread runs each iteration. One that cannot be followed is refused if the
-    body shuffles, carries a variable from one iteration to the next, or uses an earlier value that differs among the
-    threads; else it is ignored. `annotations` holds hints. `coalesced_width` and `prefer_async` are ignored.
+    `loop_layout`, a `T.Fragment`, fixes which thread runs each iteration. One that cannot be followed, or has replicas,
+    is refused if the body shuffles, leaves a variable for later code or iterations, or uses an earlier value that
+    differs among the threads; else it is a hint.
+    `annotations` holds hints. `coalesced_width` and `prefer_async` are ignored.
     """
     return _Parallel(extents, loop_layout, hints=annotations)
 

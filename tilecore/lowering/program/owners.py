@@ -29,7 +29,7 @@ def _can_move(stmt: ir.Stmt, thread: ir.Var) -> bool:
     """Whether a smaller team could run the statement with the same result."""
     if isinstance(stmt, ir.Store):
         return stmt.buffer.scope == "fragment" and thread not in ir.vars_used([stmt])
-    return isinstance(stmt, ir.Parallel | ir.Reduce | ir.Copy)
+    return isinstance(stmt, ir.Reduce | ir.Copy) or (isinstance(stmt, ir.Parallel) and stmt.thread_map is None)
 
 
 def _writes_all(stmt: ir.Stmt, fragment: ir.Buffer) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 from ... import ir
 from ...errors import ProgramError
 from ...layout.fit import from_thread_map
-from ...layout.sites import carries_locals
+from ...layout.sites import carries_locals, outer_locals_written, reads_before_writing, units
 from ..analysis.divergence import Divergence
 from ..context import Context
 from .own_boxes import is_fill_of_memory, where_it_may_differ
@@ -25,19 +25,30 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
     return [*(ir.free_vars_of_all(exprs) - ir.vars_defined([loop])), *private]
 
 
-def _check_loop_layout(loop: ir.Parallel, mapping: ir.ThreadMap, team: ir.Team, varies: Callable[..., bool]) -> None:
-    """A `loop_layout` that cannot be followed is dropped, which is right only if any thread would do the same."""
+def _check_loop_layout(loop: ir.Parallel, team: ir.Team, varies: Callable[..., bool], kernel: ir.Kernel) -> None:
+    """A `loop_layout` that cannot be followed is dropped, which is right only if any thread would do the same.
+
+    Of its replicas, all but the first only update fragments.
+    """
+    assert loop.thread_map
     shape = tuple(ir.value_of(extent) for extent in loop.extents)
-    if None not in shape and (layout := from_thread_map(mapping, shape)) and layout.threads <= team.size:
+    layout = from_thread_map(loop.thread_map, shape) if None not in shape else None
+    is_followed = layout is not None and layout.threads <= team.size
+    if layout and is_followed and layout.replicas == 1:
         return
-    outer = {each for each in ir.roots_read(loop.body) - ir.roots_written(loop.body) if each.scope == "local"}
+    others, written = [each for each in units(kernel.body) if each is not loop], set(outer_locals_written(loop))
+    arrays = {root for root in written & ir.roots_written(others) if root.size > 1}  # may keep some earlier elements
+    outer = {each for each in ir.roots_read(loop.body) - ir.roots_written(loop.body) if each.scope == "local"} | arrays
     private = [ir.load(root, [0] * len(root.shape)) for root in outer]
-    exchanges = any(call.name.startswith(("shuffle", "ballot", "match_any")) for call in ir.find(loop.body, ir.Call))
     given = (*(ir.vars_used([loop]) - ir.vars_defined([loop])), *private)
-    if exchanges or carries_locals(loop) or any(map(varies, given)):
+    only_fills = is_followed and all(root.scope in ("fragment", "local") for root in ir.roots_written(loop.body))
+    exchanges = any(call.name.startswith(("shuffle", "ballot", "match_any")) for call in ir.find(loop.body, ir.Call))
+    leaves_values = carries_locals(loop) or any(reads_before_writing((each,), set(written)) for each in others)
+    if exchanges or leaves_values or (any(map(varies, given)) and not only_fills):
         raise ProgramError(
             f"this loop depends on which thread runs it, but its loop_layout cannot be followed by {team}. That takes "
-            "constant extents, and a thread that is a sum of digits of the indices, such as `i % 4 * 32 + j // 8`",
+            "constant extents, no replicas, and a thread that is a sum of digits of the indices, such as "
+            "`i % 4 * 32 + j // 8`",
             loop.location,
         )
 
@@ -63,7 +74,7 @@ def check_uniform_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if stmt.thread_map:
             placed = for_team(stmt, team, context)
             runners = next((role.team for role in ir.find(placed, ir.Role)), team)
-            _check_loop_layout(stmt, stmt.thread_map, runners, partial(divergence.varies, team=team))
+            _check_loop_layout(stmt, runners, partial(divergence.varies, team=team), kernel)
             return placed
         atomic, is_single = ir.find(stmt.body, ir.Atomic)[0], all(ir.value_of(extent) == 1 for extent in stmt.extents)
         if not any(divergence.varies(operand, team) for operand in _operands(stmt, atomic, is_single)):

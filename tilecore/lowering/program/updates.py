@@ -6,7 +6,7 @@ warp, where programs count on all lanes loading before any stores. Anywhere else
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
@@ -18,18 +18,19 @@ from .teams import for_team, is_update
 _WARP = 32
 
 
-def _updates(body: ir.Body, is_one_warp: bool = False) -> Iterator[ir.Stmt]:
+def _updates(body: ir.Body, fragments: Set[ir.Buffer], is_one_warp: bool = False) -> Iterator[ir.Stmt]:
     for stmt in body:
-        if is_update(stmt, is_one_warp):
+        if is_update(stmt, is_one_warp or (isinstance(stmt, ir.Store) and stmt.buffer.root in fragments)):
             yield stmt
         elif isinstance(stmt, ir.Role):
-            yield from _updates(stmt.body, stmt.team.size > 1 and stmt.team.is_within(_WARP))
+            yield from _updates(stmt.body, fragments, stmt.team.size > 1 and stmt.team.is_within(_WARP))
         elif not isinstance(stmt, ir.Parallel):
-            yield from (each for inner in ir.bodies_of(stmt) for each in _updates(inner, is_one_warp))
+            yield from (each for inner in ir.bodies_of(stmt) for each in _updates(inner, fragments, is_one_warp))
 
 
-def update_once(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if not (updates := set(_updates(kernel.body))):
+def update_once(kernel: ir.Kernel, context: Context, fragments: Set[ir.Buffer] = frozenset()) -> ir.Kernel:
+    """`fragments` are the shared tiles that the program declared as fragments."""
+    if not (updates := set(_updates(kernel.body, fragments))):
         return kernel
     divergence = Divergence(kernel, context.facts())
 

@@ -13,6 +13,7 @@ from ...layout.sites import is_plain, teams_of_units, units
 from ..analysis.divergence import Divergence
 from ..context import Context
 from ..program.owners import users_of_fragments
+from ..program.updates import update_once
 from ..redirect import Place, redirect, swap_buffers
 
 
@@ -52,7 +53,9 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 context.layouts[buffer] = layout
             else:
                 context.note("conversion", f"the T.Fragment of {buffer.name} has no regular form; it is only a hint")
-    return replace(kernel, body=swap_buffers(kernel.body, twins)) if twins else kernel
+    if not twins:
+        return kernel
+    return update_once(replace(kernel, body=swap_buffers(kernel.body, twins)), context, {*twins.values()})
 
 
 def _written_plainly(kernel: ir.Kernel, owners: dict[ir.Buffer, ir.Team], context: Context) -> dict[ir.Buffer, bool]:

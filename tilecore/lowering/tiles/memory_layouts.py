@@ -58,7 +58,8 @@ def lay_out_memory(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         swizzled = context.conflict_free(root)
         is_tidy = swizzled.panel_bytes * 8 in (1024, swizzled.row_bits)
         if root in context.index_maps:
-            context.shared_layouts[root] = SharedLayout(1, math.prod(context.index_maps[root][2]) * root.dtype.bits)
+            view, _, shape = context.index_maps[root]
+            context.shared_layouts[root] = SharedLayout(1, math.prod(shape) * view.dtype.bits)
         elif root not in exposed and (is_tidy or root in multiplied):
             context.shared_layouts[root] = swizzled
     for lent in ir.find_operands((each for each in ir.find(kernel.body, ir.Call) if each.name == "extern"), ir.Ref):
@@ -104,7 +105,9 @@ def _check_tensor(view: ir.Buffer, mapped: Sequence[Any], used: set[ir.Buffer], 
     fits = context.facts().simplify(needed <= size)
     if ir.value_of(fits) == 0:
         raise ProgramError(f"the T.Layout of {name} needs {needed} elements, but the tensor has {size}", where)
-    if ir.value_of(fits) is None and any(view.root is each for each in context.program.parameters):
+    if ir.value_of(fits) is None and any(
+        view.root is each for each in (*context.program.parameters, *context.program.workspaces)
+    ):
         context.requires.append(fits)  # even of an irregular call, which is refused if it fails
 
 
