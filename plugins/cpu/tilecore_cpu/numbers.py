@@ -95,10 +95,12 @@ def _widened(bits: Value, dtype: ir.DType) -> Value:
         return _as(FLOAT, bits << 23 | _choose((bits + 1 & 255) < 2, 1 << 22, 0))
     info, sign = ml_dtypes.finfo(dtype.as_numpy()), 1 << dtype.bits - 1
     largest = ir.value_of(constant(dtype.largest, dtype))
-    # With the fields moved to where float32 has them, only the exponent's bias is wrong, for subnormals too.
+    # With the fields moved to where float32 has them, only the exponent's bias is wrong. Subnormals are counted
+    # instead, since the processor may have been told to read float32 subnormals as 0.
     size = bits & sign - 1
     moved = size << 23 - info.nmant
-    finite = _as("int32", ir.make("mul", _as(FLOAT, moved), ir.const(2.0 ** (126 + info.minexp), FLOAT)))
+    small = _as("int32", ir.make("mul", ir.cast(size, FLOAT), ir.const(float(info.smallest_subnormal), FLOAT)))
+    finite = _choose(size < 1 << info.nmant, small, moved + (126 + info.minexp << 23))
     return _as(FLOAT, _choose(size > largest, moved | 0x7F800000, finite) | (bits & sign) << 32 - dtype.bits)
 
 

@@ -101,6 +101,11 @@ def wrapped(library: Library, value: str, dtype: ir.DType) -> str:
     return from_bits(library, value, dtype) if dtype.is_integer and dtype.bits == 4 else value
 
 
+def _shortest(number: float) -> str:
+    """The fewest digits that give the same float32. `str` of one depends on NumPy's print options."""
+    return repr(float(np.format_float_scientific(np.float32(number), unique=True)))
+
+
 def literal(library: Library, number: float, dtype: ir.DType) -> str:
     if dtype == "bool":
         return "true" if number else "false"
@@ -113,7 +118,7 @@ def literal(library: Library, number: float, dtype: ir.DType) -> str:
         text = prefix("-", library.call(special)) if number < 0 else library.call(special)
         return prefix("(double)", text) if dtype == "float64" else text
     if dtype.is_float:
-        text = f"{np.float32(number)!s}f" if dtype == "float32" else repr(float(number))
+        text = f"{_shortest(number)}f" if dtype == "float32" else repr(float(number))
     elif number == dtype.smallest and dtype.is_signed and dtype.bits >= 32:
         return f"({number + 1}{_SUFFIXES.get(dtype, '')} - 1)"  # in C, -2147483648 negates a literal that is too big
     else:
