@@ -311,3 +311,24 @@ def test_a_hash_wraps_before_its_remainder_by_a_dynamic_size(build, device):
 
     build(kernel)(guarded(torch.arange(1000.0), device), out := poisoned(32, "float32", device), 1 << 26)
     assert_exact(out, ((1 << 26) * 997 + torch.arange(32)).int() % 1000)
+
+
+def test_negations_survive_the_assembler(build, device):
+    """ptxas drops one inside two `max`, and does not wrap one of 16 bits."""
+
+    @T.prim_func
+    def main(wide: T.Tensor((3, 32), "int32"), narrow: T.Tensor(32, "int16"), out: T.Tensor((5, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                a, b, c = (wide[n, i] for n in range(3))
+                out[0, i] = T.max(T.max(a, -b), c)
+                out[1, i] = T.min(T.min(a, -(-c // 8)), b)
+                out[2, i] = T.max(b, T.if_then_else(a > -c, a, -c))
+                out[3, i] = T.int16(-narrow[i])
+                out[4, i] = T.int16(abs(narrow[31 - i]))
+
+    a, b, c = wide = torch.randint(-99, 99, (3, 32), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    narrow, out = torch.tensor([-32768, 5, -7, 32767] * 8, dtype=torch.int16), poisoned((5, 32), "int32", device)
+    build(main)(guarded(wide, device), guarded(narrow, device), out)
+    chains = a.maximum(-b).maximum(c), a.minimum(-(-c // 8)).minimum(b), b.maximum(a).maximum(-c)
+    assert_exact(out, torch.stack([*chains, (-narrow).int(), narrow.flip(0).abs().int()]))

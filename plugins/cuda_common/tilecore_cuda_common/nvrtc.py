@@ -9,9 +9,9 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from tilecore.backend import Shortfall
 from tilecore.errors import ArgumentError, TargetError
 from tilecore.target import Options, Target
 
+from .ptxas_faults import as_cuda, repaired
 from .targets import Version, architecture
 from .user_cuda import STAND_INS, flags_for_nvrtc
 
@@ -79,7 +80,7 @@ class Nvrtc:
         return f"NVRTC {self.version[0]}.{self.version[1]}"
 
     def assemble(self, text: str, version: Version, options: Options, target: Target | None = None) -> Binary:
-        flags = [f"--gpu-architecture={architecture(version, target)}", "--ptxas-options=-v", "-lineinfo"]
+        flags = [f"--gpu-architecture={architecture(version, target)}", "--ptxas-options=-v"]
         flags += flags_for_nvrtc(options)
         if self.version >= (12, 9):
             flags.append("--no-cache")  # NVRTC's cache starts the driver, and a hit has no ptxas report
@@ -88,6 +89,12 @@ class Nvrtc:
         stand_ins = STAND_INS if re.search(r"#\s*include", text) else {}
         if stand_ins:
             flags += [f"--include-path={folder}" for folder in _header_folders(Path(self.path))]
+        first = self._compile(text, [*flags, "-lineinfo"], stand_ins, options)
+        if (ptx := repaired(first.ptx)) == first.ptx:
+            return first
+        return replace(self._compile(as_cuda(ptx), [*flags, "--ptxas-options=-lineinfo"], stand_ins, options), ptx=ptx)
+
+    def _compile(self, text: str, flags: list[str], stand_ins: Mapping[str, str], options: Options) -> Binary:
         headers = len(stand_ins), _strings(stand_ins.values()), _strings(stand_ins)
         library, program = self._library, ctypes.c_void_p()
         if status := library.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", *headers):
