@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from functools import partial
 
 import numpy as np
 import pytest
@@ -408,7 +409,7 @@ def test_functions_of_one_code_are_told_apart():
         return lambda value: value * factor
 
     x, call = torch.ones(4), compiled(lambda x, function: mapped(x, function))
-    for function, expected in (T.log, 0), (T.sqrt, 1), (times(2), 2), (times(3), 3):
+    for function, expected in (T.log, 0), (T.sqrt, 1), (times(2), 2), (times(3), 3), (partial(T.max, 4), 4):
         assert_exact(call(x, function), [expected] * 4)
     assert_exact(compiled(lambda x: mapped(x, times(5)))(x), [5] * 4)
 

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import gc
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
 
 from ..errors import ArgumentError
 from ..language._tracer.reach import mentions
+from .dynamo_state import guard_identity_of_value
 
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.SymBool)
+_FAKES_PARTIALS = torch.__version__ < "2.13"  # there, the `id` of a partial is that of a dummy
 _objects: list[Any] = []
 
 
@@ -36,12 +39,14 @@ def packed(value: Any) -> Any:
         return "size", *value
     if isinstance(value, (tuple, list)):
         return "tuple" if isinstance(value, tuple) else "list", *[packed(item) for item in value]
-    if isinstance(value, dict) and not isinstance(value, defaultdict):
+    if isinstance(value, dict):
         return "dict", *[("tuple", packed(key), packed(item)) for key, item in value.items()]
     if isinstance(value, FunctionType) and not _is_only_code(value):
-        id(value)  # makes Dynamo guard on which function it is
+        comptime(guard_identity_of_value)
     if isinstance(value, (type, enum.Enum, FunctionType, frozenset, range)):
         return "object", _number_of(value)
+    if isinstance(value, functools.partial) and _FAKES_PARTIALS:
+        return "object", _number_of_partial(packed((value.func, value.args, value.keywords)))
     if dataclasses.is_dataclass(value) and _is_only_fields(type(value)):
         fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
         return "dataclass", packed(type(value)), packed(fields)
@@ -84,6 +89,13 @@ def _number_of(value: Any) -> int:
     if not any(each is value for each in _objects):
         _objects.append(value)
     return next(number for number, each in enumerate(_objects) if each is value)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _number_of_partial(parts: Any) -> int:
+    function, args, keywords = unpacked(parts)
+    _objects.append(functools.partial(function, *args, **keywords))
+    return len(_objects) - 1
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -20,8 +20,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import NewGlobalVariable, PythonModuleVariable, TensorVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -30,6 +28,7 @@ from ..errors import ArgumentError
 from ..language._values.sketch import example_of, is_symbol, stand_ins
 from .arguments import Signature
 from .custom_op import as_tuple
+from .dynamo_state import pending_changes
 from .graph_values import objects_in, packed, unpacked
 from .kernel import JITKernel
 from .tensors import name_of
@@ -48,18 +47,8 @@ def call(handle: str, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Se
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _awaits_a_change(handle: str, objects: Any) -> bool:
-    """Whether Dynamo has traced a change, such as `self.scale = 2`, to a value that the callee may be traced with.
-
-    Dynamo makes such changes only after the graph has run, so the callee would see the old value.
-    """
-    effects, callee = InstructionTranslator.current_tx().output.side_effects, find(handle)
-    changes: list[tuple[int | None, str | None]] = []
-    for address, variable in effects.id_to_variable.items():
-        stores = effects.store_attr_mutations.get(variable, {})
-        names = [name for name, value in stores.items() if not isinstance(value, TensorVariable)]
-        changes += [(address, name) for name in names]
-        changes += [(None, name) for name in names if isinstance(variable, NewGlobalVariable | PythonModuleVariable)]
-        changes += [(address, None)] if not stores and effects.is_modified(variable) else []
+    """Whether the callee would see the old value of something that the graph changes, as by `self.scale = 2`."""
+    changes, callee = pending_changes(), find(handle)
     if not changes or isinstance(callee, JITKernel):
         return False
     return not callee._places(unpacked(objects)).isdisjoint(changes)
