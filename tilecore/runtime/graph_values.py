@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._dynamo.comptime import comptime
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..errors import ArgumentError
 from ..language._tracer.reach import mentions
@@ -46,11 +47,17 @@ def packed(value: Any) -> Any:
     if isinstance(value, (type, enum.Enum, FunctionType, frozenset, range)):
         return "object", _number_of(value)
     if isinstance(value, functools.partial) and _FAKES_PARTIALS:
-        return "object", _number_of_partial(packed((value.func, value.args, value.keywords)))
+        return "object", _number_of_partial(_static(packed((value.func, value.args, value.keywords))))
     if dataclasses.is_dataclass(value) and _is_only_fields(type(value)):
         fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
         return "dataclass", packed(type(value)), packed(fields)
     return "object", _number_at(id(value), type(value))
+
+
+def _static(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_static(item) for item in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
 def objects_in(value: Any) -> list[Any]:

@@ -9,10 +9,11 @@ import torch
 
 import tilecore
 import tilecore.language as T
+from tilecore import ir
 from tilecore.errors import ArgumentError
 from tilecore_conformance.harness import assert_exact, guarded, poisoned, whole
 from tilecore_conformance.kernels import check_matmul, matmul
-from tilecore_cuda_sm90.retiling import cost
+from tilecore_cuda_sm90.retiling import cost, open_sizes
 
 DEVICE = "cuda" if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0) else "cpu"
 KINDS = {
@@ -315,6 +316,25 @@ def test_a_range_of_a_dynamic_count_has_its_tiling(monkeypatch, case, sizes, til
     assert f"has 2 to 3 values, the tiles are {tiling.rows}x{tiling.columns}" in kernel.explain()
     for size in sizes:
         check_layer(kernel, **case | size)
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "case"),
+    [(("batch", "M", "N", "K"), {"start": "in place", "end": "triangle"}), (("K",), {"start": "first"})],
+)
+def test_each_call_of_an_open_product_launches_one_tiling(monkeypatch, dynamic, case):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setenv("TILECORE_VERIFY", "1")
+    chosen = [cost.Tiling(64, 16, 128, 128, 8), cost.Tiling(128, 64, 64, 256, 8, parts=8)]
+    monkeypatch.setattr(open_sizes, "choose", lambda *_: chosen)
+    case, names = {"batch": 2, "M": 70, "N": 40} | case, {name: T.dynamic(name) for name in dynamic}
+    kernel, launched = tilecore.compile(layer(**case | names), target="sm_90"), []
+    widths = [each.grid[0] for each in kernel._ordinary.outline.program.kernels]
+    for length in 72, 840, 4104:
+        check_layer(kernel, **(sizes := case | {"K": length}))
+        values = {var: sizes.get(ir.name_of(var), 132) for width in widths for var in ir.free_vars(width)}
+        launched += [n for n, width in enumerate(widths) if ir.evaluate(width, values)]
+    assert launched == [0, 1, 2]
 
 
 def test_a_large_dynamic_batch_gets_wider_tiles():

@@ -155,6 +155,7 @@ class Script:
         self._image = [0, 0, 0]
         self._code: list[int] = []
         self._constants: dict[int, Register] = {}
+        self._computed: dict[tuple[Any, ...], Value] = {}  # by `evaluate`, on every path to the current operation
         self._kept: list[object] = []
         self._declined = self.block([0])
         self.require(self.op("eq", _COUNT, count))
@@ -209,19 +210,29 @@ class Script:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        end = self.block([0])
+        end, before = self.block([0]), dict(self._computed)
         self.op("jump_unless", condition, end)
         yield
+        self._computed = before
         self._image[end.number] = len(self._code) // 4
 
     def evaluate(self, expr: ir.Expr | int, values: Mapping[Any, Value]) -> Value:
-        """Records the computation of `expr`, as `ir.evaluate` would do it. A division by zero declines the call."""
+        """Records the computation of `expr`, as `ir.evaluate` would do it. A division by zero declines the call.
+
+        What was computed before is not computed again, so the registers in `values` must not change afterwards.
+        """
         if (constant := ir.value_of(expr)) is not None:
             return int(constant)
         name = ir.op_of(expr)
         if name == "var":
             return values[expr]
-        a, *others = (self.evaluate(child, values) for child in ir.operands(expr))
+        operands = [self.evaluate(child, values) for child in ir.operands(expr)]
+        if (key := (name, *operands)) not in self._computed:
+            result = self._compute(name, *operands)
+            self._computed[key] = result
+        return self._computed[key]
+
+    def _compute(self, name: str, a: Value, *others: Value) -> Value:
         if name in ("cast", "not", "bitnot"):
             return a if name == "cast" else self.op("eq", a, 0) if name == "not" else self.op("xor", a, -1)
         b = others[0]

@@ -4,19 +4,20 @@
 |---|---|
 | product | Proves that a kernel computes each element of its outputs in the same way, whichever tile holds it |
 | cost | Lists the tilings that fit, and estimates each one's time |
+| open_sizes | Chooses a few of them where several sizes are dynamic, and lets each call pick one |
 | rewrite | Writes the kernel again with another tiling |
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial, reduce
 from typing import Literal
 
 from tilecore import ir
 from tilecore.plugin import Context, Decline, MemoryPressure, Variant
 
-from . import cost
+from . import cost, open_sizes
 from .product import MOST_DYNAMIC, Product, find_product
 from .rewrite import with_clipped_loads, with_tiling
 
@@ -36,24 +37,38 @@ class Retile:
             return product
         if context.variant:
             limit, tiling, room = context.variant.choice
-            return with_tiling((product.with_count if product.count else product.up_to)(limit), tiling, context, room)
-        if product.dynamic and not product.gemm.metadata:
-            context.variants += _variants(product, *product.dynamic, context)
-        if product.count and not product.gemm.metadata:
-            context.variants += _variant_for_many(product, *product.count, context)
-        keeps_tiles = product.dynamic or product.count or product.gemm.metadata
-        if keeps_tiles or (tiling := cost.choose(product, context)) is None:
+            served = product if limit is None else (product.with_count if product.count else product.up_to)(limit)
+            return with_tiling(served, tiling, context, room)
+        if product.gemm.metadata:
+            return with_clipped_loads(kernel, product)
+        if product.is_open or product.dynamic or product.count:
+            variants = _open_variants if product.is_open else _variants if product.dynamic else _variant_for_many
+            context.variants += variants(product, context)
+            return with_clipped_loads(kernel, product)
+        if (tiling := cost.choose(product, context)) is None:
             return with_clipped_loads(kernel, product)
         _explain(product, tiling, "", context)
         return with_tiling(product, tiling, context)
 
 
-def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> Iterator[Variant]:
-    name, below, acc = ir.name_of(size), 0, product.gemm.c.buffer
-    chosen = cost.choose_by_size(product, context)
-    # Every workspace costs each call host time, so those that split K share one.
-    sums = [t.tiles(product.up_to(limit)) * t.parts * t.rows * t.columns for limit, t in chosen.items() if t.parts > 1]
-    room = ir.Buffer(f"{acc.name}_room", (max(sums, default=0),), acc.dtype, "global")
+def _room(product: Product, tilings: Iterable[tuple[cost.Tiling, int]]) -> ir.Buffer:
+    """For tilings with their most CTAs. Every workspace costs each call host time, so those that split K share one."""
+    sums, acc = [ctas * t.rows * t.columns for t, ctas in tilings if t.parts > 1], product.gemm.c.buffer
+    return ir.Buffer(f"{acc.name}_room", (max(sums, default=0),), acc.dtype, "global")
+
+
+def _open_variants(product: Product, context: Context) -> Iterator[Variant]:
+    chosen = open_sizes.choose(product, context)
+    room = _room(product, ((tiling, context.target.sm_count) for tiling in chosen))
+    for n, (tiling, condition) in enumerate(zip(chosen, open_sizes.conditions(product, chosen, context), strict=True)):
+        _explain(product, tiling, "where a call's sizes favour it, ", context)
+        yield Variant(f"way{n + 1}_by_{tiling.rows}x{tiling.columns}", condition, (None, tiling, room))
+
+
+def _variants(product: Product, context: Context) -> Iterator[Variant]:
+    ((axis, size),) = product.dynamic.items()
+    name, below, chosen = ir.name_of(size), 0, cost.choose_by_size(product, context)
+    room = _room(product, ((t, t.tiles(product.up_to(limit)) * t.parts) for limit, t in chosen.items()))
     for limit, tiling in chosen.items():
         _explain(product, tiling, f"where {name} is {below + 1} to {limit}, ", context)
         yield Variant(f"up_to_{limit}", ir.all_of([size > below, size <= limit]), (limit, tiling, room))
@@ -65,7 +80,9 @@ def _variants(product: Product, axis: int, size: ir.Var, context: Context) -> It
         yield Variant(f"by_{tiling.rows}x{tiling.columns}", condition, (MOST_DYNAMIC, tiling, room))
 
 
-def _variant_for_many(product: Product, block: ir.Var, count: ir.Expr, context: Context) -> Iterator[Variant]:
+def _variant_for_many(product: Product, context: Context) -> Iterator[Variant]:
+    assert product.count
+    block, count = product.count
     if chosen := cost.choose_by_count(product, context):
         tiling, least, most = chosen
         _explain(product, tiling, f"where {ir.name_of(block)} has {least} to {most} values, ", context)

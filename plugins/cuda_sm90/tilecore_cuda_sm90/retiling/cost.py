@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
@@ -23,7 +23,7 @@ from ..wgmma import ROWS, WARPGROUP
 from .product import MOST_DYNAMIC, MOST_SIDE, Product
 
 # The program's own tiles stay unless others are better by more than the estimates' error.
-_LEAST_GAIN, _LEAST_GAIN_US = 0.02, 1.0
+LEAST_GAIN, LEAST_GAIN_US = 0.02, 1.0
 _VARIANT_GAIN = 0.1  # for a dynamic size each tiling is one more kernel to compile
 _LIMITS = 2048, 1536, 1024, 768, 512, 384, 256, 192, 128, 64, 32, 16
 _STEP = 128  # of the larger dynamic sizes that are estimated
@@ -34,12 +34,12 @@ _UNPAIRED = 1.025  # without multicast, loads take more power: no time in one la
 _LEAST_PAIRED_US = 50  # the planner gives a shorter product no multicast
 _MOST_UNPAIRED_BYTES = 512 << 20  # that a wave may load for the planner to use stream-K without multicast
 _PANEL_BYTES = 128  # of K: the width of a TMA box
-_LEAST_STAGES, _MOST_STAGES, _MOST_GRID = 4, 8, 65535
+_LEAST_STAGES, _MOST_STAGES, MOST_GRID = 4, 8, 65535
 _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
 # Words of fragments that a thread can hold across the loop, by the CTA's threads.
 _MOST_WORDS = {64: 128, 128: 192, 256: 192, 384: 104}
 # A cluster lies within one GPC, and GPCs differ in size. So larger clusters leave more SMs out.
-_USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
+USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,10 @@ class Tiling:
     def tiles(self, product: Product) -> int:
         return math.prod(self.counts(product)) * math.prod(product.batch.values())
 
+    def wave(self, sms: int) -> int:
+        """How many CTAs run at once."""
+        return int(sms * USABLE_SMS[self.parts])
+
     def steps(self, product: Product) -> int:
         return -(-product.length // (self.depth * self.parts))
 
@@ -99,42 +103,54 @@ def _multicast_rows(product: Product, tiling: Tiling) -> int:
     """The rows of a panel that a CTA would not load itself if it were one of a pair."""
     rows, columns = tiling.shape
     can_pair = [count % 2 == 0 for count in tiling.counts(product)]
-    if product.dynamic:
-        can_pair[product.dynamic[0]] = False
+    for axis in product.dynamic:
+        can_pair[axis] = False
     # The planner pairs tiles along a row only if each then loads 40 bytes a cycle or less.
     can_pair[1] &= (rows / 2 + columns) * 4096 <= 40 * rows * columns or product.straddles_lines
     return max(columns // 2 * (columns % 16 == 0 and can_pair[0]), rows // 2 * (rows % 16 == 0 and can_pair[1]))
 
 
-def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
-    element_bytes, batch = product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
+def loop_time(product: Product, tiling: Tiling, straddles: bool, saved_rows: int, figures: Figures) -> float:
+    """One CTA's loop over one tile, if memory keeps up."""
     height, width = tiling.shape[:: -1 if tiling.is_swapped else 1]
-    steps, area, ctas = tiling.steps(product), height * width, tiling.tiles(product) * tiling.parts
-    panels = steps * tiling.depth * element_bytes / _PANEL_BYTES
-    spans = [*map(min, tiling.shape, product.extents)]
+    panels = tiling.depth * product.gemm.a.buffer.dtype.bytes / _PANEL_BYTES  # of one step
     if height % ROWS:
-        work = [figures.warp_product * area * WARPGROUP / min(tiling.threads, WARPGROUP)]
+        work = [figures.warp_product * height * width * WARPGROUP / min(tiling.threads, WARPGROUP)]
     else:
-        work = [figures.product * area, figures.shared_row * height / ROWS * (ROWS + width)]
-    waiting = figures.latency * steps / (panels * tiling.stages)
-    loaded, saved = sum(spans), _multicast_rows(product, tiling) if tiling.parts == 1 else 0
-    loaded = (loaded - saved) * _STRADDLING_ROW if product.straddles_lines else loaded
-    tile = panels * _blend(*work, figures.loaded_row * loaded, waiting)
-    waves = ctas / int(sms * _USABLE_SMS[tiling.parts])
+        work = [figures.product * height * width, figures.shared_row * height / ROWS * (ROWS + width)]
+    loaded = sum(map(min, tiling.shape, product.extents))
+    loaded = (loaded - saved_rows) * _STRADDLING_ROW if straddles else loaded
+    waiting = figures.latency / (panels * tiling.stages)
+    return tiling.steps(product) * panels * _blend(*work, figures.loaded_row * loaded, waiting)
+
+
+def end_times(product: Product, tiling: Tiling, figures: Figures) -> tuple[float, float]:
+    """What follows the loop: of each of a CTA's earlier tiles, and of its last."""
+    area, width = tiling.rows * tiling.columns, tiling.shape[not tiling.is_swapped]
+    pieces = width / piece_columns(width, 16, tiling.is_swapped)
+    earlier = area * figures.hidden_result + pieces * figures.hidden_piece
+    earlier += max(pieces - tiling.steps(product) / 2, 0) * figures.crowded_piece
+    extra = (
+        figures.split + figures.part * area if tiling.parts > 1 else figures.exchanged_result * area * tiling.is_swapped
+    )
+    return earlier, figures.piece * pieces + extra
+
+
+def estimate(product: Product, tiling: Tiling, sms: int, figures: Figures = Figures()) -> float:
+    row_bytes, batch = product.length * product.gemm.a.buffer.dtype.bytes, math.prod(product.batch.values())
+    saved = _multicast_rows(product, tiling) if tiling.parts == 1 else 0
+    tile = loop_time(product, tiling, product.straddles_lines, saved, figures)
+    waves = tiling.tiles(product) * tiling.parts / tiling.wave(sms)
     tile *= _UNPAIRED if waves > 1 and waves * tile > _LEAST_PAIRED_US and not saved else 1
     idle_share = math.ceil(waves) - waves
     idle = idle_share * tile * (1 - figures.busy_share)
-    if waves > 1 and (saved or sms * panels * sum(spans) * _PANEL_BYTES <= _MOST_UNPAIRED_BYTES):
+    loaded = sum(map(min, tiling.shape, product.extents)) * tiling.steps(product) * tiling.depth
+    if waves > 1 and (saved or sms * loaded * product.gemm.a.buffer.dtype.bytes <= _MOST_UNPAIRED_BYTES):
         idle = min(idle, figures.stream_k + figures.stream_k_share * (1 - idle_share) * tile)
     loop = _blend(waves * tile + idle, figures.memory_byte * (product.operand_bytes + product.output_bytes))
-    pieces = width / piece_columns(width, 16, tiling.is_swapped)
-    hidden = area * figures.hidden_result + pieces * figures.hidden_piece
-    ends = (hidden + max(pieces - steps / 2, 0) * figures.crowded_piece) * (math.ceil(waves) - 1)
-    ends += figures.piece * pieces + figures.exchanged_result * area * (tiling.is_swapped and tiling.parts == 1)
-    if tiling.parts > 1:
-        reread = batch * (tiling.counts(product)[0] - 1) * product.extents[1] * product.length * element_bytes
-        ends += figures.split + figures.part * area + figures.reread_byte * reread
-    return figures.launch + loop + ends
+    earlier, last = end_times(product, tiling, figures)
+    reread = batch * (tiling.counts(product)[0] - 1) * product.extents[1] * row_bytes * (tiling.parts > 1)
+    return figures.launch + loop + earlier * (math.ceil(waves) - 1) + last + figures.reread_byte * reread
 
 
 def _shapes(product: Product) -> Iterator[Tiling]:
@@ -154,7 +170,7 @@ def _shapes(product: Product) -> Iterator[Tiling]:
             yield Tiling(16 if product.extents[0] <= 16 else 32, width, 4 * panel, min(4 * width, WARPGROUP))
 
 
-def _fitting(product: Product, context: Context) -> Iterator[Tiling]:
+def fitting(product: Product, context: Context) -> Iterator[Tiling]:
     """The shapes that fit an SM's registers and shared memory, each with as many stages as there is room for."""
     around = ir.buffers_in([*product.before, *product.after])
     shared = [(product.axes_of(tile), tile.dtype.bits) for tile in around if tile.scope == "shared"]
@@ -172,33 +188,38 @@ def _fitting(product: Product, context: Context) -> Iterator[Tiling]:
             yield replace(tiling, stages=min(stages, _MOST_STAGES))
 
 
-def tilings(product: Product, context: Context) -> Iterator[Tiling]:
+def feasible(product: Product, shapes: Iterable[Tiling], context: Context) -> Iterator[Tiling]:
+    """The shapes that suit the product's sizes, each with the ways to split K."""
     if context.options.persistent_blocks:  # the estimates are for the whole GPU
         return
     sms, ends_with_k = context.target.sm_count, product.ends_with_k
-    for shape, parts in itertools.product(_fitting(product, context), _USABLE_SMS):
+    for shape, parts in itertools.product(shapes, USABLE_SMS):
         tiling = replace(shape, parts=parts)
-        if max(tiling.counts(product)[0], math.prod(product.batch.values())) > _MOST_GRID:
+        if max(tiling.counts(product)[0], math.prod(product.batch.values())) > MOST_GRID:
             continue
         if product.pinned is not None and product.extents[product.pinned] % tiling.shape[product.pinned]:
             continue
-        if not ends_with_k and product.length % (tiling.depth * parts):
+        if not (ends_with_k or product.trips is not None) and product.length % (tiling.depth * parts):
             continue
-        if tiling.tiles(product) * parts > sms * _USABLE_SMS[parts]:
+        if tiling.tiles(product) * parts > tiling.wave(sms):
             # Splitting pays only in one wave. So do low tiles, which take far longer than estimated.
             height = tiling.shape[tiling.is_swapped]
             is_tall = height >= (2 if product.extents[tiling.is_swapped] > ROWS else 1) * ROWS
             yield from [tiling] * (parts == 1 and is_tall)
         elif parts == 1 or context.options.allows("split_k"):
-            yield replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
+            yield tiling if product.is_open else replace(tiling, stages=min(tiling.stages, tiling.steps(product)))
 
 
-def _own(product: Product) -> Tiling:
+def tilings(product: Product, context: Context) -> Iterator[Tiling]:
+    return feasible(product, fitting(product, context), context)
+
+
+def own_tiling(product: Product) -> Tiling:
     stages = max(product.loop.stages, _LEAST_STAGES)  # `deepen` adds some
     return Tiling(*product.gemm.mnk, product.kernel.threads, stages)
 
 
-def _ranked(times: dict[Tiling, float], context: Context) -> Tiling | None:
+def by_rank(times: dict[Tiling, float], context: Context) -> Tiling | None:
     """The fastest of the tilings, or the one of the rank that the user asked for."""
     ranked = sorted(times, key=times.__getitem__)
     return ranked[min(context.options.tiling or 0, len(ranked) - 1)] if ranked else None
@@ -208,10 +229,10 @@ def choose(product: Product, context: Context) -> Tiling | None:
     """The tiling to use, or None to keep the program's."""
     sms = context.target.sm_count
     times = {tiling: estimate(product, tiling, sms) for tiling in tilings(product, context)}
-    if (best := _ranked(times, context)) is None or context.options.tiling is not None:
+    if (best := by_rank(times, context)) is None or context.options.tiling is not None:
         return best
-    own = estimate(product, _own(product), sms)
-    return best if own - times[best] > max(_LEAST_GAIN * own, _LEAST_GAIN_US) else None
+    own = estimate(product, own_tiling(product), sms)
+    return best if own - times[best] > max(LEAST_GAIN * own, LEAST_GAIN_US) else None
 
 
 def choose_by_size(product: Product, context: Context) -> dict[int, Tiling]:
@@ -221,9 +242,9 @@ def choose_by_size(product: Product, context: Context) -> dict[int, Tiling]:
         small = product.up_to(limit)
         one_wave = (each for each in tilings(small, context) if each.tiles(small) * each.parts <= sms)
         times = {tiling: estimate(small, tiling, sms) for tiling in one_wave}
-        covered, serving = min(chosen.items(), default=((below + limit) // 2, _own(product)))
+        covered, serving = min(chosen.items(), default=((below + limit) // 2, own_tiling(product)))
         before = estimate(product.up_to(covered), serving, sms)
-        if (best := _ranked(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, _LEAST_GAIN_US):
+        if (best := by_rank(times, context)) and before - times[best] > max(_VARIANT_GAIN * before, LEAST_GAIN_US):
             chosen[limit] = best
     return dict(sorted(chosen.items()))
 
@@ -236,8 +257,8 @@ def choose_by_waves(product: Product, axis: int, above: int, context: Context) -
     sms, plain = context.target.sm_count, Figures(stream_k=math.inf)
     sizes = np.arange(above // _STEP + 1, MOST_DYNAMIC // _STEP + 1) * _STEP
     products, weights = [product.up_to(int(size)) for size in sizes], 1 / sizes  # each doubling counts the same
-    own = np.array([estimate(each, _own(product), sms) for each in products])
-    margin = np.maximum(_LEAST_GAIN * own, _LEAST_GAIN_US)
+    own = np.array([estimate(each, own_tiling(product), sms) for each in products])
+    margin = np.maximum(LEAST_GAIN * own, LEAST_GAIN_US)
     times = {
         tiling: margin + [estimate(each, tiling, sms, plain) for each in products]
         for tiling in tilings(product, context)
@@ -260,14 +281,14 @@ def choose_by_count(product: Product, context: Context) -> tuple[Tiling, int, in
     """The tiling for a batch that fills many waves, with the least and the greatest count that it serves."""
     assert product.count
     sms, plain, one = context.target.sm_count, Figures(stream_k=math.inf), product.with_count(1)
-    most = min(MOST_DYNAMIC, _MOST_GRID // math.prod(one.batch.values()))
-    many = min(max(_MANY_WAVES * sms // _own(one).tiles(one), 2), most)
+    most = min(MOST_DYNAMIC, MOST_GRID // math.prod(one.batch.values()))
+    many = min(max(_MANY_WAVES * sms // own_tiling(one).tiles(one), 2), most)
     if many < 2 or (tiling := choose(product.with_count(many), context)) is None or tiling.parts > 1:
         return None
 
     def loses(count: int) -> bool:
         each = product.with_count(count)
-        return estimate(each, tiling, sms, plain) > estimate(each, _own(one), sms)
+        return estimate(each, tiling, sms, plain) > estimate(each, own_tiling(one), sms)
 
     # With fewer waves the program's own tiles may win, since only they have stream-K for the last.
     last_loss = next(filter(loses, range(many, 0, -1)), 0) if context.options.tiling is None else 0

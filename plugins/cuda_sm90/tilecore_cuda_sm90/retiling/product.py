@@ -7,14 +7,15 @@ on its own coordinates alone, and any tiles that cover the outputs give the same
 Where that holds along only one axis, the other is *pinned*. A mixture of experts looks up each row of tiles in a table,
 for example. The pinned axis's block index then counts as a batch, whose tiles may be divided, but not merged.
 
-One extent of the grid may be dynamic. It either covers the rows or the columns, or it is the *count* of a batch.
+A dynamic extent of the grid either covers the rows or the columns, or it is the *count* of one batch. A product is
+*open* if two such extents are dynamic, or its loop's is.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,12 +27,11 @@ from tilecore.plugin import Context, Decline, is_same, with_names_written_out
 from ..wgmma import ROWS, WARPGROUP
 
 MOST_SIDE = 256  # of any new tile
-MOST_DYNAMIC = 8192  # a dynamic size is retiled only up to this value
-_SIZES = np.arange(1, MOST_DYNAMIC + 1)
+MOST_DYNAMIC, MOST_OPEN = 8192, 1 << 17  # a dynamic size is retiled only up to this value; and in an open product
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
-_NEEDS_SIZES = "it takes constant sizes, except for one count of rows, of columns or of a batch"
+_NEEDS_SIZES = "each dynamic extent must count the tiles of the rows, of the columns or of K, or one batch"
 
 Place = Any  # a loop's variable, or a (tile, dimension)
 
@@ -60,7 +60,9 @@ class Product:
     blocks: tuple[ir.Var, ir.Var]  # the block indices that count tiles down and across
     axes: dict[Place, int]
     extents: tuple[int, int] = (0, 0)  # the rows and columns that the outputs have
-    dynamic: tuple[int, ir.Var] | None = None  # an axis whose size is dynamic, and that size; `extents` has a limit
+    dynamic: dict[int, ir.Var] = field(default_factory=dict)  # the dynamic sizes by axis; `extents` has a limit
+    trips: ir.Expr | None = None  # the loop's extent if it is dynamic; `loop` has a limit
+    most: int = MOST_DYNAMIC  # the greatest dynamic size for which the proof holds
     pinned: int | None = None  # along this axis, `extents` is that of the program's tile
     guard: ir.Let | None = None  # in `before`, after nothing but Lets: what follows it runs only if it is true
     count: tuple[ir.Var, ir.Expr] | None = None  # a batch's block index and its dynamic extent; the grid has a limit
@@ -73,8 +75,12 @@ class Product:
 
     def up_to(self, limit: int) -> Product:
         """The product of the calls whose dynamic size is `limit` or less."""
-        assert self.dynamic
-        return replace(self, extents=(self.extents[0], limit) if self.dynamic[0] else (limit, self.extents[1]))
+        (axis,) = self.dynamic
+        return replace(self, extents=(self.extents[0], limit) if axis else (limit, self.extents[1]))
+
+    @property
+    def is_open(self) -> bool:
+        return self.most == MOST_OPEN
 
     @cached_property
     def length(self) -> int:
@@ -100,20 +106,31 @@ class Product:
         return {var: extent for var, extent in _grid(self.kernel).items() if var not in set(self.blocks)}
 
     @cached_property
-    def straddles_lines(self) -> bool:
-        """Whether most rows of an operand's boxes are known to cross a cache line."""
+    def straddles(self) -> list[ir.Expr]:
+        """For A and B, the condition that most rows of its boxes cross a cache line."""
         tensors = [side.copy.src.buffer for side in self.sides]
-        return any((ir.value_of(each.element_strides[-2]) or 0) * each.dtype.bytes % 64 for each in tensors)
+        return [ir.make("ne", ir.as_expr(each.element_strides[-2] % (64 // each.dtype.bytes)), 0) for each in tensors]
 
-    @property
+    @cached_property
+    def straddles_lines(self) -> bool:
+        """Whether that is known of either."""
+        return any(ir.value_of(ir.Facts().simplify(each)) for each in self.straddles)
+
+    @cached_property
     def ends_with_k(self) -> bool:
-        """Whether a longer loop would add only zeros."""
+        """Whether a longer loop is known to add only zeros."""
+        return bool(ir.value_of(ir.Facts().simplify(self.ends_within(ir.const(self.length, "int64")))))
+
+    def ends_within(self, length: ir.Expr) -> ir.Expr:
+        """The condition that both operands end within that much of K."""
+        ends = []
         for side in self.sides:
             source, along = side.copy.src, side.dimensions[1]
             start = ir.substitute(source.origin[along], {self.loop.var: 0})
-            if not _equal(start, 0) or (ir.value_of(source.buffer.shape[along]) or math.inf) > self.length:
-                return False
-        return True
+            ends.append(ir.make("le", ir.cast(ir.as_expr(source.buffer.shape[along]), "int64"), length))
+            if not _equal(start, 0):
+                return ir.const(False)
+        return ir.all_of(ends)
 
     def axes_of(self, tile: ir.Buffer) -> tuple[int, ...]:
         return tuple(self.axes[tile, dimension] for dimension in range(len(tile.shape)))
@@ -192,12 +209,12 @@ class _Coordinates:
     def __init__(self, product: Product) -> None:
         self._product, self._sides = product, product.gemm.mnk[:2]
         self.whole, self._facts, grid = (ir.var("m"), ir.var("n")), ir.Facts(), _grid(product.kernel)
-        self._always = ir.Facts()  # what holds past MOST_DYNAMIC too, where the loads are still clipped
+        self._always = ir.Facts()  # what holds past `product.most` too, where the loads are still clipped
         self.covered = [grid.get(block, 1) * side for block, side in zip(product.blocks, self._sides, strict=True)]
         for var, extent in *product.batch.items(), *zip(self.whole, (n + MOST_SIDE for n in self.covered), strict=True):
             self._facts.bind_range(var, extent)
             is_count = product.count and ir.same(var, product.count[0])
-            if not is_count and not (product.dynamic and var is self.whole[product.dynamic[0]]):
+            if not is_count and not any(var is self.whole[axis] for axis in product.dynamic):
                 self._always.bind_range(var, extent)
 
     def of(self, expr: ir.Expr, axes: dict[ir.Var, int]) -> ir.Expr:
@@ -247,8 +264,8 @@ def _output_extents(product: Product, loops: Sequence[ir.Parallel]) -> tuple[int
     for (tensor, indices), axis in ((each, axis) for each in places.values() for axis in (0, 1)):
         sizes = (size for size, at in zip(tensor.shape, indices, strict=True) if _equal(at, coordinates.whole[axis]))
         size = next(sizes, 0)
-        if product.dynamic and product.dynamic[0] == axis:  # the tensor's end stops the blocks that were added
-            size = MOST_DYNAMIC if _equal(product.dynamic[1], size) else 0
+        if axis in product.dynamic:  # the tensor's end stops the blocks that were added
+            size = product.most if _equal(product.dynamic[axis], size) else 0
         if axis == product.pinned:  # the CTAs that divide a tile must not meet at one element
             size, along = coordinates.covered[axis], coordinates.whole[axis]
             is_own = any(_equal(at, ir.substitute(at, {along: 0}) + along) for at in indices)
@@ -280,27 +297,28 @@ def _is_for_tma(side: Side, context: Context) -> bool:
     return is_dense and is_aligned and has_type and context.can_align(source.buffer)
 
 
-def _by_size(extent: ir.Expr) -> Any:
-    """An extent of the grid where its dynamic sizes are 1, 2 and so on to `MOST_DYNAMIC`."""
+def _by_size(extent: ir.Expr, most: int) -> Any:
+    """An extent where its dynamic sizes are 1, 2 and so on to `most`."""
     with np.errstate(divide="ignore"):  # the program may never be called with such sizes
-        return ir.evaluate(extent, dict.fromkeys(ir.free_vars(extent), _SIZES))
+        return ir.evaluate(extent, dict.fromkeys(ir.free_vars(extent), np.arange(1, most + 1)))
 
 
-def _with_constant_grid(kernel: ir.Kernel) -> tuple[ir.Kernel, dict[ir.Var, ir.Expr]]:
-    """The kernel with the grid of a call whose dynamic sizes are `MOST_DYNAMIC`, and the extents that this replaced."""
-    extents = dict(zip(kernel.block_vars, kernel.grid, strict=True))
-    dynamic = {var: extent for var, extent in extents.items() if ir.free_vars(extent)}
-    x, y, z = (extents | {var: ir.as_expr(int(_by_size(extent)[-1])) for var, extent in dynamic.items()}).values()
-    return replace(kernel, grid=(x, y, z)), dynamic
+def _with_constant_grid(kernel: ir.Kernel, dynamic: dict[ir.Var, ir.Expr], most: int) -> ir.Kernel:
+    """The kernel with the grid of a call whose dynamic sizes are `most`."""
+    limits = {var: ir.as_expr(int(_by_size(extent, most)[-1])) for var, extent in dynamic.items()}
+    x, y, z = (limits.get(var, extent) for var, extent in zip(kernel.block_vars, kernel.grid, strict=True))
+    return replace(kernel, grid=(x, y, z))
 
 
-def _dynamic_axis(product: Product, block: ir.Var, extent: ir.Expr) -> tuple[int, ir.Var] | None:
-    """The axis and the size, if a block index's dynamic extent counts the tiles that cover that size."""
+def _size_covered(extent: ir.Expr, side: int, most: int) -> ir.Var | None:
+    """The dynamic size, if the extent counts the tiles that cover it."""
     size, *more = ir.free_vars(extent)
-    if more or block not in set(product.blocks):
-        return None
-    axis = int(ir.same(block, product.blocks[1]))
-    return (axis, size) if np.all(_by_size(extent) == -(-_SIZES // product.gemm.mnk[axis])) else None
+    return size if not more and np.all(_by_size(extent, most) == np.arange(most) // side + 1) else None
+
+
+def _is_known_at_launch(expr: ir.Expr, kernel: ir.Kernel) -> bool:
+    inner = {*kernel.block_vars, kernel.thread_var, *(stmt.var for stmt in ir.find(kernel.body, ir.Let))}
+    return ir.is_index_arithmetic(expr) and ir.free_vars(expr).isdisjoint(inner)
 
 
 def _unguarded(body: ir.Body) -> tuple[ir.Body, ir.Let | None]:
@@ -317,13 +335,17 @@ def _readings(product: Product, dynamic: dict[ir.Var, ir.Expr]) -> list[Product]
     ways = []
     for pinned in None, 0, 1:
         down, across = (ir.var("only") if axis == pinned else var for axis, var in enumerate(product.blocks))
-        ways.append(replace(product, blocks=(down, across), pinned=pinned))
-    if len(dynamic) != 1:
-        return [] if dynamic else ways
-    ((block, extent),) = dynamic.items()
-    sized = [replace(each, dynamic=found) for each in ways if (found := _dynamic_axis(each, block, extent))]
-    counted = [each for each in ways if block in each.batch and ir.dtype_of(extent) == "int32"]
-    return sized + [replace(each, count=(block, extent)).with_count(MOST_DYNAMIC) for each in counted]
+        sides = [(axis, var) for axis, var in enumerate((down, across)) if var in dynamic]
+        sizes = {axis: _size_covered(dynamic[var], product.gemm.mnk[axis], product.most) for axis, var in sides}
+        way = replace(product, blocks=(down, across), pinned=pinned, dynamic=sizes)
+        match [(var, extent) for var, extent in dynamic.items() if var in way.batch]:
+            case _ if any(size is None for size in sizes.values()):
+                pass
+            case []:
+                ways.append(way)
+            case [count] if ir.dtype_of(count[1]) == "int32":
+                ways.append(replace(way, count=count).with_count(MOST_DYNAMIC))
+    return sorted(ways, key=lambda way: way.count is not None)
 
 
 def _with_extents(product: Product, loops: Sequence[ir.Parallel], dynamic: dict[ir.Var, ir.Expr]) -> Product | Decline:
@@ -341,7 +363,7 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     loops = [stmt for stmt in _unguarded(kernel.body)[0] if isinstance(stmt, ir.For) and stmt.stages]
     if len(loops) != 1 or sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(kernel.body)) != 1:
         return None
-    kernel, dynamic = _with_constant_grid(kernel)
+    dynamic = {var: extent for var, extent in zip(kernel.block_vars, kernel.grid, strict=True) if ir.free_vars(extent)}
     single = {var: 0 for var, extent in _grid(kernel).items() if extent == 1 and var not in dynamic}
     body = with_names_written_out(ir.substitute_in(kernel.body, single), _MOST_NODES)
     body = ir.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Assume) else None)  # may hold only for its own tiles
@@ -358,6 +380,10 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
         return None
     sides = Side(loads[gemm.a.buffer], not gemm.transpose_a), Side(loads[gemm.b.buffer], gemm.transpose_b)
     acc, rest = gemm.c.buffer, (*body[:at], *body[at + 1 :])
+    trips = loop.extent if ir.free_vars(loop.extent) and _is_known_at_launch(loop.extent, kernel) else None
+    most = MOST_DYNAMIC if trips is None and len(dynamic) < 2 else MOST_OPEN
+    kernel = replace(_with_constant_grid(kernel, dynamic, most), body=body)
+    loop = loop if trips is None else replace(loop, extent=ir.const(most))
     if not all(ir.value_of(extent) and ir.value_of(extent) > 0 for extent in (*kernel.grid, loop.extent)):
         return Decline(_NEEDS_SIZES)
     is_whole = all(side.is_whole and len(side.buffer.shape) == 2 for side in (gemm.a, gemm.b, gemm.c))
@@ -383,5 +409,5 @@ def find_product(kernel: ir.Kernel, context: Context) -> Product | Decline | Non
     elementwise = [_as_loop(stmt) for stmt in (*before, *after)] if is_plain else []
     if not is_plain or has_early_output or blocks[0] is blocks[1] or (axes := _find_axes(elementwise, acc)) is None:
         return Decline("the code around the loop does not work element by element")
-    product = Product(replace(kernel, body=body), before, loop, sides, gemm, after, (blocks[0], blocks[1]), axes)
-    return _with_extents(replace(product, guard=guard), elementwise, dynamic)
+    product = Product(kernel, before, loop, sides, gemm, after, (blocks[0], blocks[1]), axes)
+    return _with_extents(replace(product, guard=guard, trips=trips, most=most), elementwise, dynamic)

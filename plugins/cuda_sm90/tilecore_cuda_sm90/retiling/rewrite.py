@@ -71,8 +71,8 @@ def _clipped(load: ir.Copy, product: Product, axis: int) -> ir.Copy:
     side, used = product.sides[axis], product.extents[axis]
     start = ir.substitute(side.copy.src.origin[side.dimensions[0]], dict.fromkeys(product.blocks, 0))
     is_ragged = used % load.src.shape[0] != 0
-    if product.dynamic and product.dynamic[0] == axis:
-        used = product.dynamic[1]
+    if axis in product.dynamic:
+        used = product.dynamic[axis]
         is_ragged = ir.dtype_of(used) == "int32"
     is_ragged &= side.is_k_major and ir.value_of(ir.Facts().simplify(start)) == 0
     needs_zeros = axis == 0 and product.gemm.metadata  # past the end the metadata reads as 0, which is no valid pattern
@@ -91,10 +91,16 @@ def with_clipped_loads(kernel: ir.Kernel, product: Product) -> ir.Kernel | None:
     return replace(kernel, body=ir.rewrite(kernel.body, clip)) if any(hints.values()) else None
 
 
+def _covering(size: ir.Expr, side: int) -> ir.Expr:
+    return ir.cast((size + side - 1) // side, "int32")
+
+
 def _main_loop(
     product: Product, tiling: Tiling, acc: ir.Buffer, origin: Sequence[Any], part: Any, blocks: dict[ir.Var, Any]
 ) -> ir.For:
     step, steps, loads = product.loop.var, tiling.steps(product), []
+    if product.trips is not None:
+        steps = _covering(product.trips * product.gemm.mnk[2], tiling.depth * tiling.parts)
     for axis, side in enumerate(product.sides):
         source, order, span = side.copy.src, 1 if side.is_k_major else -1, tiling.shape[axis]
         source = replace(source, origin=tuple(ir.substitute(index, blocks | {step: 0}) for index in source.origin))
@@ -105,18 +111,22 @@ def _main_loop(
     (a, first), (b, second) = [*zip(loads, product.sides, strict=True)][:: -1 if tiling.is_swapped else 1]
     gemm = replace(product.gemm, a=a.dst, b=b.dst, c=ir.Region.whole(acc), policy="square")
     gemm = replace(gemm, transpose_a=not first.is_k_major, transpose_b=second.is_k_major)
-    return replace(product.loop, extent=ir.const(steps), stages=tiling.stages, body=(*loads, gemm))
+    return replace(product.loop, extent=ir.as_expr(steps), stages=tiling.stages, body=(*loads, gemm))
 
 
 def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buffer | None = None) -> ir.Kernel:
     """The parts of split-K go to a workspace of their own, or to the start of `room`.
 
-    With a dynamic size, a grid of one wave has the tiles of the greatest size, so that the planner knows their count.
+    With one dynamic size, a grid of one wave has the tiles of the greatest size, so the planner knows their count.
     """
     kernel, parts, location = product.kernel, tiling.parts, product.loop.location
     x, y, z = ir.var("col"), ir.var("row"), ir.var("batch")
-    (down, across), batch = tiling.counts(product), dict(product.batch)
-    grid = across * parts, down, math.prod(batch.values())
+    counts, batch = [*map(ir.const, tiling.counts(product))], dict(product.batch)
+    ctas = context.target.sm_count if product.is_open else tiling.tiles(product) * parts  # at most, if K is split
+    if product.is_open or tiling.tiles(product) > context.target.sm_count:
+        for axis, size in product.dynamic.items():
+            counts[axis] = _covering(size, tiling.shape[axis])
+    down, across = counts
     if product.count:
         block, count = product.count
         batch[block] = ir.make("min", count, batch[block])
@@ -135,9 +145,9 @@ def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buf
         return ir.Parallel(at, tuple(shape), (stmt(at),), label=label, location=location)
 
     if parts > 1:
-        kept = ir.Buffer(f"{acc.name}_parts", (math.prod(grid), *tiling.shape), acc.dtype, "global", base=room)
+        kept = ir.Buffer(f"{acc.name}_parts", (ctas, *tiling.shape), acc.dtype, "global", base=room)
         context.workspaces.append(kept.root)
-        first = (z * down + y) * grid[0] + col * parts
+        first = (z * down + y) * (across * parts) + col * parts
 
         def total(at: tuple[ir.Var, ...]) -> ir.Stmt:
             terms = [ir.load(kept, [first + n, part * share + at[0], at[1]]) for n in range(parts)]
@@ -164,13 +174,9 @@ def with_tiling(product: Product, tiling: Tiling, context: Context, room: ir.Buf
     if product.guard:
         at = product.before.index(product.guard)
         body[at + 1 :] = [ir.If(product.guard.var, tuple(body[at + 1 :]), location=product.guard.location)]
-    extents = [*map(ir.const, grid)]
-    if product.dynamic and tiling.tiles(product) > context.target.sm_count:
-        axis, size = product.dynamic
-        extents[1 - axis] = ir.cast((size + tiling.shape[axis] - 1) // tiling.shape[axis], "int32")
-    extents[2] = ir.as_expr(math.prod(batch.values()))
+    extents = across * parts, down, ir.as_expr(math.prod(batch.values()))
     # The planner orders and pairs tiles in x and y, so pinned rows that are not divided keep their place in y.
-    second, third = (2, 1) if product.pinned == 0 and down == 1 else (1, 2)
+    second, third = (2, 1) if product.pinned == 0 and ir.value_of(down) == 1 else (1, 2)
     return replace(
         kernel,
         grid=(extents[0], extents[second], extents[third]),
