@@ -337,6 +337,29 @@ def test_each_call_of_an_open_product_launches_one_tiling(monkeypatch, dynamic, 
     assert launched == [0, 1, 2]
 
 
+def test_a_deeper_tile_never_adds_more_of_k_than_the_loop_did(monkeypatch):
+    monkeypatch.setattr("tilecore.runtime.cache._enabled", False)
+    monkeypatch.setattr(open_sizes, "choose", lambda *_: [cost.Tiling(64, 16, 128, 128, 8)])
+
+    @T.prim_func
+    def middle(x: T.Tensor((64, 2048), "float16"), out: T.Tensor((64, 64)), trips: T.int32):
+        with T.Kernel(1, threads=128):
+            xs, ws = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            acc = T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for step in T.Pipelined(trips, num_stages=2):
+                T.copy(x[0, 64 + step * 64], xs)
+                T.copy(x[0, step * 64], ws)
+                T.gemm(xs, ws, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    kernel, x = tilecore.compile(middle, target="sm_90"), whole((64, 2048), "float16", 2)
+    assert "the tiles are 64x16x128" in kernel.explain()
+    for trips in 29, 30:
+        kernel(guarded(x, DEVICE), out := poisoned((64, 64), "float32", DEVICE), trips)
+        assert_exact(out, x[:, 64 : 64 + trips * 64].double() @ x[:, : trips * 64].double().T)
+
+
 def test_a_large_dynamic_batch_gets_wider_tiles():
     explained = tilecore.compile(layer(T.dynamic("batch"), 1024, 1024, 4096), target="sm_90").explain()
     rows, columns = re.search(r"where z has \d+ to 8192 values, the tiles are (\d+)x(\d+)", explained).groups()

@@ -129,7 +129,7 @@ class Product:
             start = ir.substitute(source.origin[along], {self.loop.var: 0})
             ends.append(ir.make("le", ir.cast(ir.as_expr(source.buffer.shape[along]), "int64"), length))
             if not _equal(start, 0):
-                return ir.const(False)
+                return ir.const(0, "bool")
         return ir.all_of(ends)
 
     def axes_of(self, tile: ir.Buffer) -> tuple[int, ...]:
