@@ -372,3 +372,21 @@ def test_budgets_for_automatic_roles_change_no_result(build, device):
             T.copy(accumulator, c)
 
     check_product(build(kernel), device, 128, 64, 96)
+
+
+@pytest.mark.calls("wgmma_gemm")
+def test_a_product_that_falls_back_waits_for_those_in_flight(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 72), "float16"), b: T.Tensor((72, 64), "float16"), c: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            acc = T.alloc_fragment((64, 64), "float32")
+            parts = [(T.alloc_shared((64, k), "float16"), T.alloc_shared((k, 64), "float16")) for k in (64, 8)]
+            for n, (left, right) in enumerate(parts):
+                T.copy(a[0, 64 * n], left)
+                T.copy(b[64 * n, 0], right)
+            for n, (left, right) in enumerate(parts):
+                T.wgmma_gemm(left, right, acc, clear_accum=n == 0)
+            T.wait_wgmma(0)
+            T.copy(acc, c)
+
+    check_product(build(kernel), device, 64, 64, 72)

@@ -343,3 +343,22 @@ def test_rows_are_looked_up(build, device, spelling, page, blocks, planned):
     expected = product[rows.clamp(0, M - 1)] * ((rows >= 0) & (rows < M))[:, None]
     assert_exact(out, expected[:, torch.arange(across * TN) ^ 5 * (spelling == "both sides")] + shifts[:, 1:2])
     assert says(kernel, planned)
+
+
+def test_a_weight_that_is_stored_in_panels(build, device):
+    @T.prim_func
+    def kernel(a: T.Tensor((256, 64), "float16"), b: T.Tensor((64, 64), "float16"), c: T.Tensor((256, 64))):
+        with T.Kernel(1, 2, threads=128) as (_, row):
+            left, right = (T.alloc_shared((rows, 32), "float16") for rows in (128, 64))
+            acc = T.alloc_fragment((128, 64), "float32")
+            T.annotate_layout({b: T.Layout((64, 64), lambda i, j: [j // 32, i, j % 32])})
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(a[row * 128, k * 32], left)
+                T.copy(b[0, k * 32], right)
+                T.gemm(left, right, acc, transpose_B=True)
+            T.copy(acc, c[row * 128, 0])
+
+    a, b, c = whole((256, 64), "float16"), whole((64, 64), "float16", seed=1), poisoned((256, 64), "float32", device)
+    build(kernel)(guarded(a, device), guarded(b.view(64, 2, 32).transpose(0, 1).reshape(64, 64), device), c)
+    assert_exact(c, a.double() @ b.double().T)

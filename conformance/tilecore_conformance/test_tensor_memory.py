@@ -278,6 +278,21 @@ def test_blocks_take_over_the_work_of_those_that_they_cancel(build, device, ctas
     assert_exact(visits, torch.ones(2, 2, 4))
 
 
+@needs_tcgen05
+def test_threads_do_not_stand_in_for_a_load_that_reports_to_a_peer(build):
+    with pytest.raises(ProgramError, match="TMA cannot copy a to left for a product by two CTAs"):
+        build(ring(128, 64, 32, "float16", 2)[0], pass_configs={"tilecore.disable": ["tma"]})
+
+
+def _with_shared_scales(sums, tile):
+    a, b = (T.alloc_shared((rows, 128), "float8_e4m3fn") for rows in (128, 64))
+    T.gemm_scaled(a, T.alloc_shared((128, 4), "uint8"), b, T.alloc_shared((64, 4), "uint8"), sums)
+
+
+def _sparse(sums, tile):
+    T.gemm_sp(tile[:, 0:32], T.alloc_shared((128, 4), "int16"), tile[0:64, :], sums)
+
+
 def _returns_in_a_role(sums, tile):
     with T.If(T.get_thread_binding() < 32), T.Then():
         T.thread_return()
@@ -292,9 +307,12 @@ def _returns_in_a_role(sums, tile):
         (lambda sums, tile: T.copy(sums, T.alloc_tmem((8, 128, 64), "float32")[1, :, :]), "576 columns"),
         (lambda sums, tile: T.tcgen05_mma_arrive(T.alloc_barrier(1), arrive_2cta=True), "cluster_dims=2"),
         (lambda sums, tile: T.gemm(tile[:, 4:20], tile[0:16, :], sums), "tile in the compiler's layout"),
+        (_with_shared_scales, "its scales there too"),
+        (_sparse, "a dense A"),
         (_returns_in_a_role, "only all its threads can return early"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is read before anything is written")
 def test_mistakes_are_refused(build, mistake, message):
     with pytest.raises(ProgramError, match=rf"(?s)test_tensor_memory.py:\d+.*{message}"):
 

@@ -65,6 +65,14 @@ def lower_padding(copy: ir.Copy, context: Context) -> ir.Body:
     return Started(copy, _PaddingTransfer(**vars(replace(plan, map=padding))), context)()
 
 
+def check_load_for_a_pair(copy: ir.Copy, context: Context) -> None:
+    """Only TMA can report to the other CTA's mbarrier, so the threads cannot stand in for it."""
+    is_on = context.options.allows("copy_strategies")
+    plan = plan_transfer(copy, context, any_origin=True) if is_on else Decline("it is turned off")
+    if isinstance(plan, Decline):
+        raise ProgramError(f"TMA cannot {copy.label} for a product by two CTAs: {plan.reason}", copy.location)
+
+
 def reporting_to_rank_0(body: ir.Body, barriers: Collection[ir.Buffer]) -> ir.Body:
     """Redirects the TMA loads on `barriers` to rank 0's mbarrier. Both CTAs load, so rank 0 expects twice the bytes."""
 

@@ -36,6 +36,8 @@ def with_offer(gemm: ir.Gemm, dtypes: tuple[str, str], placements: Placements, c
         if not holds:
             raise ProgramError(f"a product into {gemm.c.buffer.name}, in tensor memory, needs {need}", gemm.location)
 
+    require(not gemm.metadata, "a dense A; a sparse product accumulates in a fragment")
+    require(isinstance(gemm, OwnProduct) or not gemm.scales, "its scales there too, as T.tcgen05_gemm_blockscaled has")
     kind = kind_of(gemm, dtypes) or ""
     require(kind and acc.dtype.bits == 32, f"other dtypes than {dtypes[0]} by {dtypes[1]} into {acc.dtype}")
     require(kind != "i8" or "tcgen05.i8" in context.target.features, f"floats on {context.target.name}")

@@ -25,6 +25,10 @@ def _marks_a_barrier(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Call) and stmt.name == CLUSTER_BARRIER
 
 
+def _barriers_of_the_pair(source: ir.Kernel) -> list[ir.Buffer]:
+    return [*ir.buffers_in(filter(_marks_a_barrier, ir.walk(source.body)))] if cta_group(source) == 2 else []
+
+
 class TensorMemory:
     scope = SCOPE
 
@@ -60,6 +64,7 @@ class TensorMemory:
             if fragment is not None:
                 kernel = replace(kernel, body=_keep_in_tensor_memory(kernel.body, gemm, context))
         placements, body = _placements.get(context, {}), kernel.body
+        paired = _barriers_of_the_pair(context.source) if placements else []
 
         def change(stmt: ir.Stmt) -> Iterable[ir.Stmt] | None:
             if isinstance(stmt, Commit):
@@ -70,6 +75,8 @@ class TensorMemory:
                 return [own_tiles.lower_move(stmt, placements, context)]
             if isinstance(stmt, ir.Copy) and own_loads.is_padding(stmt):
                 return own_loads.lower_padding(stmt, context)
+            if isinstance(stmt, ir.Copy) and stmt.barrier and stmt.barrier.buffer in paired:
+                own_loads.check_load_for_a_pair(stmt, context)
             if isinstance(stmt, ir.Parallel) and any(map(is_scale_copy, stmt.body)):
                 return [own_products.lower_scale_copies(stmt, placements, context)]
             return None
@@ -106,9 +113,7 @@ class TensorMemory:
         if ctas == 2:  # both blocks must be running before the pair allocates, and be finished before the pair frees
             claim = call("cluster_sync"), *claim
             meet = call("cluster_arrive", constants=[False]), call("cluster_wait")
-            body = own_loads.reporting_to_rank_0(
-                body, ir.buffers_in(filter(_marks_a_barrier, ir.walk(context.source.body)))
-            )
+            body = own_loads.reporting_to_rank_0(body, _barriers_of_the_pair(context.source))
         meet = FENCE_BEFORE, *meet, FENCE_AFTER
         start = ir.Block("allocate tensor memory", (*Queue.start_all(context), *claim)), *meet
         end = *meet, ir.Block("free tensor memory", free)

@@ -165,11 +165,9 @@ def plan_transfer(
         return Decline("it is turned off")
     if buffer.dtype != tile.buffer.dtype:
         return Decline("it cannot convert")
-    if (
-        not context.can_align(buffer)
-        or {buffer.root, tile.buffer.root} & context.index_maps.keys()
-        or buffer in context.source.safe_values
-    ):
+    # A tensor's T.Layout counts from the start, as schedules ask before `index_maps` is filled.
+    is_mapped = tile.buffer.root in context.index_maps or any(b.root is buffer.root for b in context.source.layouts)
+    if not context.can_align(buffer) or is_mapped or buffer in context.source.safe_values:
         return Decline("the tensor's address, layout or value out of range is not an ordinary one")
     if not _is_made_of_boxes(tile, replace(layout, versions=1) if in_ring else layout, facts):
         return Decline(

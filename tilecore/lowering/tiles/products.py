@@ -91,6 +91,7 @@ def _choose(gemm: ir.Gemm, strategies: list[ProductStrategy], context: Context, 
         why = f"{gemm.strategy} does not take it" if name != gemm.strategy else "an operand had to be copied"
         context.note("product", f"it is complete at once, since {why}", gemm.location)
         product, after = replace(product, strategy="", token=None), [*after, *completed(gemm)]
+        before[:0] = completed(gemm) if gemm.token else ()  # an earlier product may still be adding to C
     return [*before, product, *after]
 
 
