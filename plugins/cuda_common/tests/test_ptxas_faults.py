@@ -13,9 +13,9 @@ def assembled(value):
 
 @pytest.mark.parametrize(
     ("value", "is_repaired"),
-    [("max(max(x[1], -x[2]), x[3])", True), ("(short)-y[1]", True), ("-max(x[1], x[2])", False)],
+    [("max(max(x[1], -x[2]), x[3])", True), ("(short)-y[1]", True), ("x[1] - x[2]", False)],
 )
-def test_only_negations_at_risk_are_rewritten(value, is_repaired):
+def test_only_ptx_at_risk_is_assembled_again(value, is_repaired):
     binary = assembled(value)
     assert ("neg.s" not in binary.ptx) == (b"tilecore_ptx_start" in binary.cubin) == is_repaired
     assert binary.registers("f")

@@ -1,55 +1,56 @@
-"""Rewrites the PTX that ptxas is known to assemble wrongly, in releases 12.8 to 13.3 at least.
+"""Rewrites the PTX that ptxas is known to assemble wrongly, in releases 12.9 and 13.0 at least.
 
-- From sm_90 on, it fuses two 32-bit `min` or `max` into one instruction, and drops the negation of an operand:
-  `max(max(a, -b), c)` becomes `max(a, b, c)`.
-- It negates a 16-bit integer in 32 bits and does not wrap the result, so -(-32768) is 32768.
+| PTX for | What ptxas makes of it |
+|---|---|
+| `max(max(a, -b), c)` in 32 bits | From sm_90 on, one instruction that has lost the negation |
+| `(-a >> 8) + b` in 32 bits | One instruction that complements `a` |
+| `-a` or `abs(a)` in 16 bits | 32-bit arithmetic that does not wrap, so -(-32768) is 32768 |
+| `int(a) < int(b) ? b : a` in 64 bits | A 32-bit `max`, whose upper half is never set |
 
-This works on PTX, since NVVM makes negations out of other arithmetic, and `max` out of branches.
+This works on PTX, since NVVM makes negations out of other arithmetic, and selects out of branches.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 
+# A pattern starts a line, so that it has no predicate, which would guard only a part of its replacement.
 # The ways to write a negation that ptxas recognises. Each has the width, the result and the operand.
 _NEGATION = re.compile(
-    r"(?<=[\s{;])(?:neg\.s(16|32)\s+(%\w+), *(%\w+)|sub\.s(16|32)\s+(%\w+), *0, *(%\w+)"
+    r"(?<=\n\t)(?:neg\.s(16|32)\s+(%\w+), *(%\w+)|sub\.s(16|32)\s+(%\w+), *0, *(%\w+)"
     r"|mul\.lo\.s(16|32)\s+(%\w+), *(%\w+), *-1);"
 )
-_NARROW_ABSOLUTE = re.compile(r"\babs\.s16\s+(%\w+), *(%\w+);")
-_COPY = re.compile(r"\b(?:mov|cvt)(?:\.[bsu]\d+)+\s+([^;]*);")
-_REGISTER = re.compile(r"%\w+")
+_NARROW_ABSOLUTE = re.compile(r"(?<=\n\t)abs\.s16\s+(%\w+), *(%\w+);")
+_WIDE_SELECT = re.compile(r"(?<=\n\t)selp\.[bsu]64\s+(%\w+), *(%\w+), *(%\w+), *(%\w+);")
+_LOW_HALF = re.compile(r"\b(?:cvt\.[su]32\.[su]64\s+%\w+|mov\.b64\s+\{[^}]*\}), *(%\w+);")
 _HEADER = re.compile(r"^\.(version|target|address_size)\b.*$", re.M)
 
 
-def _compared(ptx: str) -> set[str]:
-    """The registers whose values may reach a `min` or a `max`, which ptxas may also make of a test and a select."""
-    copies = defaultdict(set)
-    for operands in map(_REGISTER.findall, _COPY.findall(ptx)):
-        for register in operands:
-            copies[register].update(operands)
+def _negation(*operands: str | None) -> str:
+    bits, result, operand = filter(None, operands)
+    return f"not.b{bits} {result}, {operand}; add.s{bits} {result}, {result}, 1;"
 
-    def reaching(opcodes: str) -> set[str]:
-        operands = re.findall(rf"\b(?:{opcodes})(?:\.\w+)*\.[bsu]32\s+[^,;]*,([^;]*);", ptx)
-        found = ahead = set(_REGISTER.findall(" ".join(operands)))
-        while ahead := {other for register in ahead for other in copies[register]} - found:
-            found = found | ahead
-        return found
 
-    return reaching("min|max") | reaching("setp") & reaching("selp")
+def _absolute(result: str, operand: str) -> str:
+    return (
+        f"{{ .reg .b16 s; shr.s16 s, {operand}, 15; xor.b16 {result}, {operand}, s; sub.s16 {result}, {result}, s; }}"
+    )
+
+
+def _select_by_halves(result: str, first: str, second: str, condition: str) -> str:
+    halves = "".join(f"selp.b32 a{n}, a{n}, b{n}, {condition}; " for n in range(2))
+    apart = f"mov.b64 {{a0, a1}}, {first}; mov.b64 {{b0, b1}}, {second};"
+    return f"{{ .reg .b32 a<2>, b<2>; {apart} {halves}mov.b64 {result}, {{a0, a1}}; }}"
 
 
 def _repaired_function(ptx: str) -> str:
-    compared = _compared(ptx) if _NEGATION.search(ptx) else set()
+    halved = set(_LOW_HALF.findall(ptx))
 
-    def negation(match: re.Match[str]) -> str:
-        bits, result, operand = filter(None, match.groups())
-        is_safe = bits == "32" and result not in compared
-        return match[0] if is_safe else f"not.b{bits} {result}, {operand}; add.s{bits} {result}, {result}, 1;"
+    def select(match: re.Match[str]) -> str:
+        return _select_by_halves(*match.groups()) if {match[2], match[3]} <= halved else match[0]
 
-    absolute = r"{ .reg .b16 sign; shr.s16 sign, \2, 15; xor.b16 \1, \2, sign; sub.s16 \1, \1, sign; }"
-    return _NARROW_ABSOLUTE.sub(absolute, _NEGATION.sub(negation, ptx))
+    ptx = _NEGATION.sub(lambda match: _negation(*match.groups()), ptx)
+    return _WIDE_SELECT.sub(select, _NARROW_ABSOLUTE.sub(lambda match: _absolute(*match.groups()), ptx))
 
 
 def repaired(ptx: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ... import ir
 from ..device_function import DeviceFunction
 from .library import Library, Unavailable, infix, prefix
+from .memory import keep_whole
 from .types import BIT_CAST, SMALL_FLOATS, emulator_type, from_bits, short_name, to_bits, value_type
 
 _define = DeviceFunction.define
@@ -80,8 +81,16 @@ def cast(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str
         return cast(library, library.call(_truncate(library, source, whole), value), whole, dtype)
     if dtype.bits == 4:
         return from_bits(library, value, dtype)
+    if dtype == "int8" and source.is_integer and source.bits > 8:
+        return library.call(_wrap_to_int8(library), value)
     converted = prefix(f"({value_type(library, dtype)})", flushed(library, value) if source == FLOAT else value)
     return flushed(library, converted) if (source, dtype) == ("float64", FLOAT) else converted
+
+
+def _wrap_to_int8(library: Library) -> DeviceFunction:
+    """NVVM loses the wrapping of `(short)(signed char)(a + b)` in some lanes of a vector, if it can see the sum."""
+    body = "keep_whole(x);\nreturn (signed char)x;"
+    return DeviceFunction.define("signed char to_int8(unsigned x)", body, needs=[keep_whole(library)])
 
 
 def float_for(library: Library, value: str, source: ir.DType, dtype: ir.DType) -> str:
