@@ -289,10 +289,14 @@ def test_a_loop_layout_that_cannot_be_followed(build, device, uses_its_thread, c
     def kernel(out: T.Tensor(64, "int32")):
         with T.Kernel(1, threads=64):
             own = T.alloc_var("int32", T.get_thread_binding() if uses_its_thread else 5)
+            spare = T.alloc_var("int32")
             for i in T.Parallel(64, loop_layout=T.Fragment((64,), forward_thread_fn=lambda i: i ^ 1)):
                 out[i] = own
                 if counts:
                     own += i
+                spare = i
+            spare = 1  # what the loop left in it is not read
+            out[T.get_thread_binding()] *= spare
 
     if uses_its_thread or counts:
         with pytest.raises(ProgramError, match="depends on which thread runs it"):

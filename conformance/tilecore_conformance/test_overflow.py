@@ -314,10 +314,10 @@ def test_a_hash_wraps_before_its_remainder_by_a_dynamic_size(build, device):
 
 
 def test_negations_survive_the_assembler(build, device):
-    """ptxas drops one inside two `max`, and does not wrap one of 16 bits."""
+    """ptxas gets each of these wrong, unless the PTX is rewritten."""
 
     @T.prim_func
-    def main(wide: T.Tensor((3, 32), "int32"), narrow: T.Tensor(32, "int16"), out: T.Tensor((5, 32), "int32")):
+    def main(wide: T.Tensor((3, 32), "int32"), narrow: T.Tensor(32, "int16"), out: T.Tensor((7, 32), "int32")):
         with T.Kernel(1, threads=32):
             for i in T.Parallel(32):
                 a, b, c = (wide[n, i] for n in range(3))
@@ -326,9 +326,29 @@ def test_negations_survive_the_assembler(build, device):
                 out[2, i] = T.max(b, T.if_then_else(a > -c, a, -c))
                 out[3, i] = T.int16(-narrow[i])
                 out[4, i] = T.int16(abs(narrow[31 - i]))
+                out[5, i] = (-a >> 2) + b
+                out[6, i] = T.truncmod(abs(narrow[i] * 65536), c * 2 + 1)
 
     a, b, c = wide = torch.randint(-99, 99, (3, 32), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-    narrow, out = torch.tensor([-32768, 5, -7, 32767] * 8, dtype=torch.int16), poisoned((5, 32), "int32", device)
+    narrow, out = torch.tensor([-32768, 5, -7, 32767] * 8, dtype=torch.int16), poisoned((7, 32), "int32", device)
     build(main)(guarded(wide, device), guarded(narrow, device), out)
     chains = a.maximum(-b).maximum(c), a.minimum(-(-c // 8)).minimum(b), b.maximum(a).maximum(-c)
-    assert_exact(out, torch.stack([*chains, (-narrow).int(), narrow.flip(0).abs().int()]))
+    others = (-a >> 2) + b, (narrow.int() * 65536).abs().fmod(c * 2 + 1)
+    assert_exact(out, torch.stack([*chains, (-narrow).int(), narrow.flip(0).abs().int(), *others]))
+
+
+def test_narrow_parts_of_wider_integers_survive_the_compiler(build, device):
+    @T.prim_func
+    def main(
+        x: T.Tensor((2, 256), "int16"), a: T.int64, b: T.int64, out: T.Tensor(256, "int16"), one: T.Tensor(1, "int64")
+    ):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                out[i] = T.int8(x[0, i] - x[1, i])
+            one[0] = T.if_then_else(T.int32(a) < T.int32(b), b, a)
+
+    x = torch.randint(-999, 999, (2, 256), dtype=torch.int16, generator=torch.Generator().manual_seed(0))
+    out, one = poisoned(256, "int16", device), poisoned(1, "int64", device)
+    build(main)(guarded(x, device), 9 << 32 | 1, 7 << 32 | 2, out, one)
+    assert_exact(out, (x[0] - x[1]).to(torch.int8))
+    assert_exact(one, [7 << 32 | 2])

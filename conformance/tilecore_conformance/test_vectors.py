@@ -136,3 +136,16 @@ def test_the_magnitude_of_a_pair_stays_packed(build, device, machine_code, dtype
     compiled(guarded(x, device), out)
     assert_exact(out, x.view(32, 4, 2).abs().amax(1))
     assert "0x7fff" not in machine_code(compiled)
+
+
+def test_raw_loads_outside_ragged_rows_give_the_safe_value(build, device):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, T.dynamic("width"))), out: T.Tensor((3, 12))):
+        with T.Kernel(1, threads=32):
+            T.annotate_safe_value({x: -1})
+            for i, j in T.Parallel(3, 3):
+                T.stg128(out[i, j * 4], T.ldg128(x[i, j * 4]))
+
+    x = torch.arange(16.0).view(2, 8)
+    build(kernel)(guarded(x, device), out := poisoned((3, 12), "float32", device))
+    assert_exact(out, torch.nn.functional.pad(x, (0, 4, 0, 1), value=-1))

@@ -21,13 +21,14 @@ def with_aliases(program: Program, aliases: Iterable[tuple[Buffer, Buffer]]) -> 
 
 
 def _merged(kernel: Kernel, homes: dict[Buffer, Buffer]) -> Kernel:
-    annotated = {*kernel.safe_values, *kernel.layouts}
+    laid_out = {buffer.root for buffer in kernel.layouts}
+    annotated = {*kernel.safe_values, *laid_out}
 
     @cache
     def twin(buffer: Buffer) -> Buffer:
         if (home := homes.get(buffer.root)) is None:
             return buffer
-        if buffer.base is None and (buffer in kernel.layouts) != (home in kernel.layouts):
+        if (buffer.root in laid_out) != (home in laid_out):
             raise ArgumentError(f"{buffer.name} and {home.name} cannot be one tensor, since only one has a T.Layout")
         is_alike = buffer.base is None and buffer.dtype == home.dtype and annotated.isdisjoint((buffer, home))
         return home if is_alike else replace(buffer, base=home)

@@ -3,12 +3,12 @@
 import pytest
 
 from tilecore.target import Options
-from tilecore_cuda_common import nvrtc
+from tilecore_cuda_common import nvrtc, ptxas_faults
 
 
-def assembled(value):
+def assembled(value, *flags):
     text = f'extern "C" __global__ void f(int *x, short *y) {{ x[0] = {value}; }}'
-    return nvrtc.nvrtc_for((9, 0)).assemble(text, (9, 0), Options())
+    return nvrtc.nvrtc_for((9, 0)).assemble(text, (9, 0), Options(compile_flags=flags))
 
 
 @pytest.mark.parametrize(
@@ -17,5 +17,15 @@ def assembled(value):
 )
 def test_only_ptx_at_risk_is_assembled_again(value, is_repaired):
     binary = assembled(value)
-    assert ("neg.s" not in binary.ptx) == (b"tilecore_ptx_start" in binary.cubin) == is_repaired
+    assert "neg.s" not in binary.ptx and (b"tilecore_ptx_start" in binary.cubin) == is_repaired
     assert binary.registers("f")
+
+
+@pytest.mark.parametrize("flag", ["-lineinfo", "-G"])
+def test_debug_flags_survive(flag):
+    assert b"tilecore_ptx_start" in assembled("-x[1]", flag).cubin
+
+
+def test_an_instruction_under_a_predicate_is_left_whole():
+    ptx = "\n\t@%p1 neg.s32 %r1, %r1;"
+    assert ptxas_faults.repaired(ptx) == ptx

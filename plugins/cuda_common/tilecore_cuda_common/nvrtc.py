@@ -26,6 +26,7 @@ from .targets import Version, architecture
 from .user_cuda import STAND_INS, flags_for_nvrtc
 
 _INVALID_OPTION = 5
+_DEBUG_FLAGS = "-lineinfo", "--generate-line-info", "-G", "--device-debug"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,9 @@ class Nvrtc:
         first = self._compile(text, [*flags, "-lineinfo"], stand_ins, options)
         if (ptx := repaired(first.ptx)) == first.ptx:
             return first
-        return replace(self._compile(as_cuda(ptx), [*flags, "--ptxas-options=-lineinfo"], stand_ins, options), ptx=ptx)
+        # The PTX has its own debug information, which more from this compile would clash with.
+        flags = [*(each for each in flags if each not in _DEBUG_FLAGS), "--ptxas-options=-lineinfo"]
+        return replace(self._compile(as_cuda(ptx), flags, stand_ins, options), ptx=ptx)
 
     def _compile(self, text: str, flags: list[str], stand_ins: Mapping[str, str], options: Options) -> Binary:
         headers = len(stand_ins), _strings(stand_ins.values()), _strings(stand_ins)

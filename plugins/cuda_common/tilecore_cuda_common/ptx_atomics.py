@@ -55,13 +55,17 @@ def atomic(target: Target, access: AtomicAccess, use: Callable[[DeviceFunction],
             swap = f'"atom.{how}.cas.b{width} %0, [%1], %2, %3;" : "={register}"(seen)'
             lines += [
                 f"const {word} mask = {(1 << dtype.bits) - 1:#x}u;",
-                f"{word} before;",
-                "do {",
-                "  before = seen;",
+                # The lanes leave together. One that left early could run ahead, where ptxas may already reuse a
+                # register that all lanes share.
+                "const unsigned lanes = __activemask();",
+                "for (bool is_due = true; __any_sync(lanes, is_due);) {",
+                "  if (!is_due) continue;",
+                f"  const {word} before = seen;",
                 f"  const {word} next = ({word}){combine}(before >> shift & mask, {operand}) & mask;",
                 f"  const {word} after = (before & ~(mask << shift)) | next << shift;",
                 f'  asm volatile({swap} : {where}, "{register}"(before), "{register}"(after) : "memory");',
-                "} while (seen != before);",
+                "  is_due = seen != before;",
+                "}",
             ]
         lines.append(f"const {_REGISTERS[max(dtype.bits, 32)][0]} old = seen >> shift;")
     return lines

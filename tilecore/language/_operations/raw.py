@@ -10,7 +10,7 @@ from .. import dtypes
 from .._values.arrays import Array, Element, Tile, as_element
 from .._values.build import when
 from .._values.keywords import described
-from .._values.scalars import INT32, INT64, UINT32, Scalar, Value, as_value, condition, convert, every
+from .._values.scalars import INT32, INT64, UINT32, Scalar, Value, as_value, condition, convert, every, select
 from .._values.trace import in_kernel, mistake, without_effect
 from .._values.vectors import Run, Vector, bits_as, repacked
 from .memory import view
@@ -30,9 +30,14 @@ def _run(name: str, operand: Any, scope: str, bits: int, pred: Scalar | None) ->
     if is_plain and len(indices) > 1 and as_value(array.shape[-1] % count).constant != 0:
         kind = INT64 if scope == "global" else INT32
         offset = sum(convert(index, kind) * stride for index, stride in zip(indices, array.strides, strict=True))
-        first = view(array, math.prod(convert(extent, kind) for extent in array.shape)).at(offset)
+        flat, inside = view(array, math.prod(convert(extent, kind) for extent in array.shape)), []
         for index, extent in zip(indices[1:], array.shape[1:], strict=True) if scope == "global" else ():
-            tests += index >= 0, index < extent  # the flat view's guard covers only the first dimension
+            inside += [index >= 0, index < extent]  # the flat view's guard covers only the first dimension
+        safe_values = in_kernel(f"T.{name}").annotations.safe_values
+        if inside and array.use() in safe_values:  # a failed test would give 0, so read outside the view instead
+            safe_values[flat.use()] = safe_values[array.use()]
+            offset, inside = select(every(inside), offset, -count), []
+        first, tests = flat.at(offset), [*tests, *inside]
     return Run.of(first, count), every(tests) if tests else None
 
 

@@ -25,6 +25,24 @@ def _operands(loop: ir.Parallel, atomic: ir.Atomic, is_single: bool) -> list[ir.
     return [*(ir.free_vars_of_all(exprs) - ir.vars_defined([loop])), *private]
 
 
+def _after(loop: ir.Stmt, body: ir.Body) -> ir.Body | None:
+    """What may run after the loop, in order; None if the body does not hold it."""
+    for at, stmt in enumerate(body):
+        if stmt is loop:
+            return body[at + 1 :]
+        if found := [rest for inner in ir.bodies_of(stmt) if (rest := _after(loop, inner)) is not None]:
+            again = [ir.If(ir.var("repeats", "bool"), (stmt,))] * isinstance(stmt, ir.For | ir.While)
+            return *found[0], *again, *body[at + 1 :]
+    return None
+
+
+def _is_read_later(written: set[ir.Buffer], rest: ir.Body) -> bool:
+    scalars = {root for root in written if root.size == 1}  # a store to an array may leave its other elements
+    return reads_before_writing(rest, set(scalars)) or any(
+        reads_before_writing((s,), written - scalars) for s in units(rest)
+    )
+
+
 def _check_loop_layout(loop: ir.Parallel, team: ir.Team, varies: Callable[..., bool], kernel: ir.Kernel) -> None:
     """A `loop_layout` that cannot be followed is dropped, which is right only if any thread would do the same.
 
@@ -43,7 +61,7 @@ def _check_loop_layout(loop: ir.Parallel, team: ir.Team, varies: Callable[..., b
     given = (*(ir.vars_used([loop]) - ir.vars_defined([loop])), *private)
     only_fills = is_followed and all(root.scope in ("fragment", "local") for root in ir.roots_written(loop.body))
     exchanges = any(call.name.startswith(("shuffle", "ballot", "match_any")) for call in ir.find(loop.body, ir.Call))
-    leaves_values = carries_locals(loop) or any(reads_before_writing((each,), set(written)) for each in others)
+    leaves_values = carries_locals(loop) or _is_read_later(written, _after(loop, kernel.body) or ())
     if exchanges or leaves_values or (any(map(varies, given)) and not only_fills):
         raise ProgramError(
             f"this loop depends on which thread runs it, but its loop_layout cannot be followed by {team}. That takes "

@@ -30,6 +30,7 @@ MOST_SIDE = 256  # of any new tile
 MOST_DYNAMIC, MOST_OPEN = 8192, 1 << 17  # a dynamic size is retiled only up to this value; and in an open product
 _MOST_NODES = 64  # of an index that is written out in place of its name
 _MOST_INDEX = 1 << 30
+_MAY_BE_UNDEFINED = ("floordiv", "floormod", "div", "mod", "shl", "shr")
 _OPERANDS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 _NEEDS_SIZES = "each dynamic extent must count the tiles of the rows, of the columns or of K, or one batch"
 
@@ -318,7 +319,10 @@ def _size_covered(extent: ir.Expr, side: int, most: int) -> ir.Var | None:
 
 def _is_known_at_launch(expr: ir.Expr, kernel: ir.Kernel) -> bool:
     inner = {*kernel.block_vars, kernel.thread_var, *(stmt.var for stmt in ir.find(kernel.body, ir.Let))}
-    return ir.is_index_arithmetic(expr) and ir.free_vars(expr).isdisjoint(inner)
+    # The host has no value for a division by 0 or a negative shift, which a guard may keep the kernel from.
+    risky = (each for each in ir.subexpressions(expr) if ir.op_of(each) in _MAY_BE_UNDEFINED)
+    is_defined = all((ir.value_of(ir.operands(each)[1]) or 0) > 0 for each in risky)
+    return ir.is_index_arithmetic(expr) and is_defined and ir.free_vars(expr).isdisjoint(inner)
 
 
 def _unguarded(body: ir.Body) -> tuple[ir.Body, ir.Let | None]:
