@@ -5,7 +5,7 @@
 | `max(max(a, -b), c)` in 32 bits | From sm_90 on, one instruction that has lost the negation |
 | `(-a >> 8) + b` in 32 bits | One instruction that complements `a` |
 | `-a` or `abs(a)` in 16 bits | 32-bit arithmetic that does not wrap, so -(-32768) is 32768 |
-| `abs(a) % b` in 32 bits | A division that takes `abs(a)` to be positive, which the least integer's is not |
+| `abs(a) % b`, `min(abs(a), 0)` | Code that takes `abs(a)` to be positive, which the least integer's is not |
 | `int(a) < int(b) ? b : a` in 64 bits | A 32-bit `max`, whose upper half is never set |
 
 This works on PTX, since NVVM makes negations out of other arithmetic, and selects out of branches.
@@ -21,8 +21,7 @@ _NEGATION = re.compile(
     r"(?<=\n\t)(?:neg\.s(16|32)\s+(%\w+), *(%\w+)|sub\.s(16|32)\s+(%\w+), *0, *(%\w+)"
     r"|mul\.lo\.s(16|32)\s+(%\w+), *(%\w+), *-1);"
 )
-_ABSOLUTE = re.compile(r"(?<=\n\t)abs\.s(16|32)\s+(%\w+), *(%\w+);")
-_DIVISION = re.compile(r"\b(?:div|rem)\.s32\s+%\w+, *(\S+), *(\S+);")
+_ABSOLUTE = re.compile(r"(?<=\n\t)abs\.s(16|32|64)\s+(%\w+), *(%\w+);")
 _WIDE_SELECT = re.compile(r"(?<=\n\t)selp\.[bsu]64\s+(%\w+), *(%\w+), *(%\w+), *(%\w+);")
 _LOW_HALF = re.compile(r"\b(?:cvt\.[su]32\.[su]64\s+%\w+|mov\.b64\s+\{[^}]*\}), *(%\w+);")
 _HEADER = re.compile(r"^\.(version|target|address_size)\b.*$", re.M)
@@ -45,16 +44,13 @@ def _select_by_halves(result: str, first: str, second: str, condition: str) -> s
 
 
 def _repaired_function(ptx: str) -> str:
-    halved, divided = set(_LOW_HALF.findall(ptx)), {each for pair in _DIVISION.findall(ptx) for each in pair}
-
-    def absolute(match: re.Match[str]) -> str:
-        return _absolute(*match.groups()) if match[1] == "16" or match[2] in divided else match[0]
+    halved = set(_LOW_HALF.findall(ptx))
 
     def select(match: re.Match[str]) -> str:
         return _select_by_halves(*match.groups()) if {match[2], match[3]} <= halved else match[0]
 
     ptx = _NEGATION.sub(lambda match: _negation(*match.groups()), ptx)
-    return _WIDE_SELECT.sub(select, _ABSOLUTE.sub(absolute, ptx))
+    return _WIDE_SELECT.sub(select, _ABSOLUTE.sub(lambda match: _absolute(*match.groups()), ptx))
 
 
 def repaired(ptx: str) -> str:
