@@ -79,7 +79,7 @@ class Dependencies:
     def __init__(self, function: Callable[..., Any], annotated: Set[str], arguments: Iterable[Any]) -> None:
         """`annotated` are the names in the annotations of the function's body, which Python does not compile."""
         self.places: set[Place] = set()
-        self._name = function.__name__
+        self._own = inspect.unwrap(function)
         self._terms: dict[str, None] = {}
         self._renewals: dict[str, Callable[[], str]] = {}  # for a term that tracing broke, gives one that holds now
         self._values: dict[str, Any] = {"same": _is_same}
@@ -93,8 +93,6 @@ class Dependencies:
         self._tensors: list[torch.Tensor] = []
         self._ahead: list[Any] = [function]
         self._globals(inspect.unwrap(function).__globals__, sorted(annotated))
-        arguments = list(arguments)
-        self._first = arguments[:1]
         for argument in arguments:
             self._argument(argument)
         self._follow()
@@ -238,7 +236,7 @@ class Dependencies:
             wanted &= vars(owner).keys()
         elif not isinstance(owner, type):
             wanted.discard("__init__")
-        if hasattr(kind, self._name) and any(owner is each for each in self._first):
+        if inspect.unwrap(getattr(kind, self._own.__name__, kind)) is self._own:
             wanted -= {"forward"} - self._names  # a method's own module calls it, and is not called by it
         self.places |= {(id(each), name) for each in (owner, *kind.__mro__[:-1]) for name in wanted - done}
         for name in sorted(wanted - done):
