@@ -74,6 +74,11 @@ def _summary(value: Any) -> Hashable:
     return tuple(map(_summary, value)) if isinstance(value, list | tuple) else value
 
 
+def _label(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Tells calls apart by their exact sizes. It is text, since an argument outside the key may have no hash."""
+    return repr(_summary((args, kwargs)))
+
+
 def _bucketed(value: Any, bucket: Callable[[int], Hashable]) -> Hashable:
     """The tuning key of a run-time argument: bucketed shape, unit last stride, dtype, device; or whether it is None."""
     if not isinstance(value, torch.Tensor):
@@ -93,7 +98,7 @@ class _Winner:
     function: Any
     keywords: dict[str, Any]
     result: AutotuneResult
-    allowed: set[Hashable] = dataclasses.field(default_factory=set)  # calls whose `configs` function lists it
+    allowed: set[str]  # the calls whose `configs` function lists it
 
 
 class TunedFunction(TraceableFunction):
@@ -168,7 +173,7 @@ class TunedFunction(TraceableFunction):
             if [reading.of(named[reading.parameter]) for reading in winner.readings] != winner.sizes:
                 continue
             # Calls that share a key may have other configs, such as only the tiles that divide a dynamic size.
-            if not callable(self._configs) or (call := _summary((args, kwargs))) in winner.allowed:
+            if not callable(self._configs) or (call := _label(args, kwargs)) in winner.allowed:
                 return winner
             if winner.result.config in self._configs_for(args, kwargs, named):
                 if len(winner.allowed) < _MOST_REMEMBERED:
@@ -241,7 +246,7 @@ class TunedFunction(TraceableFunction):
         is_live = inputs is not None and _inputs.get() is None
         build = functools.partial(self._build, args=args, kwargs=kwargs)
         result = Search(self._name, configs, build, self._settings, inputs, is_live).run(subject, device)
-        return _Winner(readings, sizes, *self._apply(result.config, {}), result)
+        return _Winner(readings, sizes, *self._apply(result.config, {}), result, {_label(args, kwargs)})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():

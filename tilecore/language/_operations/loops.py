@@ -250,8 +250,8 @@ def Parallel(
 
     `loop_layout`, a `T.Fragment`, fixes which thread runs each iteration. One that cannot be followed, or has replicas,
     is refused if the body shuffles, leaves a variable for later code or iterations, or uses an earlier value that
-    differs among the threads; else it is a hint.
-    `annotations` holds hints. `coalesced_width` and `prefer_async` are ignored.
+    differs among the threads; else it is a hint. `annotations` holds hints.
+    `coalesced_width` and `prefer_async` are ignored.
     """
     return _Parallel(extents, loop_layout, hints=annotations)
 

@@ -98,9 +98,8 @@ def conditions(product: Product, tilings: list[Tiling], context: Context) -> lis
         loops = ir.make("div", steps * step * (waves * (wave * (wave - busy)) + ctas(tiling) * busy), wave * wave)
         return loops + waves * earlier + (last - earlier)
 
-    own = time(cost.own_tiling(product), _TICKS * _handicap(product) * (1 - cost.LEAST_GAIN)) - round(
-        _TICKS * cost.LEAST_GAIN_US
-    )
+    own = time(cost.own_tiling(product), _TICKS * _handicap(product) * (1 - cost.LEAST_GAIN))
+    own -= round(_TICKS * cost.LEAST_GAIN_US)
     times = [own, *(ir.make("select", fits(each), time(each, _TICKS), _wide(_NEVER)) for each in tilings)]
     # Each time gets its tiling's number as a last digit, so that no two are equal.
     least = reduce(partial(ir.make, "min"), (each * len(times) + n for n, each in enumerate(times)))
