@@ -352,3 +352,20 @@ def test_narrow_parts_of_wider_integers_survive_the_compiler(build, device):
     build(main)(guarded(x, device), 9 << 32 | 1, 7 << 32 | 2, out, one)
     assert_exact(out, (x[0] - x[1]).to(torch.int8))
     assert_exact(one, [7 << 32 | 2])
+
+
+def test_conditions_with_constants_at_the_limits(build, device):
+    conditions = [lambda n: n == LEAST, lambda n: n <= LEAST, lambda n: n // 2 < 2**30, lambda n: n + 1 == LEAST + 1]
+
+    @T.prim_func
+    def main(n: T.int32, out: T.Tensor((len(conditions), 2), "int32")):
+        with T.Kernel(1, threads=1):
+            for row, condition in list(enumerate(conditions)):
+                out[row, 0], out[row, 1] = T.if_then_else(condition(n), 1, 0), 0
+                if condition(n):
+                    out[row, 1] = 1
+
+    kernel = build(main)
+    for n in LEAST, LEAST + 1, 0:
+        kernel(n, out := poisoned((len(conditions), 2), "int32", device))
+        assert_exact(out, [[int(condition(n))] * 2 for condition in conditions])

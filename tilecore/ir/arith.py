@@ -70,6 +70,22 @@ def _is_index_node(node: Expr) -> bool:
     return (dtype := dtype_of(node)) in _INDEX_TYPES and (op, dtype) != ("cast", "bool")
 
 
+def _may_wrap_constants(expr: Expr, moved: int | None = None) -> bool:
+    """Whether TVM may overflow an int32 constant as it solves a comparison: `x // 2 < 2**30` becomes `x < -2**31`.
+
+    `moved` bounds the constant that it would have gathered on the other side of an enclosing comparison.
+    """
+    op, children = op_of(expr), operands(expr)
+    if op in ("eq", "ne", "lt", "le", "gt", "ge", "cast"):
+        moved = 0 if op != "cast" and dtype_of(children[0]) == "int32" else None
+    if moved is not None and op not in ("min", "max", "select", "mul", "floormod", "mod"):
+        own = sum(abs(value_of(child)) for child in children if op_of(child) == "const")
+        moved = (moved + 1) * own - 1 if own and op in ("floordiv", "div") else moved + own
+        if moved >= 1 << 31:
+            return True
+    return any(_may_wrap_constants(child, moved) for child in children)
+
+
 def evaluate(expr: Expr | int, values: Mapping[Var, Any]) -> Any:
     """The value of index arithmetic, given an int or a NumPy array for each variable."""
     if isinstance(expr, int):
@@ -149,7 +165,9 @@ class Facts:
         if op_of(condition) == "and":
             for part in operands(condition):
                 self._enter(part, scopes)
-        elif is_index_arithmetic(condition) and not self._divides_by_zero(condition):
+        elif is_index_arithmetic(condition) and not (
+            self._divides_by_zero(condition) or _may_wrap_constants(condition)
+        ):
             scopes.enter_context(self._analyzer.constraint_scope(condition))
             self._conditions.append((condition, free_vars(condition)))
             scopes.callback(self._conditions.pop)
@@ -172,13 +190,15 @@ class Facts:
             simpler = self._analyzer.simplify(substitute(expr, self._zeros))
         except _REFUSALS:
             return expr
-        if simpler.same_as(expr) or not (risks := list(self._overflows(simpler))):
-            return simpler
-        # Keep the rewrite only if it adds no overflow. TVM turns `i - 5 < n` into `i < n + 5`, wrong for the largest n.
-        given = list(self._overflows(expr))
-        if all(any(ours <= theirs and a <= low and high <= b for theirs, a, b in given) for ours, low, high in risks):
+        if simpler.same_as(expr) or not (_may_wrap_constants(expr) or self._adds_overflow(simpler, expr)):
             return simpler
         return with_operands(expr, [self._simplify_index(child) for child in operands(expr)])
+
+    def _adds_overflow(self, new: Expr, old: Expr) -> bool:
+        """TVM turns `i - 5 < n` into `i < n + 5`, for example, which is wrong for the largest n."""
+        risks = list(self._overflows(new))
+        given = list(self._overflows(old)) if risks else []
+        return not all(any(ours <= its and a <= low and high <= b for its, a, b in given) for ours, low, high in risks)
 
     def _overflows(self, expr: Expr, is_observed: bool = False) -> Iterator[tuple[set[Var], int, int]]:
         """Yields (variables, low, high) for each sum or product that may overflow and is compared, divided, etc."""
@@ -204,7 +224,8 @@ class Facts:
         if isinstance(condition, bool):
             return condition
         try:
-            return is_index_arithmetic(condition) and bool(self._analyzer.can_prove(substitute(condition, self._zeros)))
+            holds = is_index_arithmetic(condition) and self._analyzer.can_prove(substitute(condition, self._zeros))
+            return bool(holds) and not _may_wrap_constants(condition)
         except _REFUSALS:
             return False
 
