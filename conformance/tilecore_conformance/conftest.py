@@ -7,6 +7,7 @@ narrows the run to the plugins that it names.
 
 from __future__ import annotations
 
+import gc
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -62,6 +63,10 @@ def _choose_targets(asked: list[str]) -> dict[Target, bool]:
         raise TargetError(f"the plugins {', '.join(chosen)} have no target")
     kinds = [(target.features, target.shared_bytes) for target in found]
     return {each: full for at, (each, full) in enumerate(found.items()) if full or kinds.index(kinds[at]) == at}
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # the collector then skips torch, TVM and the tests themselves, which saves a few percent of the time
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
