@@ -66,7 +66,7 @@ def _choose_targets(asked: list[str]) -> dict[Target, bool]:
 
 
 def pytest_collection_finish() -> None:
-    gc.freeze()  # the collector then skips torch, TVM and the tests themselves, which saves a few percent of the time
+    gc.freeze()  # the collector then skips torch, TVM and the tests themselves
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
