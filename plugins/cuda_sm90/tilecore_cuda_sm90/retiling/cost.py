@@ -39,7 +39,7 @@ _STAGING_BYTES_A_THREAD, _RESERVED_BYTES = 64, 3072
 # Words of fragments that a thread can hold across the loop, by the CTA's threads.
 _MOST_WORDS = {64: 128, 128: 192, 256: 192, 384: 104}
 # A cluster lies within one GPC, and GPCs differ in size. So larger clusters leave more SMs out.
-USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
+_USABLE_SMS = {1: 1.0, 2: 1.0, 4: 0.91, 8: 0.85}
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Tiling:
 
     def wave(self, sms: int) -> int:
         """How many CTAs run at once."""
-        return int(sms * USABLE_SMS[self.parts])
+        return int(sms * _USABLE_SMS[self.parts])
 
     def steps(self, product: Product) -> int:
         return -(-product.length // (self.depth * self.parts))
@@ -193,7 +193,7 @@ def feasible(product: Product, shapes: Iterable[Tiling], context: Context) -> It
     if context.options.persistent_blocks:  # the estimates are for the whole GPU
         return
     sms, ends_with_k = context.target.sm_count, product.ends_with_k
-    for shape, parts in itertools.product(shapes, USABLE_SMS):
+    for shape, parts in itertools.product(shapes, _USABLE_SMS):
         tiling = replace(shape, parts=parts)
         if max(tiling.counts(product)[0], math.prod(product.batch.values())) > MOST_GRID:
             continue

@@ -341,10 +341,10 @@ def _readings(product: Product, dynamic: dict[ir.Var, ir.Expr]) -> list[Product]
         down, across = (ir.var("only") if axis == pinned else var for axis, var in enumerate(product.blocks))
         sides = [(axis, var) for axis, var in enumerate((down, across)) if var in dynamic]
         sizes = {axis: _size_covered(dynamic[var], product.gemm.mnk[axis], product.most) for axis, var in sides}
+        if any(size is None for size in sizes.values()):
+            continue
         way = replace(product, blocks=(down, across), pinned=pinned, dynamic=sizes)
         match [(var, extent) for var, extent in dynamic.items() if var in way.batch]:
-            case _ if any(size is None for size in sizes.values()):
-                pass
             case []:
                 ways.append(way)
             case [count] if ir.dtype_of(count[1]) == "int32":
